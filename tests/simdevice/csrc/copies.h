@@ -1,0 +1,48 @@
+// Copies to, from and within the device, with CUDA's rules for when the host waits.
+#pragma once
+#include "kernels.h"
+
+namespace sim {
+
+// Otherwise the host itself moves the bytes through a temporary, whatever `non_blocking` says.
+bool is_direct(const Tensor& host, const Tensor& device) {
+  if (!is_pinned(host.storage().data()) || !host.is_non_overlapping_and_dense()) return false;
+  return !hccl_limits || (host.dtype() == device.dtype() && host.sizes() == device.sizes() &&
+                          host.is_contiguous() && device.is_contiguous());
+}
+
+void note_transfer(const Tensor& source, const Tensor& target, bool non_blocking) {
+  bool upload = on_device(target);
+  const auto &host = upload ? source : target, &device = upload ? target : source;
+  std::string op = upload ? "copy to the device" : "copy to the host";
+  bool direct = is_direct(host, device);
+
+  auto launch = timeline.launch(current_stream, op);
+  touch(device, upload ? Access::Write : Access::Read, launch);
+  if (!non_blocking || (!direct && !upload))
+    timeline.block_host(timeline.mark(current_stream), "blocking " + op);
+  else if (!direct)  // it may stall the host, but promises no ordering
+    journal.add("host_wait", "unpinned " + op);
+  touch(host, upload ? Access::Read : Access::Write, direct ? launch : timeline.launch(kHost, op));
+
+  // A non-blocking copy converts the dtype on the device, and a blocking one on the host.
+  int64_t bytes = target.numel() * (non_blocking ? host : device).itemsize();
+  Lock lock(mutex);
+  (upload ? counters.h2d_bytes : counters.d2h_bytes) += bytes;
+  (upload ? counters.h2d_copies : counters.d2h_copies) += 1;
+}
+
+Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) {
+  InternalScope internal;
+  if (on_device(source) && on_device(target)) {
+    auto launch = timeline.launch(current_stream, "aten::copy_");
+    touch(source, Access::Read, launch);
+    touch(target, Access::Write, launch);
+  } else if (target.numel()) {
+    note_transfer(source, target, non_blocking);
+  }
+  host_alias(target).copy_(host_alias(source));
+  return target;
+}
+
+}  // namespace sim

@@ -1,0 +1,111 @@
+// The device's allocator and the pinned allocator, both over host memory.
+#pragma once
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <c10/util/llvmMathExtras.h>
+
+#include <cstring>
+
+#include "races.h"
+
+namespace sim {
+
+struct Counters {
+  int64_t allocated = 0, peak = 0;
+  int64_t pinned_bytes = 0, pinned_allocations = 0;
+  int64_t h2d_bytes = 0, d2h_bytes = 0, h2d_copies = 0, d2h_copies = 0;
+};
+auto& counters = immortal<Counters>();
+auto& blocks = immortal<std::map<const char*, Block>>();
+
+struct Location {
+  Block* block = nullptr;  // null for pageable memory
+  size_t offset = 0;
+};
+
+Location locate(const void* pointer) {
+  Lock lock(mutex);
+  auto address = static_cast<const char*>(pointer);
+  auto entry = blocks.upper_bound(address);
+  if (entry == blocks.begin()) return {};
+  --entry;
+  size_t offset = address - entry->first;
+  return offset < entry->second.size ? Location{&entry->second, offset} : Location{};
+}
+
+bool is_pinned(const void* pointer) {
+  Lock lock(mutex);
+  auto block = locate(pointer).block;
+  return block && block->pinned;
+}
+
+void account(const Block& block, int64_t sign) {
+  if (block.pinned) {
+    // torch's pinned allocator rounds each request up to a power of two.
+    counters.pinned_bytes += sign * static_cast<int64_t>(c10::llvm::PowerOf2Ceil(block.size));
+  } else {
+    counters.allocated += sign * static_cast<int64_t>(block.size);
+    counters.peak = std::max(counters.peak, counters.allocated);
+  }
+}
+
+void free_block(void* pointer) {
+  if (!pointer) return;
+  Lock lock(mutex);
+  auto entry = blocks.extract(static_cast<char*>(pointer));
+  account(entry.mapped(), -1);
+  note_free(entry.mapped());
+  c10::free_cpu(pointer);
+}
+
+c10::DataPtr allocate_block(size_t size, bool pinned) {
+  void* pointer = size ? c10::alloc_cpu(size) : nullptr;
+  if (pointer) {
+    std::memset(pointer, 0xFF, size);  // NaN in every float type, so uninitialised reads show
+    Lock lock(mutex);
+    auto& block = blocks[static_cast<char*>(pointer)] = Block{size, pinned, current_stream};
+    account(block, +1);
+    counters.pinned_allocations += pinned;
+    note_allocation(block);
+  }
+  return {pointer, pointer, free_block, pinned ? c10::Device(c10::kCPU) : kDevice};
+}
+
+struct DeviceAllocator : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t size) override { return allocate_block(size, false); }
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override {}
+
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
+    Lock lock(mutex);
+    if (auto block = locate(data.get()).block) block->recorded.insert(stream.id());
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    Lock lock(mutex);
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[0].current = counters.allocated;
+    stats.allocated_bytes[0].peak = counters.peak;
+    stats.reserved_bytes = stats.allocated_bytes;
+    return stats;
+  }
+  void resetAccumulatedStats(c10::DeviceIndex) override {}
+  void resetPeakStats(c10::DeviceIndex) override {
+    Lock lock(mutex);
+    counters.peak = counters.allocated;
+  }
+};
+auto& device_allocator = immortal<DeviceAllocator>();
+
+struct PinnedAllocator : c10::Allocator {
+  c10::DataPtr allocate(size_t size) override { return allocate_block(size, true); }
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+};
+auto& pinned_allocator = immortal<PinnedAllocator>();
+
+}  // namespace sim

@@ -1,0 +1,61 @@
+// The entry points that Python calls through ctypes.
+//
+// This is the only translation unit, because parsing torch's headers is most of the build time.
+#include "collectives.h"
+#include "copies.h"
+
+using namespace sim;
+
+namespace {
+
+at::CallbackHandle host_observer;
+
+torch::Library& library(const char* name, std::optional<DispatchKey> key) {
+  auto kind = key ? torch::Library::IMPL : torch::Library::DEF;
+  return *new torch::Library(kind, name, key, __FILE__, __LINE__);
+}
+
+}  // namespace
+
+extern "C" {
+
+void sim_register() {
+  c10::SetAllocator(kDeviceType, &device_allocator);
+  c10::impl::registerDeviceGuard(kDeviceType, new Guard);
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+
+  auto& aten = library("aten", DispatchKey::PrivateUse1);
+  aten.impl("_copy_from", copy_from);
+  register_kernels(aten);
+  register_collectives(library("c10d", DispatchKey::BackendSelect));
+  library("simccl", std::nullopt)
+      .def("start_coalescing", start_coalescing)
+      .def("end_coalescing", end_coalescing);
+}
+
+const Counters* sim_counters() { return &counters; }
+
+// Returns the previous setting.
+bool sim_set_hccl_limits(bool enforce) { return hccl_limits.exchange(enforce); }
+
+// Returns false if a watch is already running.
+bool sim_start_watch() {
+  Lock lock(mutex);
+  if (journal.watching.exchange(true)) return false;
+  journal.lines.clear();
+  journal.races.clear();
+  freed_uses.clear();
+  timeline.finish_everything();
+  host_observer = start_observing_host();
+  return true;
+}
+
+// Returns the journal, which is valid until the next watch.
+const char* sim_stop_watch() {
+  Lock lock(mutex);
+  at::removeCallback(host_observer);
+  journal.watching = false;
+  return journal.lines.c_str();
+}
+
+}  // extern "C"

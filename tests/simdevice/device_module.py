@@ -1,0 +1,123 @@
+"""`torch.sim`: the counterpart of `torch.cuda`, with counters that real devices lack."""
+
+import contextlib
+
+import torch
+
+from .native import counters
+
+current_stream = torch.accelerator.current_stream
+set_stream = torch.accelerator.set_stream
+synchronize = torch.accelerator.synchronize
+empty_cache = torch.accelerator.empty_cache
+memory_allocated = torch.accelerator.memory_allocated
+max_memory_allocated = torch.accelerator.max_memory_allocated
+memory_reserved = torch.accelerator.memory_reserved
+max_memory_reserved = torch.accelerator.max_memory_reserved
+reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
+
+
+def h2d():
+    """Bytes copied from the host to the device so far."""
+    return counters().h2d_bytes
+
+
+def d2h():
+    """Bytes copied from the device to the host so far."""
+    return counters().d2h_bytes
+
+
+def h2d_copies():
+    return counters().h2d_copies
+
+
+def d2h_copies():
+    return counters().d2h_copies
+
+
+def pinned_bytes():
+    """Live pinned bytes, with each allocation rounded up to a power of two as torch does."""
+    return counters().pinned_bytes
+
+
+def pinned_allocations():
+    """How many pinned allocations were made so far, freed ones included."""
+    return counters().pinned_allocations
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device=None, priority=0):
+        return super().__new__(cls, "sim", priority=priority)
+
+
+class Event(torch.Event):
+    def __new__(cls, enable_timing=False, blocking=False, interprocess=False):
+        return super().__new__(cls, "sim", enable_timing=enable_timing, blocking=blocking)
+
+
+def default_stream(device=None):
+    return torch.Stream(0, 0, current_stream().device_type)
+
+
+@contextlib.contextmanager
+def stream(stream):
+    previous = current_stream()
+    if stream is not None:
+        set_stream(stream)
+    try:
+        yield
+    finally:
+        set_stream(previous)
+
+
+def is_available():
+    return True
+
+
+def is_initialized():
+    return True
+
+
+def device_count():
+    return 1
+
+
+def current_device():
+    return 0
+
+
+def set_device(device):
+    """Does nothing: each process has a device of its own, at index 0."""
+
+
+def device(device):
+    return contextlib.nullcontext()
+
+
+def get_amp_supported_dtype():
+    return [torch.bfloat16, torch.float16]
+
+
+# Random kernels draw from the CPU's generator. DTensor expects a device's state to be a seed and an
+# offset, and moves the offset to give each shard its own numbers, so a new state reseeds the CPU.
+_seed_and_offset = torch.zeros(2, dtype=torch.int64)
+
+
+def manual_seed_all(seed):
+    _seed_and_offset.copy_(torch.tensor([seed % 2**63, 0], device="cpu"))
+
+
+def get_rng_state(device=None):
+    return _seed_and_offset.clone().view(torch.uint8)
+
+
+def set_rng_state(state, device=None):
+    state = state.view(torch.int64)
+    # Activation checkpointing restores the CPU's state and then ours, which must not undo that.
+    if not torch.equal(state, _seed_and_offset):
+        _seed_and_offset.copy_(state)
+        torch.default_generator.manual_seed(hash(tuple(state.tolist())) % 2**32)
+
+
+def _is_in_bad_fork():
+    return False

@@ -1,0 +1,50 @@
+"""Checks that a test turns on for a block of code. Both apply to every thread."""
+
+import contextlib
+import dataclasses
+
+from .native import library
+
+
+@dataclasses.dataclass
+class Report:
+    """What `watch` saw. It is filled in when the block ends."""
+
+    races: list[str] = dataclasses.field(default_factory=list)
+    collectives: list[str] = dataclasses.field(default_factory=list)
+    host_wait_reasons: list[str] = dataclasses.field(default_factory=list)
+    device_syncs: int = 0
+
+    @property
+    def host_waits(self):
+        """How often the host waited for a stream or an event. Device syncs are counted apart."""
+        return len(self.host_wait_reasons)
+
+
+@contextlib.contextmanager
+def watch():
+    """Check the block for races and count its waits. Work launched before it counts as finished."""
+    if not library().sim_start_watch():
+        raise RuntimeError("watch() cannot be nested")
+    report = Report()
+    try:
+        yield report
+    finally:
+        found = {"race": [], "collective": [], "host_wait": [], "device_sync": []}
+        for line in library().sim_stop_watch().decode().splitlines():
+            kind, _, text = line.partition(" ")
+            found[kind].append(text)
+        report.races = found["race"]
+        report.collectives = found["collective"]
+        report.host_wait_reasons = found["host_wait"]
+        report.device_syncs = len(found["device_sync"])
+
+
+@contextlib.contextmanager
+def hccl_limits():
+    """Make simccl refuse what Ascend's HCCL refuses, and average and scale as it does."""
+    previous = library().sim_set_hccl_limits(True)
+    try:
+        yield
+    finally:
+        library().sim_set_hccl_limits(previous)
