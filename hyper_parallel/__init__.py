@@ -1,0 +1,72 @@
+"""Fully sharded and hybrid sharded training for PyTorch.
+
+Names load on first use, so importing the package loads no framework and touches no device.
+"""
+
+import importlib
+from typing import Any
+
+_EXPORTS = {
+    "hyper_parallel.sharding.wrap": ("fully_shard",),
+    "hyper_parallel.sharding.module": (
+        "FSDPModule",
+        "HSDPModule",
+        "UnshardHandle",
+        "register_fsdp_forward_method",
+        "share_comm_ctx",
+    ),
+    "hyper_parallel.sharding.state": ("HSDPStateV2",),
+    "hyper_parallel.sharding.tree": ("get_hsdp_state",),
+    "hyper_parallel.sharding.param": ("HSDPParamV2",),
+    "hyper_parallel.sharding.param_group": ("HSDPParamGroup",),
+    "hyper_parallel.sharding.all_reduce": ("AllReduceParamGroup",),
+    "hyper_parallel.sharding.policies": (
+        "CPUOffloadPolicy",
+        "DataParallelMeshDims",
+        "MixedPrecisionPolicy",
+        "OffloadPolicy",
+        "SourceShardMetaInfo",
+    ),
+    "hyper_parallel.offload.optimizer": ("offload_optimizer_states", "onload_optimizer_states"),
+    "hyper_parallel.offload.phase": ("offloaded",),
+    "hyper_parallel.optim.clip": ("clip_grad_norm_",),
+    "hyper_parallel.optim.swap": ("SwapOptimizer", "swap_optimizer"),
+    "hyper_parallel.swapping": ("SwapOptimizerConfig", "is_swap_optimizer"),
+    "hyper_parallel.checkpoint.consolidate": (
+        "consolidate_optimizer_state",
+        "load_consolidated_optimizer_state",
+    ),
+    "hyper_parallel.checkpoint.state_dict": (
+        "StateDictOptions",
+        "get_model_state_dict",
+        "get_optimizer_state_dict",
+        "get_state_dict",
+        "set_model_state_dict",
+        "set_optimizer_state_dict",
+        "set_state_dict",
+    ),
+    "hyper_parallel.checkpoint.save": ("save_checkpoint",),
+    "hyper_parallel.checkpoint.load": ("load_checkpoint",),
+    "hyper_parallel.checkpoint.export": ("export_safetensors",),
+    "hyper_parallel.checkpoint.pretrained": ("load_pretrained",),
+    "hyper_parallel.auto": ("auto_shard",),
+    "hyper_parallel.report": ("summary",),
+    "hyper_parallel.planner": ("plan",),
+    "torch.distributed.device_mesh": ("init_device_mesh",),
+}
+_HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "optim":
+        return importlib.import_module("hyper_parallel.optim")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Consolidation, state dicts, saving and loading."""

@@ -1,0 +1,1 @@
+"""Collectives on flat buffers, and what keeps the ranks in step."""

@@ -1,0 +1,1 @@
+"""The only code that tells devices apart: streams, events, pinned memory, capabilities."""

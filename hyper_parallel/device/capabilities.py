@@ -1,0 +1,35 @@
+"""How the collective backends differ."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """The defaults describe an unknown backend: the standard flat collectives, with SUM."""
+
+    direct_exchange: bool = False
+    """Sends and receives straight into place beat the backend's own collectives."""
+    coalesces: bool = False
+    """Several collectives can share one launch."""
+    averages: bool = False
+    """AVG divides before it sums, so it cannot overflow where the mean fits."""
+    unreducible: frozenset[torch.dtype] = frozenset()
+    """Real dtypes that the backend cannot sum."""
+
+    @property
+    def splits_units(self) -> bool:
+        """Whether a large parameter can have its own bucket without costing a launch."""
+        return self.direct_exchange or self.coalesces
+
+
+_TABLE = {
+    ("gloo", "cpu"): Capabilities(direct_exchange=True),
+    ("nccl", "cuda"): Capabilities(coalesces=True, averages=True),
+    ("hccl", "npu"): Capabilities(unreducible=frozenset({torch.float64})),
+}
+
+
+def capabilities_of(backend: str, device_type: str) -> Capabilities:
+    return _TABLE.get((backend, device_type), Capabilities())

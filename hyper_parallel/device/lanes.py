@@ -1,0 +1,76 @@
+"""Work that runs beside the computation.
+
+Note [Lanes]
+A lane is a side stream. Work put on it starts after all that the compute stream has been given so
+far, and the compute stream joins it with `InFlight.wait`. Tensors that the work uses are held
+until that join, so the allocator never hands them out early and no `record_stream` is needed.
+The CPU has no streams: there the work is a set of asynchronous sends and receives, and whatever
+follows them runs at the join.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import torch
+
+
+class Waitable(Protocol):
+    def wait(self) -> Any: ...
+
+
+class InFlight:
+    """Work that has been put on a lane."""
+
+    __slots__ = ("_held", "_requests", "_then", "event")
+
+    def __init__(
+        self,
+        held: object,
+        requests: Iterable[Waitable] = (),
+        then: Callable[[], None] | None = None,
+        event: Any = None,
+    ) -> None:
+        self._held, self._requests, self._then, self.event = held, requests, then, event
+
+    def wait(self) -> None:
+        """Order all later computation after this work. On a device, the host goes on."""
+        requests, self._requests, then, self._then = self._requests, (), self._then, None
+        for request in requests:
+            request.wait()
+        if then is not None:
+            then()
+        if self.event is not None:
+            self.event.wait()
+        self._held = None
+
+    def forget_follow_up(self) -> None:
+        self._then = None
+
+
+class Lane:
+    """A side stream of `device`, made on first use. See Note [Lanes]."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._module = None if device.type == "cpu" else torch.get_device_module(device.type)
+        self._stream: Any = None
+
+    def run(
+        self,
+        issue: Callable[[], Iterable[Waitable] | None],
+        then: Callable[[], None] | None = None,
+        hold: object = None,
+    ) -> InFlight:
+        """Call `issue`, and `then` once the requests that it returned are done."""
+        module = self._module
+        if module is None:
+            return InFlight(hold, issue() or (), then)
+        if self._stream is None:
+            self._stream = module.Stream(self._device, priority=-1)
+        self._stream.wait_stream(module.current_stream(self._device))
+        with module.stream(self._stream):
+            for request in issue() or ():
+                request.wait()
+            if then is not None:
+                then()
+            return InFlight(hold, event=self._stream.record_event())

@@ -1,0 +1,1 @@
+"""Giving the device back between phases of a job."""

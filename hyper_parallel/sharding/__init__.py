@@ -1,0 +1,1 @@
+"""Units, their parameters, and the scheduler that gathers and reduces them."""

@@ -1,0 +1,1 @@
+"""Every use of a private torch name, so that a new torch can break only this package."""

@@ -1,0 +1,63 @@
+"""DTensor without its dispatcher."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
+
+Spec = DTensorSpec
+
+local_tensor: Callable[[Any], torch.Tensor] = attrgetter("_local_tensor")
+"""A DTensor's own local tensor. `to_local` would make an autograd node."""
+
+spec_of: Callable[[Any], Spec] = attrgetter("_spec")
+
+
+def local_or_self(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def rebind(tensor: Any, local: torch.Tensor, spec: Spec | None = None) -> None:
+    """Give a DTensor another local tensor of the same shape, dtype and device."""
+    tensor._local_tensor = local
+    if spec is not None:
+        tensor._spec = spec
+
+
+def make_spec(
+    mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype
+) -> Spec:
+    meta = TensorMeta(torch.Size(shape), contiguous_strides(shape), dtype)
+    return DTensorSpec(mesh, tuple(placements), tensor_meta=meta)
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+def wrap(local: torch.Tensor, spec: Spec) -> DTensor:
+    """A DTensor around `local`, with no checks and no copy."""
+    # __new__ does all the work; __init__ is a slow no-op.
+    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
+
+
+def shard_after(dim: int, earlier_splits: int) -> Placement:
+    """Sharding on `dim` of a tensor that later mesh dimensions have split on it already."""
+    return _StridedShard(dim, split_factor=earlier_splits) if earlier_splits > 1 else Shard(dim)
+
+
+def sharded_dim(placement: Placement) -> int | None:
+    return placement.dim if isinstance(placement, Shard | _StridedShard) else None
+
+
+def is_strided(placement: Placement) -> bool:
+    return isinstance(placement, _StridedShard)
