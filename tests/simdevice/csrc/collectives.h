@@ -87,7 +87,8 @@ class CollectiveCall {
   void sort_tensors() {
     const auto& name = request_.name;
     bool root = argument("root_rank") && argument("root_rank")->toInt() == group_->getRank();
-    bool only_sends = name == "send" || (name == "broadcast" && root) || (name == "reduce" && !root);
+    bool only_sends =
+        name == "send" || (name == "broadcast" && root) || (name == "reduce" && !root);
     const auto& arguments = op_.schema().arguments();
     for (size_t i = 0; i < arguments.size(); i++) {
       bool in_place = arguments[i].name() == "tensors";

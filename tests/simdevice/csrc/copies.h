@@ -22,7 +22,7 @@ void note_transfer(const Tensor& source, const Tensor& target, bool non_blocking
   if (!non_blocking || (!direct && !upload))
     timeline.block_host(timeline.mark(current_stream), "blocking " + op);
   else if (!direct)  // it may stall the host, but promises no ordering
-    journal.add("host_wait", "unpinned " + op);
+    journal.add("host_wait", "staged " + op);
   touch(host, upload ? Access::Read : Access::Write, direct ? launch : timeline.launch(kHost, op));
 
   // A non-blocking copy converts the dtype on the device, and a blocking one on the host.

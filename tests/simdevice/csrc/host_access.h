@@ -42,8 +42,8 @@ std::unique_ptr<at::ObserverContext> observe_host_op(const at::RecordFunction& c
   bool collective = op->operator_name().getNamespace() == "c10d";
   auto launch = timeline.launch(kHost, name == "aten::resolve_conj" ? "tolist or numpy" : name);
   for (size_t i = 0; i < std::min(inputs.size(), arguments.size()); i++) {
-    auto access = collective ? collective_access(name, arguments[i]) : declared_access(arguments[i]);
-    if (name == "aten::resolve_conj") access = Access::Read;
+    const auto& argument = arguments[i];
+    auto access = collective ? collective_access(name, argument) : declared_access(argument);
     for_each_tensor(inputs[i], [&](const Tensor& tensor) {
       if (is_pinned_tensor(tensor)) touch(tensor, access, launch);
     });
