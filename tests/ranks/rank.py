@@ -1,0 +1,77 @@
+"""The life of one rank, from the fork to its outcome."""
+
+import datetime
+import faulthandler
+import os
+import signal
+import sys
+import time
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests import simdevice
+
+from .job import Outcome, unpack_argument
+
+DUMP_STACKS = signal.SIGUSR1
+
+
+def run_rank(job, rank, log_path, server):
+    os.setpgid(0, 0)  # so that whatever the test starts ends with it
+    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(log, stream.fileno())
+    faulthandler.enable()
+    faulthandler.register(DUMP_STACKS)
+
+    already_imported = set(sys.modules)
+    status, detail = _run_test(job, rank)
+    imported = [name for name in list(sys.modules) if name not in already_imported]
+    server.send((Outcome(rank, status, detail, time.time()), imported))
+    while status == "passed":
+        signal.pause()  # the others may still be reading what this rank sent
+    os._exit(0)  # closing its sockets frees the ranks that wait for it
+
+
+def _run_test(job, rank):
+    try:
+        _join_world(job, rank)
+        test = job.find_test()
+        test.body(**{name: unpack_argument(test, *sent) for name, sent in job.arguments.items()})
+    except pytest.skip.Exception as skip:
+        return "skipped", skip.msg
+    except pytest.xfail.Exception as expected:
+        return "xfailed", expected.msg
+    except BaseException:
+        return "failed", traceback.format_exc()
+    return "passed", ""
+
+
+def _join_world(job, rank):
+    os.environ.clear()
+    os.environ.update(job.environment)
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(job.world_size))
+    os.environ.setdefault("LOCAL_RANK", str(rank))
+    os.environ.setdefault("LOCAL_WORLD_SIZE", str(job.world_size))
+    os.chdir(job.folder)
+    torch.default_generator.seed()  # as in separate launches, the ranks start with unequal seeds
+
+    if job.device == "sim":
+        simdevice.install()
+    elif job.device != "cpu":
+        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+    default = "simccl" if job.device == "sim" else dist.get_default_backend_for_device(job.device)
+
+    host, port, prefix = job.store
+    # Later than the server's deadline, whose report of a hang says more.
+    timeout = datetime.timedelta(seconds=job.timeout + 30)
+    store = dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=timeout))
+    dist.init_process_group(
+        job.backend or default, store=store, rank=rank, world_size=job.world_size, timeout=timeout
+    )
+    # A rank that ended while another was still connecting would show up there as a failure.
+    store.set(f"joined/{rank}", "")
+    store.wait([f"joined/{other}" for other in range(job.world_size)])
