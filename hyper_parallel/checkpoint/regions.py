@@ -1,0 +1,119 @@
+"""Which box of a DTensor's global tensor each rank owns."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+from hyper_parallel.torch_internals.dtensor import local_tensor, make_spec, sharded_dim, wrap
+from hyper_parallel.torch_internals.state_dicts import earlier_splits
+
+
+@dataclass(frozen=True)
+class Region:
+    """A box in a tensor. It may be empty."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(a, a + n) for a, n in zip(self.offsets, self.sizes, strict=True))
+
+    def of(self, whole: torch.Tensor) -> torch.Tensor:
+        """A view of this box in the global tensor."""
+        return whole[self.slices]
+
+
+def region_at(
+    shape: Sequence[int],
+    placements: Sequence[Placement],
+    mesh_shape: Sequence[int],
+    coordinate: Sequence[int],
+) -> Region:
+    """The box of the rank at `coordinate`. Each cut follows `torch.chunk`'s rule."""
+    offsets, sizes = [0] * len(shape), list(shape)
+    for dim, mesh_dims in _cutting_order(len(shape), placements, mesh_shape).items():
+        for mesh_dim in mesh_dims:
+            chunk = -(-sizes[dim] // mesh_shape[mesh_dim])
+            start = min(chunk * coordinate[mesh_dim], sizes[dim])
+            offsets[dim] += start
+            sizes[dim] = min(chunk, sizes[dim] - start)
+    return Region(tuple(offsets), tuple(sizes))
+
+
+def _cutting_order(
+    ndim: int, placements: Sequence[Placement], mesh_shape: Sequence[int]
+) -> dict[int, list[int]]:
+    """For each sharded dimension of the tensor, the mesh dimensions that cut it, first to last."""
+    orders: dict[int, list[int]] = {}
+    for mesh_dim, placement in reversed(list(enumerate(placements))):
+        dim = sharded_dim(placement)
+        if dim is None:
+            if not placement.is_replicate():
+                raise ValueError(f"its placement {placement!r} is neither a shard nor a replica")
+            continue
+        order = orders.setdefault(dim % ndim, [])
+        position, parts = 0, 1
+        while parts < earlier_splits(placement) and position < len(order):
+            parts *= mesh_shape[order[position]]
+            position += 1
+        if parts != earlier_splits(placement):
+            raise ValueError(f"its placements {tuple(placements)} give a rank several boxes")
+        order.insert(position, mesh_dim)
+    return orders
+
+
+def coordinates_of(mesh: DeviceMesh) -> dict[int, tuple[int, ...]]:
+    """The coordinate of each global rank in `mesh`, from the first to the last."""
+    coordinates = itertools.product(*map(range, mesh.shape))
+    return dict(zip(mesh.mesh.flatten().tolist(), coordinates, strict=True))
+
+
+def _coordinate(tensor: DTensor, rank: int | None) -> Sequence[int]:
+    mesh = tensor.device_mesh
+    coordinate = mesh.get_coordinate() if rank is None else coordinates_of(mesh).get(rank)
+    if coordinate is None:
+        raise ValueError(f"{'this rank' if rank is None else f'rank {rank}'} is not in its mesh")
+    return coordinate
+
+
+def region_of(tensor: torch.Tensor, rank: int | None = None) -> Region:
+    """The box that a global rank owns, by default this one. A plain tensor is owned whole."""
+    if not isinstance(tensor, DTensor):
+        return Region((0,) * tensor.ndim, tuple(tensor.shape))
+    coordinate = _coordinate(tensor, rank)
+    return region_at(tensor.shape, tensor.placements, tensor.device_mesh.shape, coordinate)
+
+
+def is_first_replica(tensor: DTensor, rank: int | None = None) -> bool:
+    """Whether a global rank, by default this one, is the first in the mesh to own its box."""
+    pairs = zip(tensor.placements, _coordinate(tensor, rank), strict=True)
+    return all(index == 0 for placement, index in pairs if placement.is_replicate())
+
+
+def check_layout(name: str, tensor: torch.Tensor) -> None:
+    """Refuse a DTensor whose local tensor is not the box that its placements describe."""
+    if not isinstance(tensor, DTensor):
+        return
+    try:
+        expected, found = region_of(tensor).sizes, tuple(local_tensor(tensor).shape)
+        if expected != found:
+            raise ValueError(f"its shard has shape {found}, but its placements imply {expected}")
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be put together: {error}.") from None
+
+
+def laid_out_like(model: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
+    """`local` as this rank's part of a tensor that is sharded as `model` is. Nothing is copied."""
+    if not isinstance(model, DTensor):
+        return local
+    return wrap(local, make_spec(model.device_mesh, model.placements, model.shape, local.dtype))
