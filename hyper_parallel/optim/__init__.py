@@ -1,0 +1,1 @@
+"""Clipping, a flat AdamW, and optimizer state that lives on the host."""

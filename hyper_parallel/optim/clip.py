@@ -1,0 +1,252 @@
+"""Gradient clipping by the norm of the whole, unsharded gradient.
+
+Note [Counting each element once]
+Ranks combine their norms over the meshes that cover all others. A gradient cut into S shards is
+there R / S times among those R ranks, so its norm is scaled to weigh S / R. Where the copies
+differ, as an ignored parameter's may, that is their mean.
+
+The ranks' norms are gathered and combined locally rather than reduced. That is the same bits on
+every rank whatever the backend's algorithm, keeps NaN in a maximum, and needs no fp64 reduction.
+"""
+
+import functools
+import math
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from types import GeneratorType
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import Replicate
+from torch.linalg import vector_norm
+
+from hyper_parallel.comm.groups import carrier, is_fake
+from hyper_parallel.device.discovery import HOST
+from hyper_parallel.optim.runs import Layout, Run, find_runs, layout_of, views
+from hyper_parallel.torch_internals.distributed import all_gather_flat
+from hyper_parallel.torch_internals.dtensor import local_or_self, sharded_dim, spec_of
+from hyper_parallel.torch_internals.optim import (
+    foreach_mul_,
+    foreach_norm,
+    local_tensors,
+    specs_or,
+)
+
+# The CPU's norm kernels add into a few fp32 accumulators, on one thread: over 1e8 elements they are
+# off by 1%. So long runs are taken in rows. The 2-norm has more accumulators than the others.
+_ROW = 1 << 12
+_LONGEST_FOR_2_NORM = 1 << 17
+_ROWS_AT_ONCE = 1 << 11  # bounds the fp32 copy that the CPU makes of 16-bit input
+
+
+class _Plain:
+    """Stands for the spec of a tensor that is no DTensor."""
+
+
+class _Kind(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    shards: int
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scale the gradients in place so that their total norm is at most `max_norm`.
+
+    All ranks of the parameters' meshes must call it. The arguments are those of
+    `torch.nn.utils.clip_grad_norm_`; `foreach` has no effect.
+
+    Returns:
+        The norm before clipping: a plain tensor, equal on all ranks, in fp32 or wider. It is on the
+        host if all the gradients are.
+    """
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if not params:
+        if isinstance(parameters, GeneratorType):
+            warnings.warn("`parameters` is an empty generator: nothing is clipped.", stacklevel=3)
+        return torch.tensor(0.0, device=HOST)
+    max_norm, order = float(max_norm), float(norm_type)
+    maybe_grads = list(map(attrgetter("grad"), params))
+    grads = [grad for grad in maybe_grads if grad is not None]
+    shards, partial = _sharding(_spec_key(grads))
+    local = local_tensors(grads)
+    flat = measured = _flatten(local, shards)
+    if partial:
+        for index in partial:
+            local[index] = _summed(grads[index])
+        measured = _flatten(local, shards)
+
+    # What is exchanged depends on the parameters alone: ranks may differ in their gradients.
+    dims, dtype = _exchange(_spec_key(params))
+    groups = [spec_of(params[index]).mesh.get_group(dim) for index, dim in dims]
+    devices = [kind.device for kind in flat] or [local_or_self(params[0]).device]
+    device = next((device for device in devices if device != HOST), HOST)
+    if not groups and any(kind.dtype in (torch.float64, torch.complex128) for kind in flat):
+        dtype = torch.float64
+    if order == 0:
+        total = _count_nonzero_gradients(params, maybe_grads, local, groups, device).to(dtype)
+    else:
+        ranks = math.prod(group.size() for group in groups)
+        total = _combine(_local_norm(measured, order, ranks, device, dtype), order, groups)
+        if order < 0 and not grads:
+            total = total.masked_fill(total.isinf(), 0)  # torch's norm of no gradients
+
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(
+            f"The gradients' total norm of order {order} is non-finite ({total.item()}), so they "
+            "were not clipped. Pass error_if_nonfinite=False to scale them by it anyway."
+        )
+    factor = (max_norm / (total + 1e-6)).clamp_(max=1.0)
+    for kind, tensors in flat.items():
+        here = factor.to(kind.device)
+        if kind.device != HOST or here.item() != 1:  # on the host, looking is free
+            foreach_mul_(tensors, here)
+    return total
+
+
+def _spec_key(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    """Weak references hash fast, and a cache of them keeps no process group alive."""
+    return tuple(map(weakref.ref, specs_or(tensors, _Plain)))
+
+
+@functools.lru_cache(maxsize=8)
+def _sharding(key: tuple[Any, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The number of shards of each gradient, and the indices of those that are partial sums."""
+    shards, partial = [1] * len(key), []
+    for index, spec in enumerate(ref() for ref in key):
+        if spec is not _Plain:
+            for size, placement in zip(spec.mesh.shape, spec.placements, strict=True):
+                shards[index] *= 1 if sharded_dim(placement) is None else size
+            if any(placement.is_partial() for placement in spec.placements):
+                partial.append(index)
+    return tuple(shards), tuple(partial)
+
+
+@functools.lru_cache(maxsize=8)
+def _exchange(key: tuple[Any, ...]) -> tuple[tuple[tuple[int, int], ...], torch.dtype]:
+    """The mesh dimensions to combine over, each as (parameter, dimension), and the dtype."""
+    meshes: dict[Any, int] = {}
+    dtype = torch.float32
+    for index, spec in enumerate(ref() for ref in key):
+        if spec is not _Plain and spec.mesh.get_coordinate() is not None:
+            meshes.setdefault(spec.mesh, index)
+            if spec.tensor_meta.dtype in (torch.float64, torch.complex128):
+                dtype = torch.float64
+    covered: list[set[int]] = []
+    dims: dict[frozenset[int], tuple[int, int]] = {}
+    for mesh in sorted(meshes, key=lambda mesh: (-mesh.size(), mesh.ndim)):
+        lines = [frozenset(dist.get_process_group_ranks(group)) for group in mesh.get_all_groups()]
+        ranks = set(mesh.mesh.flatten().tolist())
+        if not any(ranks <= others for others in covered):
+            covered.append(ranks)
+            for dim, line in enumerate(lines):
+                if len(line) > 1:
+                    dims.setdefault(line, (meshes[mesh], dim))
+    return tuple(dims.values()), dtype
+
+
+def _summed(grad: Any) -> Tensor:
+    """A partial gradient has no norm until it is summed, which takes a collective of its own."""
+    placements = [Replicate() if each.is_partial() else each for each in grad.placements]
+    return grad.redistribute(placements=placements).to_local().clone()
+
+
+@functools.lru_cache(maxsize=8)
+def _runs_by_kind(layout: Layout, shards: tuple[int, ...]) -> dict[_Kind, list[Run]]:
+    kinds = defaultdict(list)
+    for run in find_runs([layout], shards):
+        first = run.members[0]
+        kinds[_Kind(layout.devices[first], layout.dtypes[first], shards[first])].append(run)
+    return kinds
+
+
+def _flatten(local: Sequence[Tensor], shards: tuple[int, ...]) -> dict[_Kind, list[Tensor]]:
+    kinds = _runs_by_kind(layout_of(local), shards)
+    return {kind: views(local, runs) for kind, runs in kinds.items()}
+
+
+def _local_norm(
+    flat: dict[_Kind, list[Tensor]],
+    order: float,
+    ranks: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Tensor:
+    """This rank's part of the norm. See Note [Counting each element once]."""
+    parts = []
+    for kind, tensors in flat.items():
+        wide = torch.promote_types(kind.dtype, torch.float32)
+        if kind.device == HOST:
+            norm = _host_norm(tensors, order, wide)
+        else:
+            norm = vector_norm(torch.stack(foreach_norm(tensors, order, dtype=wide)), order)
+        if kind.shards != ranks:
+            norm = norm * (kind.shards / ranks) ** (1 / order)
+        parts.append(norm.to(dtype).to(device))
+    if not parts:
+        return torch.full((), 0 if order > 0 else math.inf, dtype=dtype, device=device)
+    return parts[0] if len(parts) == 1 else vector_norm(torch.stack(parts), order)
+
+
+def _host_norm(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
+    longest = _LONGEST_FOR_2_NORM if order == 2 else _ROW
+    short, norms = [], []
+    for tensor in tensors:
+        if tensor.numel() <= longest:
+            short.append(tensor)
+            continue
+        elements, body = tensor.reshape(-1), tensor.numel() // _ROW * _ROW
+        for rows in elements[:body].view(-1, _ROW).split(_ROWS_AT_ONCE):
+            norms.append(vector_norm(rows, order, dim=1, dtype=dtype))
+        if body < len(elements):
+            short.append(elements[body:])
+    if short:
+        norms.append(torch.stack(foreach_norm(short, order, dtype=dtype)))
+    return vector_norm(torch.cat(norms), order, dtype=torch.float64)
+
+
+def _count_nonzero_gradients(
+    params: Sequence[Tensor],
+    maybe_grads: Sequence[Tensor | None],
+    local: Sequence[Tensor],
+    groups: Sequence[dist.ProcessGroup],
+    device: torch.device,
+) -> Tensor:
+    """torch's norm of order 0 is a norm of norms, so it counts tensors and not elements."""
+    flags = torch.zeros(len(params) + 1, dtype=torch.float32, device=device)
+    specs = specs_or(params, _Plain)
+    present = (index for index, grad in enumerate(maybe_grads) if grad is not None)
+    slots, used = {}, 1
+    for index, spec in enumerate(specs):
+        # Ranks need not hold equally many plain parameters, so those share the first slot.
+        slots[index] = 0 if spec is _Plain else used
+        used += spec is not _Plain
+    for index, tensor in zip(present, local, strict=True):
+        flags[slots[index]].add_(tensor.ne(0).any().to(device))
+    return _combine(flags[:used], math.inf, groups).sum()
+
+
+def _combine(mine: Tensor, order: float, groups: Sequence[dist.ProcessGroup]) -> Tensor:
+    """The norm, element by element, of all ranks' tensors."""
+    total = mine
+    for group in groups:
+        total = total.to(carrier(group, total.device))
+        everyone = total.new_empty((group.size(), *total.shape))
+        if is_fake(group):
+            everyone.copy_(total)
+        else:
+            sent = total.view(-1).view(torch.uint8)
+            all_gather_flat(everyone.view(-1).view(torch.uint8), sent, group=group)
+        total = vector_norm(everyone, order, dim=0)
+    return total.to(mine.device)

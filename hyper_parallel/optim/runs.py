@@ -1,0 +1,94 @@
+"""Finds the tensors that lie side by side in a storage, so that one operation covers them all.
+
+Note [Runs]
+Shards get rebound and gradients are new at each step, so a plan holds numbers and never tensors.
+A `Layout` is cheap to take and says all that a run depends on, but not where the storages are: it
+is the same from step to step, and so is the key under which a plan is kept.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_dtype, _device = attrgetter("dtype"), attrgetter("device")
+
+
+class Layout(NamedTuple):
+    """Each field has an entry for each tensor. A storage goes by the index of its last tensor."""
+
+    storages: tuple[int, ...]
+    offsets: tuple[int, ...]
+    numels: tuple[int, ...]
+    contiguous: tuple[bool, ...]
+    dtypes: tuple[torch.dtype, ...]
+    devices: tuple[torch.device, ...]
+
+
+class Run(NamedTuple):
+    """Indices of tensors, in the order in which they follow each other in memory."""
+
+    members: tuple[int, ...]
+    numel: int
+
+
+def layout_of(tensors: Sequence[Tensor]) -> Layout:
+    storages = list(map(Tensor.untyped_storage, tensors))
+    last = dict(zip(storages, range(len(storages)), strict=True))
+    names = tuple(map(last.__getitem__, storages))
+    devices = {index: _device(tensors[index]) for index in last.values()}
+    return Layout(
+        names,
+        tuple(map(Tensor.storage_offset, tensors)),  # type: ignore[arg-type]
+        tuple(map(Tensor.numel, tensors)),
+        tuple(map(Tensor.is_contiguous, tensors)),
+        tuple(map(_dtype, tensors)),
+        tuple(map(devices.__getitem__, names)),
+    )
+
+
+def find_runs(layouts: Sequence[Layout], labels: Sequence[Hashable], grain: int = 1) -> list[Run]:
+    """Runs of indices that share a label and are adjacent in every layout, without empty tensors.
+
+    A run goes on only after a multiple of `grain` bytes of the first layout.
+    """
+    lead = layouts[0]
+    by_storage = defaultdict(list)
+    for index, numel in enumerate(lead.numels):
+        if numel:
+            by_storage[lead.storages[index]].append(index)
+
+    def follows(before: int, after: int) -> bool:
+        return (
+            labels[before] == labels[after]
+            and lead.numels[before] * lead.dtypes[before].itemsize % grain == 0
+            and all(
+                layout.storages[before] == layout.storages[after]
+                and layout.offsets[before] + layout.numels[before] == layout.offsets[after]
+                and layout.dtypes[before] == layout.dtypes[after]
+                and layout.contiguous[before]
+                and layout.contiguous[after]
+                for layout in layouts
+            )
+        )
+
+    runs: list[list[int]] = []
+    for indices in by_storage.values():
+        indices.sort(key=lead.offsets.__getitem__)
+        for position, index in enumerate(indices):
+            if position and follows(indices[position - 1], index):
+                runs[-1].append(index)
+            else:
+                runs.append([index])
+    return [Run(tuple(run), sum(lead.numels[index] for index in run)) for run in runs]
+
+
+def views(tensors: Sequence[Tensor], runs: Sequence[Run]) -> list[Tensor]:
+    """Each run as one tensor: a flat view, or the tensor itself if it is alone."""
+    return [
+        tensors[members[0]].as_strided((numel,), (1,)) if len(members) > 1 else tensors[members[0]]
+        for members, numel in runs
+    ]
