@@ -36,11 +36,11 @@ class Team:
         return Team(range(world_size()), [None] if world_size() > 1 else [])
 
     @staticmethod
-    def holding(tensors: Iterable[torch.Tensor]) -> "Team":
-        """The ranks over which `tensors` are spread: this one alone if they are all plain."""
+    def holding(tensors: Iterable[torch.Tensor], if_plain: "Team | None" = None) -> "Team":
+        """The ranks over which `tensors` are spread. If all are plain, by default this one."""
         meshes = dict.fromkeys(t.device_mesh for t in tensors if isinstance(t, DTensor))
         if not meshes:
-            return Team([this_rank()], [])
+            return if_plain or Team([this_rank()], [])
         ranks = {rank for mesh in meshes for rank in coordinates_of(mesh)}
         for mesh in meshes:
             if mesh.size() == len(ranks) < world_size() and this_rank() in ranks:

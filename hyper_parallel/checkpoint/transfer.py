@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.checkpoint.courier import Courier
+from hyper_parallel.checkpoint.nesting import dotted, leaves, map_leaves
 from hyper_parallel.checkpoint.regions import (
     check_layout,
     coordinates_of,
@@ -158,3 +159,23 @@ def share_object(value: Any, source: int, team: Team) -> Any:
     if len(team.ranks) > 1:
         Courier().send_object(value, (rank for rank in team.ranks if rank != source))
     return value
+
+
+def gather_nested(state: Any, recipient: int | None, *, to_host: bool = True, team: Team) -> Any:
+    """`gather` for the tensors in nested containers. One that is there twice is gathered once."""
+    first_paths: dict[int, _Place] = {}
+    tensors: dict[_Place, torch.Tensor] = {}
+    for path, leaf in leaves(state).items():
+        if isinstance(leaf, torch.Tensor):
+            tensors[first_paths.setdefault(id(leaf), _Place(path))] = leaf
+    wholes = gather(tensors, recipient, to_host=to_host, team=team)
+    if wholes is None:
+        return None
+    return map_leaves(lambda _, x: wholes[first_paths[id(x)]] if id(x) in first_paths else x, state)
+
+
+class _Place(tuple[Any, ...]):
+    """A path that reads well in an error."""
+
+    def __str__(self) -> str:
+        return repr(dotted(self))

@@ -1,0 +1,104 @@
+"""Gets each rank its own parts of a state dict that it has, or that one rank has for all."""
+
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.checkpoint.nesting import Path, dotted, map_leaves
+from hyper_parallel.checkpoint.regions import check_layout, laid_out_like, region_of
+from hyper_parallel.checkpoint.together import Team, this_rank, together
+from hyper_parallel.checkpoint.transfer import scatter, share_object
+from hyper_parallel.device.discovery import HOST
+from hyper_parallel.torch_internals.dtensor import local_or_self, local_tensor
+
+
+@dataclass(frozen=True)
+class Remote:
+    """Stands for a whole tensor that the source has."""
+
+    number: int
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+Saved = torch.Tensor | Remote
+
+
+class Delivery:
+    """Every rank of `team` makes one, asks for its parts of `state`, and calls `complete`.
+
+    With a `source`, only that global rank's state counts, and `state` has a `Remote` for each of
+    its tensors but the scalars. Without one, each rank reads its own.
+    """
+
+    def __init__(self, state: Any, source: int | None, team: Team) -> None:
+        self.team = team
+        self._source = source
+        self._wholes: dict[Any, torch.Tensor] = {}
+        self._targets: dict[Any, torch.Tensor] = {}
+        self.state = state
+        if source is not None:
+            outline = b""
+            with together(team.groups):
+                if this_rank() == source:
+                    outline = pickle.dumps(map_leaves(self._outline, state))
+            self.state = pickle.loads(share_object(outline, source, team))
+
+    def _outline(self, path: Path, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if isinstance(value, DTensor) or value.is_meta:
+            kind = "a DTensor" if isinstance(value, DTensor) else "on the meta device"
+            raise ValueError(f"{dotted(path)} is {kind}, but the source must have whole tensors.")
+        if value.ndim == 0 or value.layout != torch.strided:
+            return value.detach().to(HOST, copy=True)
+        number = len(self._wholes)
+        self._wholes[number] = value
+        return Remote(number, value.shape, value.dtype)
+
+    def part(
+        self, name: str, value: Saved, like: torch.Tensor | None, device: torch.device | None
+    ) -> torch.Tensor:
+        """This rank's part of `value`, sharded as `like` is, or whole if that is not a DTensor.
+
+        The result is new and on `device`; with None for that, it may be a view of `value`. It has
+        its values once `complete` returns.
+        """
+        like = like if isinstance(like, DTensor) else torch.empty(value.shape, device="meta")
+        check_layout(name, like)
+        region = region_of(like)
+        if isinstance(value, Remote):
+            local = torch.empty(region.sizes, dtype=value.dtype, device=device or HOST)
+            # A tied parameter may ask for one whole twice.
+            self._targets[value.number, len(self._targets)] = laid_out_like(like, local)
+            return laid_out_like(like, local)
+        if local_or_self(value).is_meta:
+            raise ValueError(f"The saved value of {name} is on the meta device.")
+        if not isinstance(value, DTensor):
+            local = region.of(value.detach()) if isinstance(like, DTensor) else value.detach()
+        else:
+            check_layout(name, value)
+            local = local_tensor(value).detach()
+            if region_of(value) != region:
+                if local.shape != value.shape:
+                    raise ValueError(
+                        f"The saved value of {name} is sharded in another way: "
+                        f"{value.placements} on a mesh of shape {tuple(value.device_mesh.shape)}. "
+                        "Load a full state dict, or let `dcp.load` reshard into this model's own."
+                    )
+                local = region.of(local)
+        if device is not None:
+            local = local.to(device, copy=True).contiguous()
+        return laid_out_like(like, local)
+
+    def complete(self) -> None:
+        if self._source is not None:
+            scatter(_ByNumber(self._wholes), self._targets, self._source, team=self.team)
+
+
+class _ByNumber(dict[Any, torch.Tensor]):
+    def __missing__(self, key: tuple[int, int]) -> torch.Tensor:
+        return self[key[0]]

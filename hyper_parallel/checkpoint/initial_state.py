@@ -1,0 +1,228 @@
+"""The state that an optimizer would start a parameter with, found without stepping it.
+
+A new optimizer of the same class takes one step on a tiny stand-in for the parameter. The first
+value that it stores under each key is the initial state.
+
+Note [Negative zero]: SGD counts no steps, and with dampening a buffer of zeros is not the same as
+no buffer. So initial state without a step count has -0.0 for zero. Any other reader sees zeros
+under the usual keys; our loader sees that the parameter has not started.
+"""
+
+import copy
+import inspect
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate
+
+from hyper_parallel.checkpoint.nesting import leaves, map_leaves
+from hyper_parallel.checkpoint.regions import laid_out_like
+from hyper_parallel.device.discovery import HOST
+from hyper_parallel.swapping import is_swap_optimizer
+from hyper_parallel.torch_internals.dtensor import local_or_self, make_spec, wrap
+from hyper_parallel.torch_internals.state_dicts import step_without_hooks
+
+_STAND_IN_VALUE = 0.6875  # exact in every dtype, and unlike any usual initial value
+# These need a real device, or would mix the stand-in's value into the state.
+_SWITCHED_OFF = ("fused", "foreach", "capturable", "differentiable", "weight_decay", "maximize")
+
+
+class UnknownInitialState(Exception):
+    """The optimizer cannot be tried on a stand-in, or its state does not scale up from one."""
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How to make one tensor of initial state for a parameter of any shape."""
+
+    dims: tuple[int | None, ...]
+    """For each dimension, the parameter's dimension of that size, or None for a size of one."""
+    dtype: torch.dtype
+    is_dtensor: bool
+    fill: complex | None
+    """None for a copy of the parameter."""
+
+    def follows(self, param: torch.Tensor) -> bool:
+        """Whether the tensor has an element for each of the parameter's."""
+        same_shape = self.dims == tuple(range(param.ndim))
+        return same_shape and (param.ndim > 0 or self.is_dtensor or self.fill is None)
+
+    def make(self, param: torch.Tensor, device: torch.device) -> torch.Tensor:
+        shard = local_or_self(param).detach()
+        if self.fill is None:
+            local = shard.to(device, self.dtype, copy=True)
+        else:
+            sizes = shard.shape if self.follows(param) else param.shape
+            shape = [1 if dim is None else sizes[dim] for dim in self.dims]
+            is_counter = not self.dims and not self.is_dtensor and device.type != "meta"
+            local = torch.full(
+                shape, self.fill, dtype=self.dtype, device=HOST if is_counter else device
+            )
+        if not self.is_dtensor:
+            return local
+        return laid_out_like(param, local) if self.follows(param) else _replicated(local, param)
+
+    def describes(self, value: Any, param: torch.Tensor) -> bool:
+        if not isinstance(value, torch.Tensor):
+            return False
+        local = local_or_self(value)
+        if self.fill is None:
+            shard = local_or_self(param).detach()
+            return not shard.is_meta and torch.equal(local, shard.to(local.device, local.dtype))
+        if str(self.fill) == "-0.0":
+            return is_negative_zero(local)
+        return bool(local.eq(torch.tensor(self.fill, dtype=local.dtype, device=HOST)).all())
+
+
+def is_negative_zero(local: torch.Tensor) -> bool:
+    return local.is_floating_point() and not local.any() and bool(local.signbit().all())
+
+
+def _replicated(local: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
+    if not isinstance(param, DTensor):
+        return local
+    mesh = param.device_mesh
+    return wrap(local, make_spec(mesh, [Replicate()] * mesh.ndim, local.shape, local.dtype))
+
+
+class InitialState:
+    """An optimizer's initial state, given the hyperparameters of each of its groups."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, groups: Sequence[Mapping[str, Any]]
+    ) -> None:
+        self._optimizer: Any = optimizer
+        self._groups = groups
+        self._known: dict[Any, dict[str, Any] | UnknownInitialState] = {}
+
+    def make(self, param: torch.Tensor, group: int, device: torch.device) -> dict[str, Any]:
+        """The state of `param`, on `device`. Raises `UnknownInitialState`."""
+        return map_leaves(
+            lambda _, x: x.make(param, device) if isinstance(x, _Recipe) else copy.deepcopy(x),
+            self._recipes(param, group),
+        )
+
+    def describes(self, entry: Mapping[str, Any], param: torch.Tensor, group: int) -> bool:
+        """Whether this rank's part of `entry` is just what `make` gives."""
+        try:
+            recipes, values = leaves(self._recipes(param, group)), leaves(entry)
+        except UnknownInitialState:
+            return False
+        cheapest_first = sorted(recipes, key=lambda path: len(getattr(recipes[path], "dims", ())))
+        return recipes.keys() == values.keys() and all(
+            recipes[path].describes(values[path], param)
+            if isinstance(recipes[path], _Recipe)
+            else not isinstance(values[path], torch.Tensor) and recipes[path] == values[path]
+            for path in cheapest_first
+        )
+
+    def _recipes(self, param: torch.Tensor, group: int) -> dict[str, Any]:
+        grad_dtype = getattr(param, "grad_dtype", None) or param.dtype
+        kind = (group, param.ndim, param.dtype, grad_dtype, isinstance(param, DTensor))
+        if kind not in self._known:
+            try:
+                self._known[kind] = self._try_on_stand_in(param, group, grad_dtype)
+            except Exception as error:  # the optimizer is the user's, and may raise anything
+                self._known[kind] = UnknownInitialState(f"{type(error).__name__}: {error}")
+        known = self._known[kind]
+        if isinstance(known, UnknownInitialState):
+            raise known
+        return known
+
+    def _try_on_stand_in(
+        self, param: torch.Tensor, group: int, grad_dtype: torch.dtype
+    ) -> dict[str, Any]:
+        swapping = is_swap_optimizer(self._optimizer)
+        optimizer = self._optimizer.optimizer if swapping else self._optimizer
+        entry = _first_state(optimizer, self._groups[group], param, param.dtype, grad_dtype)
+        zero = 0.0 if "step" in entry else -0.0  # see Note [Negative zero]
+        return map_leaves(
+            lambda _, x: _recipe(x, param.ndim, zero) if isinstance(x, torch.Tensor) else x, entry
+        )
+
+
+def _recipe(tensor: torch.Tensor, param_ndim: int, zero: float) -> _Recipe:
+    local = local_or_self(tensor)
+    dims = tuple(None if size == 1 else size - 2 for size in local.shape)
+    values = set(local.flatten().tolist())
+    if len(values) != 1 or any(dim is not None and not 0 <= dim < param_ndim for dim in dims):
+        raise ValueError(f"it makes a {tuple(local.shape)} tensor that follows no simple rule")
+    fill = values.pop()
+    if fill == 0 and local.is_floating_point():
+        fill = zero
+    is_copy = fill == _STAND_IN_VALUE and dims == tuple(range(param_ndim))
+    return _Recipe(dims, tensor.dtype, isinstance(tensor, DTensor), None if is_copy else fill)
+
+
+class _FirstValues(dict[str, Any]):
+    """A parameter's state, which keeps a copy of the first value stored under each key."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first: dict[str, Any] = {}
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key not in self.first:
+            self.first[key] = map_leaves(
+                lambda _, x: x.detach().clone() if isinstance(x, torch.Tensor) else x, value
+            )
+        super().__setitem__(key, value)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+
+class _Recorder(defaultdict[Any, Any]):
+    """An optimizer's state, whose entries are `_FirstValues` however they are made."""
+
+    def __setitem__(self, key: Any, entry: Any) -> None:
+        if not isinstance(entry, _FirstValues):
+            given, entry = entry, _FirstValues()
+            entry.update(given)
+        super().__setitem__(key, entry)
+
+
+def _first_state(
+    optimizer: torch.optim.Optimizer,
+    group: Mapping[str, Any],
+    param: torch.Tensor,
+    dtype: torch.dtype,
+    grad_dtype: torch.dtype,
+) -> dict[str, Any]:
+    def plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            key: type(value)(0) if key in _SWITCHED_OFF and value else _on_host(value)
+            for key, value in settings.items()
+            if key not in ("params", "param_names")
+        }
+
+    shape = range(2, 2 + param.ndim)  # each size tells which dimension it came from
+    with torch.inference_mode(False), torch.random.fork_rng(devices=[]), HOST:
+        local = torch.full(tuple(shape), _STAND_IN_VALUE, dtype=dtype)
+        stand_in: Any = torch.nn.Parameter(_replicated(local, param))
+        stand_in.grad_dtype = grad_dtype
+        stand_in.grad = _replicated(torch.zeros_like(local, dtype=grad_dtype), param)
+        if grad_dtype != dtype:
+            stand_in.main_grad = stand_in.grad
+        accepted = inspect.signature(type(optimizer)).parameters
+        arguments = {k: v for k, v in plain(optimizer.defaults).items() if k in accepted}
+        trial = type(optimizer)([{**plain(group), "params": [stand_in]}], **arguments)
+        recorder = _Recorder(_FirstValues)
+        for key, entry in trial.state.items():  # Adagrad makes its state up front
+            recorder[key] = entry
+        trial.state = recorder
+        step_without_hooks(trial)
+    return recorder[stand_in].first
+
+
+def _on_host(value: Any) -> Any:
+    return map_leaves(lambda _, x: x.item() if isinstance(x, torch.Tensor) else x, value)

@@ -1,0 +1,144 @@
+"""Reads an optimizer's state so that every sharded tensor in it is a DTensor."""
+
+import copy
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.checkpoint.initial_state import (
+    InitialState,
+    UnknownInitialState,
+    is_negative_zero,
+)
+from hyper_parallel.checkpoint.names import Member
+from hyper_parallel.checkpoint.nesting import Path, dotted, leaves, map_leaves
+from hyper_parallel.checkpoint.regions import check_layout, laid_out_like
+from hyper_parallel.checkpoint.together import Team, check_same, together
+from hyper_parallel.comm.groups import max_over
+from hyper_parallel.device.discovery import HOST
+from hyper_parallel.swapping import is_swap_optimizer
+from hyper_parallel.torch_internals.dtensor import local_or_self
+
+
+def state_device(optimizer: torch.optim.Optimizer, param: torch.Tensor) -> torch.device:
+    """Where new state for `param` is built."""
+    return HOST if is_swap_optimizer(optimizer) else local_or_self(param).device
+
+
+def describe(member: Member, path: Path) -> str:
+    return f"the state {dotted(path)!r} of {member}"
+
+
+def read_optimizer(
+    optimizer: torch.optim.Optimizer,
+    members: Sequence[Member],
+    team: Team,
+    *,
+    with_initial: bool = False,
+    initial_on_host: bool = False,
+) -> dict[str, Any]:
+    """`optimizer.state_dict()` in new containers, which hold the optimizer's own tensors.
+
+    All ranks of `team` call this. `with_initial` gives initial state to the trainable parameters
+    that have none.
+    """
+    with together(team.groups):
+        saved = map_leaves(
+            lambda _, x: x if isinstance(x, torch.Tensor) else copy.deepcopy(x),
+            optimizer.state_dict(),
+        )
+        if with_initial:
+            _add_initial(saved["state"], optimizer, members, initial_on_host)
+        sharded = {m.index: m for m in members if isinstance(m.param, DTensor)}
+        tensors = {
+            (member, path): value
+            for index, member in sharded.items()
+            for path, value in leaves(saved["state"].get(index, {})).items()
+            if isinstance(value, torch.Tensor)
+        }
+        for key, tensor in tensors.items():
+            if isinstance(tensor, DTensor):
+                check_layout(describe(*key), tensor)
+    check_same(
+        [f"{describe(*key)} ({_kind(tensor)})" for key, tensor in tensors.items()],
+        team.groups,
+        remedy="All ranks must build and step their optimizers alike.",
+    )
+    bare = {key: t for key, t in tensors.items() if t.ndim and not isinstance(t, DTensor)}
+    for (member, path), shard in _shards_among(bare, team).items():
+        saved["state"][member.index] = _replace(saved["state"][member.index], path, shard)
+    return saved
+
+
+def _kind(tensor: torch.Tensor) -> str:
+    return "a DTensor" if isinstance(tensor, DTensor) else "plain" if tensor.ndim else "a scalar"
+
+
+def _replace(entry: Any, path: Path, value: Any) -> Any:
+    return map_leaves(lambda at, old: value if at == path else old, entry)
+
+
+def _shards_among(
+    bare: Mapping[tuple[Member, Path], torch.Tensor], team: Team
+) -> dict[tuple[Member, Path], torch.Tensor]:
+    """Of the plain tensors that sharded parameters have, those that are shards, as DTensors.
+
+    One rank cannot tell: its shard may happen to be the whole parameter, or a single element.
+    """
+    if not bare:
+        return {}
+    objections: list[int] = []
+    for (member, _), tensor in bare.items():
+        objections.append(tensor.shape != local_or_self(member.param).shape)
+        objections.append(tensor.shape != member.param.shape and tensor.numel() != 1)
+    objections = max_over(objections, team.groups)
+    shards = {}
+    for (key, tensor), not_shard, not_whole in zip(
+        bare.items(), objections[::2], objections[1::2], strict=True
+    ):
+        if not not_shard:
+            shards[key] = laid_out_like(key[0].param, tensor)
+        elif not_whole:
+            raise ValueError(
+                f"Cannot put together {describe(*key)}: it is a plain tensor that is not a scalar, "
+                f"and has neither the parameter's shape {tuple(key[0].param.shape)} nor its "
+                "shard's. Keep it as a DTensor, which says how it is sharded."
+            )
+    return shards
+
+
+def _add_initial(
+    state: dict[Any, Any],
+    optimizer: torch.optim.Optimizer,
+    members: Sequence[Member],
+    on_host: bool,
+) -> None:
+    initial = InitialState(optimizer, optimizer.param_groups)
+    for member in {member.index: member for member in members}.values():
+        if state.get(member.index):
+            if optimizer.param_groups[member.group].get("dampening"):
+                state[member.index] = map_leaves(_unmarked, state[member.index])
+        elif member.param.requires_grad:
+            device = HOST if on_host else state_device(optimizer, member.param)
+            try:
+                entry = initial.make(member.param, member.group, device)
+            except UnknownInitialState as error:
+                warnings.warn(
+                    f"The initial state of {type(optimizer).__name__} is unknown ({error}). The "
+                    "state dict has none for parameters that have not been stepped, so as a "
+                    "template it will not load theirs.",
+                    stacklevel=1,
+                )
+                continue
+            if entry:
+                state[member.index] = entry
+
+
+def _unmarked(_: Path, value: Any) -> Any:
+    """Real state must not pass for initial state. See Note [Negative zero]."""
+    if isinstance(value, torch.Tensor) and is_negative_zero(local := local_or_self(value)):
+        return laid_out_like(value, torch.zeros_like(local))
+    return value

@@ -1,0 +1,291 @@
+"""State dicts keyed by name, with the signatures of `torch.distributed.checkpoint.state_dict`.
+
+All ranks of the model's mesh call these. Reading changes nothing, and a state dict that does not
+fit is refused on all ranks before anything changes.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions
+from torch.optim import Optimizer
+
+from hyper_parallel.checkpoint import optimizer_forms as forms
+from hyper_parallel.checkpoint._shim import showing_shards
+from hyper_parallel.checkpoint.delivery import Delivery
+from hyper_parallel.checkpoint.model_loading import ModelLoad
+from hyper_parallel.checkpoint.names import canonical_name, members_of, parameter_names
+from hyper_parallel.checkpoint.nesting import Path, map_leaves
+from hyper_parallel.checkpoint.optimizer_loading import OptimizerLoad
+from hyper_parallel.checkpoint.optimizer_reading import read_optimizer
+from hyper_parallel.checkpoint.regions import laid_out_like
+from hyper_parallel.checkpoint.together import Team, check_same, together
+from hyper_parallel.checkpoint.transfer import gather_nested
+from hyper_parallel.device.discovery import HOST
+from hyper_parallel.torch_internals.dtensor import local_or_self
+from hyper_parallel.torch_internals.state_dicts import IncompatibleKeys
+
+__all__ = [
+    "StateDictOptions",
+    "get_model_state_dict",
+    "get_optimizer_state_dict",
+    "get_state_dict",
+    "set_model_state_dict",
+    "set_optimizer_state_dict",
+    "set_state_dict",
+]
+
+StateDict = dict[str, Any]
+Optimizers = Optimizer | Iterable[Optimizer]
+
+
+def get_model_state_dict(
+    model: nn.Module,
+    *,
+    submodules: set[nn.Module] | None = None,
+    options: StateDictOptions | None = None,
+) -> StateDict:
+    """The model's state under canonical names: its live shards, or whole copies if asked for."""
+    options = _checked(options)
+    modifiers = options.dsd_fqn_modifiers
+    with showing_shards(model):
+        team = Team.holding(model.parameters())
+        with together(team.groups):
+            left_out = _frozen_names(model, options)
+            named = (
+                (canonical_name(model, k, modifiers), v) for k, v in model.state_dict().items()
+            )
+            state = {name: value for name, value in named if name not in left_out}
+            if options.full_state_dict:
+                _retie(state, model, modifiers)
+            if submodules:
+                state = {
+                    name if options.keep_submodule_prefixes else name.removeprefix(prefix): value
+                    for prefix in _prefixes(model, submodules, modifiers).values()
+                    for name, value in state.items()
+                    if name.startswith(prefix)
+                }
+        return _presented(state, options, team)
+
+
+def get_optimizer_state_dict(
+    model: nn.Module,
+    optimizers: Optimizers,
+    *,
+    submodules: set[nn.Module] | None = None,
+    options: StateDictOptions | None = None,
+) -> StateDict:
+    """The optimizers' state, keyed by parameter name. As in torch, `submodules` has no effect.
+
+    A trainable parameter that has no state yet gets the initial state here, and only here, so the
+    result serves as a template for `torch.distributed.checkpoint.load`.
+    """
+    options = _checked(options)
+    with showing_shards(model):
+        team = Team.holding(model.parameters())
+        state: StateDict = {"state": {}, "param_groups": []}
+        names = parameter_names(model)
+        for optimizer in _listed(optimizers, required=True):
+            with together(team.groups):
+                members = list(members_of(optimizer, names))
+            indexed = read_optimizer(
+                optimizer, members, team, with_initial=True, initial_on_host=options.cpu_offload
+            )
+            with together(team.groups):
+                named = forms.to_named(indexed, members)
+                if shared := [name for name in named["state"] if name in state["state"]]:
+                    raise ValueError(
+                        f"Two optimizers have state for {shared[0]!r}. Read each in its own call."
+                    )
+            state["state"].update(named["state"])
+            state["param_groups"] += named["param_groups"]
+        state = _presented(state, options, team)
+        return forms.flatten(state) if state and options.flatten_optimizer_state_dict else state
+
+
+def get_state_dict(
+    model: nn.Module,
+    optimizers: Optimizers,
+    *,
+    submodules: set[nn.Module] | None = None,
+    options: StateDictOptions | None = None,
+) -> tuple[StateDict, StateDict]:
+    """The model's state dict and the optimizers'."""
+    listed = _listed(optimizers, required=False)
+    return (
+        get_model_state_dict(model, submodules=submodules, options=options),
+        get_optimizer_state_dict(model, listed, options=options) if listed else {},
+    )
+
+
+def set_model_state_dict(
+    model: nn.Module, model_state_dict: StateDict, *, options: StateDictOptions | None = None
+) -> IncompatibleKeys:
+    """Load shards or whole tensors into the model. Returns the missing and unexpected keys."""
+    return _load(model, model_state_dict, [], {}, _checked(options))
+
+
+def set_optimizer_state_dict(
+    model: nn.Module,
+    optimizers: Optimizers,
+    optim_state_dict: StateDict,
+    *,
+    options: StateDictOptions | None = None,
+) -> None:
+    """Load shards or whole tensors, nested or flat, into the optimizers. They take no step."""
+    _load(model, {}, _listed(optimizers, required=True), optim_state_dict, _checked(options))
+
+
+def set_state_dict(
+    model: nn.Module,
+    optimizers: Optimizers,
+    *,
+    model_state_dict: StateDict,
+    optim_state_dict: StateDict,
+    options: StateDictOptions | None = None,
+) -> IncompatibleKeys:
+    """Load both. If either does not fit, neither the model nor an optimizer changes."""
+    listed = _listed(optimizers, required=False)
+    return _load(model, model_state_dict, listed, optim_state_dict, _checked(options))
+
+
+def _load(
+    model: nn.Module,
+    model_state: Mapping[Any, Any] | None,
+    optimizers: Sequence[Optimizer],
+    optimizer_state: Any,
+    options: StateDictOptions,
+) -> IncompatibleKeys:
+    source = 0 if options.broadcast_from_rank0 else None
+    with showing_shards(model, writing=bool(model_state) or not optimizers or source == 0):
+        team = Team.holding(model.parameters()) if source is None else Team.world()
+        with together(team.groups):
+            model_state = _with_prefixes(model, model_state or {}, options.dsd_fqn_modifiers)
+        delivery = Delivery((model_state, optimizer_state), source, team)
+        model_state, optimizer_state = delivery.state
+        model_load = None
+        with together(team.groups):
+            if model_state or not optimizers:
+                model_load = ModelLoad(
+                    model,
+                    model_state,
+                    delivery,
+                    strict=options.strict,
+                    optional=_frozen_names(model, options),
+                    modifiers=options.dsd_fqn_modifiers,
+                )
+            loads = _optimizer_loads(model, optimizers, optimizer_state, delivery, options)
+        check_same(
+            ["no state for the model" if model_load is None else "state for the model"],
+            team.groups,
+            remedy="If only rank 0 has it, set `broadcast_from_rank0`.",
+        )
+        delivery.complete()
+        with together(team.groups):
+            result = IncompatibleKeys([], []) if model_load is None else model_load.commit()
+        for load in loads:
+            load.drop_initial_state()
+            with together(team.groups):
+                load.commit()
+        return result
+
+
+def _optimizer_loads(
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    saved: Any,
+    delivery: Delivery,
+    options: StateDictOptions,
+) -> list[OptimizerLoad]:
+    if not optimizers:
+        return []
+    if not saved:
+        raise RuntimeError(
+            "The optimizer's state dict is empty. If only rank 0 has it, pass "
+            "StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)."
+        )
+    names = parameter_names(model)
+    if isinstance(saved, Mapping) and any(str(key).startswith("param_groups.") for key in saved):
+        saved = forms.unflatten(saved, {name for tied in names.values() for name in tied})
+        named = True
+    else:
+        forms.check_form(saved)
+        named = forms.is_named(saved)
+    loads = []
+    for optimizer in optimizers:
+        members = list(members_of(optimizer, names))
+        share = (
+            forms.from_named(saved, optimizer, members, strict=options.strict)
+            if named
+            else forms.from_indexed(saved, optimizer, members)
+        )
+        adopt = not options.full_state_dict
+        loads.append(OptimizerLoad(optimizer, members, share, delivery, adopt=adopt))
+    return loads
+
+
+def _checked(options: StateDictOptions | None) -> StateDictOptions:
+    options = options or StateDictOptions()
+    if options.broadcast_from_rank0 and not options.full_state_dict:
+        raise ValueError("`broadcast_from_rank0` needs `full_state_dict=True`.")
+    return options
+
+
+def _listed(optimizers: Optimizers, *, required: bool) -> list[Optimizer]:
+    listed = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
+    if required and not listed:
+        raise RuntimeError("No optimizer was given.")
+    return listed
+
+
+def _retie(state: StateDict, model: nn.Module, modifiers: str) -> None:
+    """Make a tied weight one object again, so that it is gathered and stored once."""
+    first_names: dict[torch.Tensor, str] = {}
+    for key, param in model.named_parameters(remove_duplicate=False):
+        name = canonical_name(model, key, modifiers)
+        if name in state:
+            state[name] = state[first_names.setdefault(param, name)]
+
+
+def _frozen_names(model: nn.Module, options: StateDictOptions) -> set[str]:
+    """The names that `ignore_frozen_params` leaves out."""
+    return {
+        canonical_name(model, name, options.dsd_fqn_modifiers)
+        for name, param in model.named_parameters(remove_duplicate=False)
+        if options.ignore_frozen_params and not param.requires_grad
+    }
+
+
+def _prefixes(model: nn.Module, modules: Iterable[Any], modifiers: str) -> dict[nn.Module, str]:
+    wanted = set(modules)
+    names = {
+        m: canonical_name(model, n, modifiers) for n, m in model.named_modules() if m in wanted
+    }
+    for module in wanted - names.keys():
+        raise ValueError(f"The {type(module).__name__} that was given is not part of the model.")
+    return {module: f"{name}." if name else "" for module, name in names.items()}
+
+
+def _with_prefixes(model: nn.Module, state: Mapping[Any, Any], modifiers: str) -> StateDict:
+    """torch also takes `{submodule: its state dict}`."""
+    if not any(isinstance(key, nn.Module) for key in state):
+        return dict(state)
+    prefixes = _prefixes(model, state, modifiers)
+    return {prefixes[m] + key: value for m, part in state.items() for key, value in part.items()}
+
+
+def _presented(state: StateDict, options: StateDictOptions, team: Team) -> StateDict:
+    if options.full_state_dict:
+        recipient = 0 if options.cpu_offload else None
+        if recipient == 0 and team.groups:
+            recipient = team.ranks[0]
+        return gather_nested(state, recipient, to_host=options.cpu_offload, team=team) or {}
+    return map_leaves(_on_host, state) if options.cpu_offload else state
+
+
+def _on_host(_: Path, value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return laid_out_like(value, local_or_self(value).detach().to(HOST))
