@@ -20,10 +20,13 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from hyper_parallel.checkpoint.nesting import leaves, map_leaves
 from hyper_parallel.checkpoint.regions import laid_out_like
+from hyper_parallel.checkpoint.whereabouts import layers_of
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.optim.host_state import MASTER
+from hyper_parallel.optim.state import LOW_PRECISION
 from hyper_parallel.swapping import is_swap_optimizer
 from hyper_parallel.torch_internals.dtensor import local_or_self, make_spec, wrap
-from hyper_parallel.torch_internals.state_dicts import step_without_hooks
+from hyper_parallel.torch_internals.optim import step_quietly
 
 _STAND_IN_VALUE = 0.6875  # exact in every dtype, and unlike any usual initial value
 # These need a real device, or would mix the stand-in's value into the state.
@@ -94,7 +97,11 @@ class InitialState:
     def __init__(
         self, optimizer: torch.optim.Optimizer, groups: Sequence[Mapping[str, Any]]
     ) -> None:
-        self._optimizer: Any = optimizer
+        layers: list[Any] = layers_of(optimizer)
+        self._optimizer = layers[-1]
+        self._has_masters = any(
+            is_swap_optimizer(o) and o.config.include_master_params for o in layers
+        )
         self._groups = groups
         self._known: dict[Any, dict[str, Any] | UnknownInitialState] = {}
 
@@ -111,6 +118,9 @@ class InitialState:
             recipes, values = leaves(self._recipes(param, group)), leaves(entry)
         except UnknownInitialState:
             return False
+        if recipes.keys() - {(MASTER,)}:  # the rest tells, whether or not the weights are in yet
+            recipes.pop((MASTER,), None)
+            values.pop((MASTER,), None)
         cheapest_first = sorted(recipes, key=lambda path: len(getattr(recipes[path], "dims", ())))
         return recipes.keys() == values.keys() and all(
             recipes[path].describes(values[path], param)
@@ -120,7 +130,9 @@ class InitialState:
         )
 
     def _recipes(self, param: torch.Tensor, group: int) -> dict[str, Any]:
-        grad_dtype = getattr(param, "grad_dtype", None) or param.dtype
+        grad_dtype = param.dtype
+        if hasattr(param, "main_grad") and getattr(self._optimizer, "supports_main_grad", False):
+            grad_dtype = torch.float32
         kind = (group, param.ndim, param.dtype, grad_dtype, isinstance(param, DTensor))
         if kind not in self._known:
             try:
@@ -135,13 +147,17 @@ class InitialState:
     def _try_on_stand_in(
         self, param: torch.Tensor, group: int, grad_dtype: torch.dtype
     ) -> dict[str, Any]:
-        swapping = is_swap_optimizer(self._optimizer)
-        optimizer = self._optimizer.optimizer if swapping else self._optimizer
-        entry = _first_state(optimizer, self._groups[group], param, param.dtype, grad_dtype)
+        has_master = self._has_masters and param.dtype in LOW_PRECISION
+        dtypes = (torch.float32, torch.float32) if has_master else (param.dtype, grad_dtype)
+        entry = _first_state(self._optimizer, self._groups[group], param, *dtypes)
         zero = 0.0 if "step" in entry else -0.0  # see Note [Negative zero]
-        return map_leaves(
+        recipes = map_leaves(
             lambda _, x: _recipe(x, param.ndim, zero) if isinstance(x, torch.Tensor) else x, entry
         )
+        if has_master:
+            dims = tuple(range(param.ndim))
+            recipes[MASTER] = _Recipe(dims, torch.float32, isinstance(param, DTensor), None)
+        return recipes
 
 
 def _recipe(tensor: torch.Tensor, param_ndim: int, zero: float) -> _Recipe:
@@ -185,7 +201,7 @@ class _Recorder(defaultdict[Any, Any]):
     """An optimizer's state, whose entries are `_FirstValues` however they are made."""
 
     def __setitem__(self, key: Any, entry: Any) -> None:
-        if not isinstance(entry, _FirstValues):
+        if isinstance(entry, dict) and not isinstance(entry, _FirstValues):
             given, entry = entry, _FirstValues()
             entry.update(given)
         super().__setitem__(key, entry)
@@ -220,7 +236,7 @@ def _first_state(
         for key, entry in trial.state.items():  # Adagrad makes its state up front
             recorder[key] = entry
         trial.state = recorder
-        step_without_hooks(trial)
+        step_quietly(trial)
     return recorder[stand_in].first
 
 

@@ -10,7 +10,7 @@ from hyper_parallel.checkpoint.delivery import Delivery, Remote, Saved
 from hyper_parallel.checkpoint.names import canonical_name, listing
 from hyper_parallel.checkpoint.nesting import map_leaves
 from hyper_parallel.checkpoint.regions import laid_out_like
-from hyper_parallel.device.discovery import current_device, default_device_type
+from hyper_parallel.checkpoint.whereabouts import home_of
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.state_dicts import IncompatibleKeys
 
@@ -89,12 +89,7 @@ class ModelLoad:
         real = [local_or_self(t).device for _, t in named if t.ndim and not t.is_meta]
         for name, tensor in named:
             if tensor.is_meta and self._name(name) in loading:
-                mesh = getattr(tensor, "device_mesh", None)
-                device = (
-                    current_device(mesh.device_type)
-                    if mesh is not None
-                    else next(iter(real), None) or current_device(default_device_type())
-                )
+                device = home_of(tensor, next(iter(real), None))
                 local = torch.empty_like(local_or_self(tensor), device=device)
                 fresh = laid_out_like(tensor, local)
                 if isinstance(tensor, nn.Parameter):

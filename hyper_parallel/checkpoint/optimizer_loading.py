@@ -11,12 +11,14 @@ from hyper_parallel.checkpoint.delivery import Delivery, Remote, Saved
 from hyper_parallel.checkpoint.initial_state import InitialState, UnknownInitialState
 from hyper_parallel.checkpoint.names import Member, listing
 from hyper_parallel.checkpoint.nesting import Path, leaves, map_leaves
-from hyper_parallel.checkpoint.optimizer_reading import describe, state_device
+from hyper_parallel.checkpoint.optimizer_reading import describe
 from hyper_parallel.checkpoint.regions import laid_out_like
 from hyper_parallel.checkpoint.together import Team, check_same, together
+from hyper_parallel.checkpoint.whereabouts import layers_of, state_device
 from hyper_parallel.comm.groups import max_over
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.swapping import is_swap_optimizer
+from hyper_parallel.optim.host_state import MASTER
+from hyper_parallel.optim.state import LOW_PRECISION
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 _META = torch.device("meta")
@@ -83,7 +85,7 @@ class OptimizerLoad:
             initial = self._initial.make(member.param, member.group, _META)
         except UnknownInitialState:
             initial = {}
-        needed = [key for key in initial if key not in entry and key != "master_param"]
+        needed = [key for key in initial if key not in entry and key != MASTER]
         if entry and needed:
             raise ValueError(
                 f"The saved state of {member} lacks {listing(needed)}, which "
@@ -115,7 +117,9 @@ class OptimizerLoad:
         placed = self._delivery.part(describe(member, path), value, like, device)
         if example is None:
             return placed
-        self._dtypes[member.index, path] = example.dtype
+        keeps_fp32 = getattr(self._optimizer, "supports_main_grad", False)
+        if not (keeps_fp32 and value.dtype == torch.float32 and example.dtype in LOW_PRECISION):
+            self._dtypes[member.index, path] = example.dtype
         return placed if isinstance(example, DTensor) else local_or_self(placed)
 
     def drop_initial_state(self) -> None:
@@ -123,7 +127,7 @@ class OptimizerLoad:
 
         It matters for SGD with dampening, and where the initial state depends on the learning rate.
         """
-        if isinstance(getattr(self._optimizer, "optimizer", self._optimizer), torch.optim.Adagrad):
+        if isinstance(layers_of(self._optimizer)[-1], torch.optim.Adagrad):
             return  # it makes its state up front
         team = Team.holding(member.param for member in self._members.values())
         with together(team.groups):
@@ -154,15 +158,11 @@ class OptimizerLoad:
             for index, member in self._members.items():
                 loaded = optimizer.state.get(member.param, {})
                 for key in loaded.keys() & state.get(index, {}).keys():
-                    loaded[key] = _uncast(loaded[key], state[index][key])
+                    loaded[key] = _uncast(loaded[key], state[index][key], member.param.dtype)
 
-        hook = self._optimizer.register_load_state_dict_post_hook(undo_casts, prepend=True)
-        try:
-            if is_swap_optimizer(self._optimizer):
-                hook.remove()
+        innermost = layers_of(self._optimizer)[-1]
+        with innermost.register_load_state_dict_post_hook(undo_casts, prepend=True):
             self._optimizer.load_state_dict({**self._saved, "state": state})
-        finally:
-            hook.remove()
 
     def _cast(self, path: Path, value: Any) -> Any:
         dtype = self._dtypes.get((path[0], path[1:]))
@@ -200,16 +200,16 @@ def _layout_for(
     return like
 
 
-def _uncast(loaded: Any, given: Any) -> Any:
+def _uncast(loaded: Any, given: Any, param_dtype: torch.dtype) -> Any:
     """torch's loader casts each tensor to its parameter's dtype, and garbles strings."""
     if isinstance(loaded, torch.Tensor) and isinstance(given, torch.Tensor):
-        if loaded.dtype == given.dtype:
+        if loaded.dtype == given.dtype or loaded.dtype != param_dtype:
             return loaded
         return laid_out_like(given, local_or_self(given).to(local_or_self(loaded).device))
     if type(loaded) is not type(given):
         return loaded
     if isinstance(given, dict) and loaded.keys() == given.keys():
-        return {key: _uncast(loaded[key], item) for key, item in given.items()}
+        return {key: _uncast(loaded[key], item, param_dtype) for key, item in given.items()}
     if type(given) in (list, tuple) and len(loaded) == len(given):
-        return type(given)(map(_uncast, loaded, given))
+        return type(given)(_uncast(*pair, param_dtype) for pair in zip(loaded, given, strict=True))
     return given if isinstance(given, str) else loaded

@@ -1,10 +1,7 @@
-"""What state dicts need to know of torch's wrappers, placements and optimizers."""
+"""What state dicts need to know of torch's wrappers and placements."""
 
 import sys
-from collections.abc import Callable
-from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.distributed.tensor import Placement
@@ -29,10 +26,3 @@ def wrapped_child(module: nn.Module) -> str | None:
 def earlier_splits(placement: Placement) -> int:
     """Into how many parts later mesh dimensions have cut the tensor before this one does."""
     return int(placement.split_factor) if isinstance(placement, _StridedShard) else 1
-
-
-def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
-    step: Callable[..., Any] = type(optimizer).step
-    if getattr(step, "hooked", False):
-        step = step.__wrapped__  # type: ignore[attr-defined]
-    step(optimizer)

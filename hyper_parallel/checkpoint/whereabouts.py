@@ -1,0 +1,37 @@
+"""On which device loaded state belongs."""
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from hyper_parallel.device.discovery import HOST, current_device, default_device_type
+from hyper_parallel.offload.optimizer import optimizer_states_offloaded
+from hyper_parallel.sharding.registry import param_of
+from hyper_parallel.swapping import is_swap_optimizer
+from hyper_parallel.torch_internals.dtensor import local_or_self
+
+
+def layers_of(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizer and, from the outside in, those that it wraps."""
+    layers = [optimizer]
+    while isinstance(inner := getattr(layers[-1], "optimizer", None), Optimizer):
+        layers.append(inner)
+    return layers
+
+
+def home_of(tensor: torch.Tensor, neighbours: torch.device | None = None) -> torch.device:
+    """Where a model's tensor is or, if that is the meta device, where it should go."""
+    if not tensor.is_meta:
+        return local_or_self(tensor).device
+    if (ours := param_of(tensor)) is not None:
+        return ours.home
+    if isinstance(tensor, DTensor):
+        return current_device(tensor.device_mesh.device_type)
+    return neighbours or current_device(default_device_type())
+
+
+def state_device(optimizer: Optimizer, param: torch.Tensor) -> torch.device:
+    """Where new state for `param` is built."""
+    if any(map(is_swap_optimizer, layers_of(optimizer))) or optimizer_states_offloaded(optimizer):
+        return HOST
+    return home_of(param)
