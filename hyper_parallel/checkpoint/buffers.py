@@ -1,0 +1,112 @@
+"""Buffers that no file holds, such as rotary tables, in a model that was built on meta."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.checkpoint.skeleton import skeleton
+from hyper_parallel.checkpoint.transformers_models import initialiser, is_transformers_model
+from hyper_parallel.device.discovery import HOST, current_device
+from hyper_parallel.torch_internals.checkpoint import non_persistent_buffer_names, own_tensors
+
+Place = tuple[nn.Module, str]
+
+
+def recompute_buffers(model: nn.Module) -> dict[Place, torch.Tensor]:
+    """Values for the non-persistent buffers that need them. The model is not changed.
+
+    Those of a transformers model are always computed, as in `from_pretrained`, since nothing tells
+    that `to_empty` has left garbage in them. Other models' are computed only if they are on meta.
+    """
+    from_transformers = any(map(is_transformers_model, model.modules()))
+    wanted = {
+        (module, name): f"{prefix}.{name}".lstrip(".")
+        for prefix, module in model.named_modules()
+        for name in sorted(non_persistent_buffer_names(module))
+        if (buffer := own_tensors(module)[1].get(name)) is not None
+        and (buffer.is_meta or (from_transformers and not isinstance(buffer, DTensor)))
+    }
+    if not wanted:
+        return {}
+    # What comes out the same from two different beginnings was really written.
+    first, second = (_initialise(model, list(wanted), fill) for fill in (0, 1))
+    computed, lost, changed = {}, [], []
+    for place, name in wanted.items():
+        value, current = first[place], getattr(*place)
+        if value.is_meta or not torch.equal(value, second[place]):
+            lost += [name] if current.is_meta else []
+        elif current.is_meta:
+            computed[place] = value
+        elif value.shape == current.shape and not _close(current.to(HOST), value):
+            computed[place] = value
+            changed.append(name)
+    if lost:
+        raise ValueError(
+            f"These buffers are on the meta device, and no checkpoint holds them: {', '.join(lost)}"
+            ". Give them values before loading, fill them in their module's reset_parameters(), "
+            "or register them with persistent=True."
+        )
+    if changed:
+        warnings.warn(
+            f"Recomputing {', '.join(changed)}: the values are not those that the model starts "
+            "with. If to_empty() is the cause, leave it out: loading does not need it.",
+            stacklevel=1,
+        )
+    return computed
+
+
+def _close(current: torch.Tensor, value: torch.Tensor) -> bool:
+    """A model that was cast down and up again keeps its rounded tables."""
+    if not value.is_floating_point():
+        return torch.equal(current, value.to(current.dtype))
+    return torch.allclose(current.double(), value.double(), rtol=2**-7, atol=1e-7)
+
+
+@torch.no_grad()
+def _initialise(model: nn.Module, places: list[Place], fill: int) -> dict[Place, torch.Tensor]:
+    root, copies = skeleton(model)
+    for module, name in places:
+        buffers = own_tensors(copies[module])[1]
+        buffers[name] = torch.full_like(buffers[name], fill, device=HOST)
+    holders = {copies[module] for module, _ in places}
+
+    def visit(module: nn.Module, initialise: Callable[[nn.Module], None]) -> bool:
+        if is_transformers_model(module):
+            initialise = initialiser(module)
+        below = [visit(child, initialise) for child in module.children()]
+        if module in holders or any(below):
+            with contextlib.suppress(Exception):  # its buffers are then reported as not written
+                initialise(module)
+            return True
+        return False
+
+    def reset(module: nn.Module) -> None:
+        if any(getattr(*place).is_meta for place in places):
+            getattr(module, "reset_parameters", lambda: None)()
+
+    with torch.random.fork_rng(devices=[]), HOST:
+        torch.default_generator.manual_seed(fill)  # random values cannot be recomputed
+        visit(root, reset)
+    return {(module, name): getattr(copies[module], name) for module, name in places}
+
+
+@torch.no_grad()
+def place_buffers(model: nn.Module, computed: dict[Place, torch.Tensor]) -> None:
+    """Give every meta buffer storage where the model computes, and fill in `computed`."""
+    params = list(model.parameters())
+    meshes = (current_device(p.device_mesh.device_type) for p in params if isinstance(p, DTensor))
+    device = next(meshes, None) or next((p.device for p in params if not p.is_meta), HOST)
+    made: dict[torch.Tensor, torch.Tensor] = {}
+    for module in model.modules():
+        buffers = own_tensors(module)[1]
+        for name, buffer in buffers.items():
+            if buffer is not None and buffer.is_meta:
+                if buffer not in made:
+                    made[buffer] = torch.empty_like(buffer, device=device)
+                buffers[name] = made[buffer]
+    for place, value in computed.items():
+        getattr(*place).copy_(value)

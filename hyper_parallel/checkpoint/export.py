@@ -1,0 +1,90 @@
+"""Writes a model in Hugging Face's layout, through a little of rank 0's memory."""
+
+import os
+import warnings
+
+import torch
+from torch import nn
+
+from hyper_parallel.checkpoint import folder, hub_files, transformers_models
+from hyper_parallel.checkpoint._shim import showing_shards
+from hyper_parallel.checkpoint.names import canonical_name, listing, parameter_names
+from hyper_parallel.checkpoint.skeleton import skeleton
+from hyper_parallel.checkpoint.together import Team, check_same, this_rank, together
+from hyper_parallel.checkpoint.transfer import gather
+
+BATCH_BYTES = 16 << 20
+"""Rank 0 holds this much at a time, or one tensor if that is larger."""
+
+
+def export_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write the model's weights into the folder `path`. All ranks call this.
+
+    A transformers model also gets its config, so that `from_pretrained(path)` opens it. An earlier
+    export there is replaced once the new one is written. Buffers are rank 0's.
+    """
+    writer: hub_files.WeightsWriter | None = None
+    with showing_shards(model):
+        team = Team.holding(model.parameters(), if_plain=Team.world())
+        try:
+            with together(team.groups):
+                root = folder.local_path(path)
+                if folder.is_save(root):
+                    raise ValueError(f"{root} is a save. Export to a folder of its own.")
+                plain, _ = skeleton(model)
+                files = hub_files.plan_files(_tensors_to_write(model, plain))
+                if this_rank() == team.ranks[0]:
+                    writer = hub_files.WeightsWriter(root)
+                    if transformers_models.is_transformers_model(plain):
+                        transformers_models.write_configs(plain, writer.draft)
+            facts = [
+                f"{k} {tuple(t.shape)} {t.dtype}" for f in files.values() for k, t in f.items()
+            ]
+            check_same(facts, team.groups, remedy="All ranks must export the same model.")
+            for name, tensors in files.items():
+                _write_file(writer, name, tensors, team)
+            with together(team.groups):
+                if writer is not None:
+                    writer.publish()
+        finally:
+            if writer is not None:
+                writer.close()
+
+
+def _write_file(
+    writer: hub_files.WeightsWriter | None, name: str, tensors: dict[str, torch.Tensor], team: Team
+) -> None:
+    with together(team.groups):
+        if writer is not None:
+            writer.begin_file(name, tensors)
+    for batch in hub_files.batches(tensors, BATCH_BYTES):
+        wholes = gather(batch, team.ranks[0], team=team) or {}
+        with together(team.groups):
+            if writer is not None:
+                for key in batch:
+                    writer.append(wholes.pop(key))
+
+
+def _tensors_to_write(model: nn.Module, plain: nn.Module) -> dict[str, torch.Tensor]:
+    state = {canonical_name(model, key): value for key, value in model.state_dict().items()}
+    tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+    if others := [name for name in state if name not in tensors]:
+        warnings.warn(
+            f"Safetensors holds only tensors. Leaving out {listing(others)}.", stacklevel=3
+        )
+    from_transformers = transformers_models.is_transformers_model(plain)
+    declared = transformers_models.declared_ties(plain)
+    translator = transformers_models.Translator(plain, set(tensors))
+    if changed := [name for name in tensors if not translator.reads_back(name)]:
+        raise ValueError(
+            f"from_pretrained would convert {listing(changed)} as it loads them. Use the model's "
+            "save_pretrained on a full state dict from get_model_state_dict."
+        )
+    for first, *tied in parameter_names(model).values():
+        names = [first, *tied]
+        # from_pretrained restores only the ties that the model declares.
+        repeats = [n for n in names if declared.get(n) in names] if from_transformers else tied
+        if any(name in tensors for name in names if name not in repeats):
+            for name in repeats:
+                tensors.pop(name, None)
+    return tensors

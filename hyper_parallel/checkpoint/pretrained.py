@@ -1,0 +1,63 @@
+"""Loads weights in Hugging Face's layout, each rank its own slices."""
+
+import os
+import warnings
+
+from torch import nn
+
+from hyper_parallel.checkpoint import hub_files, transformers_models
+from hyper_parallel.checkpoint._shim import showing_shards
+from hyper_parallel.checkpoint.filling import ModelFill
+from hyper_parallel.checkpoint.names import listing
+from hyper_parallel.checkpoint.skeleton import skeleton
+from hyper_parallel.checkpoint.tensor_files import StoredTensor
+from hyper_parallel.checkpoint.together import together
+
+
+def load_pretrained(
+    model: nn.Module, name_or_path: str | os.PathLike[str], *, strict: bool = True
+) -> None:
+    """Fill the model from a folder, a safetensors file or a hub name. All ranks call this.
+
+    The model may be sharded, and may be on the meta device. Values are cast to its dtypes. What
+    the files lack is an error; with `strict=False` it keeps its values, as a new head should.
+    """
+    fill = ModelFill(model)
+    with together(fill.team.groups):
+        stored = hub_files.open_weights(name_or_path)
+        fill.check(_match(model, fill, stored, name_or_path, strict), name_or_path)
+    with together(fill.team.groups):
+        fill.give_storage()
+    with showing_shards(model, writing=True), together(fill.team.groups):
+        fill.read({})
+
+
+def _match(
+    model: nn.Module, fill: ModelFill, stored: dict[str, StoredTensor], origin: object, strict: bool
+) -> dict[str, StoredTensor]:
+    plain, _ = skeleton(model)
+    shapes = {name: tuple(tensor.shape) for name, tensor in fill.tensors.items()}
+    sources, unexpected = transformers_models.Translator(plain, shapes).translate(stored, shapes)
+    # `to_empty` breaks the ties of a plain model, so the declared ones count as well.
+    for names in (*fill.ties, *transformers_models.declared_ties(plain).items()):
+        if present := next((name for name in names if name in sources), None):
+            sources.update({n: sources[present] for n in names if n in shapes and n not in sources})
+    unexpected = transformers_models.worth_reporting(plain, unexpected)
+    missing = [name for name in shapes if name not in sources]
+    needed = [name for name in missing if not transformers_models.may_be_missing(plain, name)]
+    instead = f" It has {listing(unexpected)}, which the model lacks." if unexpected else ""
+    if shapes and not sources:
+        raise ValueError(f"{origin} holds another model: it lacks {listing(missing)}.{instead}")
+    if strict and needed:
+        raise ValueError(
+            f"{origin} lacks {listing(needed)}.{instead} If these are new, pass strict=False to "
+            "keep their values."
+        )
+    if without_values := [name for name in missing if fill.tensors[name].is_meta]:
+        raise ValueError(
+            f"{origin} lacks {listing(without_values)}, and they are on the meta device. Give "
+            "them values before sharding: build their modules on a real device."
+        )
+    if unexpected:
+        warnings.warn(f"Leaving out {listing(unexpected)} of {origin}.", stacklevel=3)
+    return sources

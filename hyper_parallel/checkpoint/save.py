@@ -1,0 +1,191 @@
+"""All-or-nothing sharded saves. See Note [Commit] in folder.py."""
+
+import builtins
+import contextlib
+import os
+import traceback
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Literal, TypeVar, overload
+
+from torch import nn
+from torch.optim import Optimizer
+
+from hyper_parallel.checkpoint import background, folder, store
+from hyper_parallel.checkpoint.snapshot import Snapshot
+from hyper_parallel.checkpoint.tensor_files import DamagedFileError, write_json
+from hyper_parallel.checkpoint.together import Team, check_same, this_rank, together
+from hyper_parallel.comm.groups import gather_objects
+
+T = TypeVar("T")
+
+
+@overload
+def save_checkpoint(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Any = None,
+    blocking: Literal[True] = True,
+    keep: int | None = None,
+) -> Path: ...
+
+
+@overload
+def save_checkpoint(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Any = None,
+    blocking: Literal[False],
+    keep: int | None = None,
+) -> Future[Path]: ...
+
+
+@overload
+def save_checkpoint(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Any = None,
+    blocking: bool,
+    keep: int | None = None,
+) -> Path | Future[Path]: ...
+
+
+def save_checkpoint(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Any = None,
+    blocking: bool = True,
+    keep: int | None = None,
+) -> Path | Future[Path]:
+    """Add a save to the folder `path`, and return the save's own folder. All ranks call this.
+
+    The save is complete and on the disk when this returns, or else it does not exist. `extra` is
+    this rank's own, and `load_checkpoint` returns it. `keep=N` then deletes all but the newest N.
+
+    With `blocking=False` this returns a future once the state has been copied to the host. A
+    failure is raised by the future, and again by the next save.
+    """
+    groups = Team.world().groups
+    with together(groups):
+        background.raise_failure()
+        root = folder.local_path(path)
+        if keep is not None and (isinstance(keep, bool) or not isinstance(keep, int) or keep < 1):
+            raise ValueError(f"keep must be None or a whole number from 1 up, not {keep!r}.")
+    snapshot = Snapshot.take(model, optimizer, extra, copy=not blocking)
+    check_same(
+        [f"blocking={bool(blocking)}", f"optimizer={optimizer is not None}", *snapshot.facts],
+        groups,
+        remedy="All ranks must save the same model in the same way.",
+    )
+    if blocking:
+        return _Writer(root, snapshot, keep, lambda mine: gather_objects(mine, groups)).run()
+    with together(groups):
+        gather = background.own_gather()
+    return background.start(_Writer(root, snapshot, keep, gather).run)
+
+
+class _Writer:
+    """Writes a snapshot. It touches neither the model nor the default process group."""
+
+    def __init__(
+        self, root: Path, snapshot: Snapshot, keep: int | None, gather: background.Gather
+    ) -> None:
+        self._root, self._snapshot, self._keep, self._gather = root, snapshot, keep, gather
+        self._rank = this_rank()
+
+    def run(self) -> Path:
+        try:
+            draft = self._root / self._on_first(lambda: folder.begin(self._root).name)
+            try:
+                digests = self._on_all(lambda: self._look(draft))
+                written = self._on_all(lambda: self._write(draft, digests))
+                name = self._on_first(lambda: self._commit(draft, written))
+            except Exception:
+                if self._rank == 0:
+                    with contextlib.suppress(OSError):
+                        folder.delete(draft)
+                raise
+            return self._root / name
+        finally:
+            self._snapshot.release()  # a kept exception must not keep a copy of the model
+
+    def _look(self, draft: Path) -> Any:
+        if not draft.is_dir():
+            raise FileNotFoundError(
+                "This rank cannot see the folder that rank 0 made. All ranks must pass the same "
+                "path, on a file system that they share"
+            )
+        return self._snapshot.digests()
+
+    def _write(self, draft: Path, digests: list[Any]) -> store.Checksums:
+        record, pieces = self._snapshot.own_part(digests)
+        files = {}
+        for section, held in pieces.items():
+            name = folder.tensor_file(section, self._rank)
+            files[name] = store.write_pieces(draft / name, held)
+        name = folder.record_file(self._rank)
+        return {**files, name: write_json(draft / name, record)}
+
+    def _commit(self, draft: Path, written: list[store.Checksums]) -> str:
+        files = {name: checksum for part in written for name, checksum in part.items()}
+        store.seal(draft, files, len(written), self._snapshot.sharded_sizes)
+        save = folder.commit(draft)
+        if self._keep is not None:
+            _prune(save, self._keep)
+        return save.name
+
+    def _on_first(self, action: Callable[[], str]) -> str:
+        return self._on_all(action if self._rank == 0 else str)[0]
+
+    def _on_all(self, action: Callable[[], T]) -> list[T]:
+        """Every rank's result, or the first failure on all. `together` needs a registered group."""
+        result = failure = cause = None
+        try:
+            result = action()
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)
+            cause = error
+            failure = (type(error).__name__, str(error).rstrip("."), getattr(error, "errno", None))
+        outcomes = self._gather((result, failure))
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure is not None:
+                kind, text, errno = failure
+                shared = _error_class(kind)(
+                    f"Saving to {self._root} failed on rank {rank}: {text or kind}. "
+                    "Earlier saves are untouched."
+                )
+                if isinstance(shared, OSError):
+                    shared.errno = errno
+                raise shared from cause
+        return [result for result, _ in outcomes]
+
+
+def _error_class(name: str) -> type[Exception]:
+    kind = getattr(builtins, name, RuntimeError)
+    return kind if issubclass(kind, OSError) or kind is ValueError else RuntimeError
+
+
+def _prune(newest: Path, keep: int) -> None:
+    """Delete old saves. One that cannot be read neither counts nor goes: it may not be ours."""
+    saves = folder.saves_under(newest.parent)
+    for path in saves[saves.index(newest) + 1 :]:
+        try:
+            store.Save(path).check_sizes()
+        except (DamagedFileError, store.NewerFormatError, OSError):
+            continue
+        keep -= 1
+        if keep < 1:
+            try:
+                folder.delete(path)
+            except OSError as error:
+                warnings.warn(f"Could not delete the old save {path}: {error}", stacklevel=1)

@@ -1,0 +1,188 @@
+"""What a transformers model says about its files. Nothing else touches transformers."""
+
+import copy
+import dataclasses
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hyper_parallel.checkpoint.folder import sync
+from hyper_parallel.checkpoint.tensor_files import StoredTensor
+
+
+def is_transformers_model(module: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def initialiser(model: Any) -> Callable[[nn.Module], None]:
+    return model._init_weights
+
+
+def declared_ties(model: Any) -> dict[str, str]:
+    """The names that files leave out, each with the name that it is tied to."""
+    return dict(getattr(model, "all_tied_weights_keys", None) or {})
+
+
+def worth_reporting(model: Any, unexpected: Iterable[str]) -> list[str]:
+    """Without the keys that the model knows its older files to hold."""
+    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    patterns = [*patterns, r"(^|\.)(rotary_emb\.inv_freq|position_ids)$"]
+    return [key for key in unexpected if not any(re.search(p, key) for p in patterns)]
+
+
+def may_be_missing(model: Any, name: str) -> bool:
+    patterns = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+def write_configs(model: Any, path: Path) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.dtype = model.dtype
+    config.save_pretrained(path)
+    if model.can_generate() and getattr(model, "generation_config", None) is not None:
+        # save_pretrained refuses settings that generate only warns about.
+        model.generation_config.to_json_file(path / "generation_config.json")
+    for file in path.glob("*.json"):
+        sync(file)
+
+
+class Translator:
+    """Turns the keys of a file into a model's names, as `from_pretrained` does."""
+
+    def __init__(self, model: Any, names: Collection[str]) -> None:
+        self._names = names
+        self._prefix = getattr(model, "base_model_prefix", "")
+        self._renamings: list[Any] = []
+        self._converters: list[Any] = []
+        if is_transformers_model(model):
+            try:
+                from transformers.conversion_mapping import get_model_conversion_mapping
+            except ImportError:  # before transformers 5, files hold the model's own names
+                return
+            for rule in get_model_conversion_mapping(model):
+                (self._converters if hasattr(rule, "operations") else self._renamings).append(rule)
+
+    def _known(self, key: str) -> str | None:
+        """The model's name for `key`, with the base model's prefix added or dropped."""
+        prefix = f"{self._prefix}."
+        spellings = (key, key.removeprefix(prefix), prefix + key)
+        return next((name for name in spellings if name in self._names), None)
+
+    def route(self, key: str) -> tuple[str | None, Any, str | None]:
+        """The name that `key` feeds, and the converter and its pattern if it passes through one."""
+        renamed, converter, pattern = key, None, None
+        for renaming in self._renamings:
+            renamed, _ = renaming.rename_source_key(renamed)
+        for candidate in self._converters:
+            renamed, pattern = candidate.rename_source_key(renamed)
+            if pattern is not None:
+                converter = candidate
+                break
+        if (name := self._known(renamed)) is not None:
+            return name, converter, pattern
+        return self._known(key), None, None
+
+    def reads_back(self, name: str) -> bool:
+        """Whether a tensor stored under the model's own name arrives there unchanged."""
+        arrives, converter, _ = self.route(name)
+        return arrives == name and (converter is None or _only_if_shapes_differ(converter))
+
+    def translate(
+        self, stored: Mapping[str, StoredTensor], shapes: Mapping[str, tuple[int, ...]]
+    ) -> tuple[dict[str, StoredTensor], list[str]]:
+        """The tensor for each name that the files supply, and the keys that feed no name."""
+        feeds: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
+        converters, unexpected = {}, []
+        for key in sorted(stored, key=_natural_order):
+            name, converter, pattern = self.route(key)
+            if name is None:
+                unexpected.append(key)
+                continue
+            feeds[name][pattern].append(key)
+            if converter is not None:
+                converters[name] = converter
+        sources = {}
+        for name, feed in feeds.items():
+            keys = [key for group in feed.values() for key in group]
+            converter = converters.get(name)
+            if len(keys) > 1 and None in feed:
+                raise ValueError(f"The keys {keys[0]} and {keys[1]} both stand for {name}.")
+            if converter is None or (
+                _only_if_shapes_differ(converter) and stored[keys[0]].shape == shapes[name]
+            ):
+                sources[name] = stored[keys[0]]
+                continue
+            groups = [[stored[key] for key in feed[p]] for p in converter.source_patterns]
+            if (joined := _convert(converter, list(filter(None, groups)))) is None:
+                steps = ", ".join(type(step).__name__ for step in converter.operations)
+                raise ValueError(
+                    f"transformers makes {name} from {', '.join(keys[:4])} by {steps}, which "
+                    "load_pretrained cannot do to these tensors a slice at a time. Load this "
+                    "model with from_pretrained, and then shard it."
+                )
+            sources[name] = joined
+        return sources, unexpected
+
+
+def _natural_order(key: str) -> list[tuple[int, str]]:
+    """Expert 2 comes before expert 10."""
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in key.split(".")]
+
+
+def _only_if_shapes_differ(converter: Any) -> bool:
+    return all(getattr(step, "check_dims", False) for step in converter.operations)
+
+
+def _convert(converter: Any, groups: list[list[StoredTensor]]) -> StoredTensor | None:
+    """Stacking and concatenating only move pieces about, so they need no reading."""
+    for step in converter.operations:
+        match type(step).__name__:
+            case "MergeModulelist":
+                inputs = [[_unsqueeze(tensor, step.dim) for tensor in group] for group in groups]
+            case "Concatenate":
+                inputs = [[tensor for group in groups for tensor in group]]
+            case _:
+                return None
+        joined = [_concatenate(group, step.dim) for group in inputs]
+        groups = [[tensor] for tensor in joined if tensor is not None]
+        if len(groups) < len(joined):
+            return None
+    return groups[0][0] if len(groups) == 1 else None
+
+
+def _unsqueeze(tensor: StoredTensor, dim: int) -> StoredTensor:
+    dim %= len(tensor.shape) + 1
+
+    def insert(sizes: Sequence[int], value: int) -> tuple[int, ...]:
+        return (*sizes[:dim], value, *sizes[dim:])
+
+    pieces = [
+        dataclasses.replace(piece, start=insert(piece.start, 0), size=insert(piece.size, 1))
+        for piece in tensor.pieces
+    ]
+    return StoredTensor(tensor.dtype, insert(tensor.shape, 1), pieces)
+
+
+def _concatenate(tensors: Sequence[StoredTensor], dim: int) -> StoredTensor | None:
+    dim %= len(tensors[0].shape)
+    kinds: set[tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]] = {
+        (tensor.dtype, tensor.shape[:dim], tensor.shape[dim + 1 :]) for tensor in tensors
+    }
+    if len(kinds) > 1:
+        return None
+    pieces, length = [], 0
+    for tensor in tensors:
+        for piece in tensor.pieces:
+            start = [*piece.start[:dim], piece.start[dim] + length, *piece.start[dim + 1 :]]
+            pieces.append(dataclasses.replace(piece, start=start))
+        length += tensor.shape[dim]
+    dtype, before, after = kinds.pop()
+    return StoredTensor(dtype, (*before, length, *after), pieces)

@@ -1,0 +1,1 @@
+"""The `hyper-parallel` command: one file for each subcommand."""

@@ -1,0 +1,49 @@
+"""Sizes, tables and a progress bar. tqdm is not a dependency."""
+
+import sys
+from collections.abc import Sequence
+
+
+def printable(text: object) -> str:
+    """Names come from files, and must not drive the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if nbytes < 1024 or unit == "TiB":
+            break
+        nbytes /= 1024
+    return f"{nbytes:.{0 if unit == 'B' else 1}f} {unit}"
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+class Progress:
+    """A bar on standard error. In a log it takes a line for each quarter."""
+
+    def __init__(self, label: str, total: int) -> None:
+        self._label, self._total, self._done, self._shown = printable(label), total, 0, 0
+        self._live = sys.stderr.isatty()
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live and self._shown:
+            print(file=sys.stderr)
+
+    def advance(self, nbytes: int) -> None:
+        self._done += nbytes
+        percent = min(100, 100 * self._done // max(self._total, 1))
+        step = 1 if self._live else 25
+        if percent // step > self._shown // step:
+            self._shown = percent
+            bar = ("#" * (percent * 30 // 100)).ljust(30)
+            line = f"{self._label} [{bar}] {percent:3d}% of {size_text(self._total)}"
+            print(line, end="\r" if self._live else "\n", file=sys.stderr, flush=True)
