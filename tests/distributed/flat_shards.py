@@ -1,7 +1,9 @@
 """Parameters laid out as `fully_shard` lays them out, with any placements, for optimizer tests."""
 
 import torch
-from torch.distributed.tensor import Shard
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from hyper_parallel.torch_internals.dtensor import local_or_self, make_spec, wrap
 
@@ -33,12 +35,12 @@ def packed(tensors, device, gap_every=3):
 class Shards:
     """A plain reference model's parameters, and their shards. A layout is (mesh, placements)."""
 
-    def __init__(self, shapes, layouts, device, dtypes=None, reference_device="cpu"):
+    def __init__(self, shapes, layouts, device, dtypes=None):
         self.random = torch.Generator().manual_seed(0)
         self.layouts, self.device = layouts, device
         dtypes = dtypes or [torch.float32] * len(shapes)
         wholes = [self._draw(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
-        self.reference = [torch.nn.Parameter(whole.to(reference_device)) for whole in wholes]
+        self.reference = [torch.nn.Parameter(whole) for whole in wholes]
         self.params = [torch.nn.Parameter(shard) for shard in self._sharded(wholes)]
 
     def _draw(self, shape, dtype):
@@ -67,3 +69,36 @@ class Shards:
             else:
                 expected = piece(whole.detach(), *layout).cpu()
                 torch.testing.assert_close(local_or_self(tensor).cpu(), expected, **tolerance)
+
+
+def sharded(device, shapes, dtypes=None, local_device=None):
+    """Shards on dimension 0 over all ranks. The last parameter is left plain."""
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    layouts = [(mesh, [Shard(0)] if shape else [Replicate()]) for shape in shapes[:-1]]
+    return Shards(shapes, [*layouts, (None, None)], local_device or device, dtypes)
+
+
+def assert_same_bits(mine, theirs):
+    """Compares nested dicts and lists of tensors, wherever their local parts are."""
+    if isinstance(theirs, dict):
+        assert mine.keys() == theirs.keys()
+        assert_same_bits([mine[key] for key in theirs], list(theirs.values()))
+    elif isinstance(theirs, list | tuple):
+        for pair in zip(mine, theirs, strict=True):
+            assert_same_bits(*pair)
+    elif isinstance(theirs, torch.Tensor):
+        assert isinstance(mine, DTensor) == isinstance(theirs, DTensor)
+        assert getattr(mine, "placements", None) == getattr(theirs, "placements", None)
+        assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype)
+        local = (local_or_self(tensor).detach().cpu() for tensor in (mine, theirs))
+        torch.testing.assert_close(*local, rtol=0, atol=0)
+    else:
+        assert mine == theirs
+
+
+def step_all(*pairs, missing=(), dtype=None):
+    """Give each (shards, optimizer) pair its next gradients, and step."""
+    for shards, optimizer in pairs:
+        shards.give_grads(missing, dtype)
+        optimizer.step()
+        optimizer.zero_grad()

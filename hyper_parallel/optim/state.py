@@ -1,0 +1,97 @@
+"""What our optimizers share in handling state and gradients that may be DTensors."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from hyper_parallel.torch_internals.dtensor import local_or_self, make_spec, rebind, spec_of, wrap
+from hyper_parallel.torch_internals.optim import local_tensors, specs_or
+
+LOW_PRECISION = (torch.float16, torch.bfloat16)
+SCALAR_KEYS = {"step", "eta", "mu", "mu_product"}
+"""The state of torch's optimizers that is one number a parameter."""
+
+Place = Callable[[Tensor, str, Tensor], Tensor]
+"""From a parameter, a key and a loaded value to the tensor that the state will hold."""
+
+
+def sharded_like(model: Tensor, local: Tensor) -> Tensor:
+    """`local` as this rank's part of a tensor that is laid out as `model` is."""
+    if not isinstance(model, DTensor):
+        return local
+    spec = spec_of(model)
+    if local.dtype != model.dtype:
+        spec = make_spec(spec.mesh, spec.placements, model.shape, local.dtype)
+    if not local.storage_offset():
+        return wrap(local, spec)
+    # A DTensor takes on its first local tensor's offset, and with one cannot be saved or copied.
+    result = wrap(local.as_strided(local.shape, local.stride(), 0), spec)
+    rebind(result, local)
+    return result
+
+
+def moved(value: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """`value.to(device, dtype)`, whatever the device of its mesh."""
+    local = local_or_self(value)
+    result = local.to(device, dtype or local.dtype)
+    return value if result is local else sharded_like(value, result)
+
+
+def local_gradients(params: Sequence[Any], grads: Sequence[Any]) -> list[Tensor]:
+    """Each gradient's part for this rank's shard. Tensor parallelism may leave partial sums."""
+    wanted, found = (
+        list(map(getattr, specs_or(tensors, None), repeat("placements"), repeat(None)))
+        for tensors in (params, grads)
+    )
+    if wanted != found:
+        grads = [
+            grad if theirs == ours else grad.redistribute(placements=ours).to_local().clone()
+            for grad, ours, theirs in zip(grads, wanted, found, strict=True)
+        ]
+    return local_tensors(grads)
+
+
+def loaded_dtype(optimizer: Optimizer, param: Tensor, value: Tensor) -> torch.dtype:
+    """torch casts loaded state to its parameter's dtype, which would round fp32 moments."""
+    keeps_fp32 = getattr(optimizer, "supports_main_grad", False) and param.dtype in LOW_PRECISION
+    if not param.is_floating_point() or (keeps_fp32 and value.dtype == torch.float32):
+        return value.dtype
+    return param.dtype
+
+
+@contextlib.contextmanager
+def placing_state(optimizer: Optimizer, place: Place) -> Iterator[None]:
+    """Inside, `load_state_dict` leaves the moving and casting of state to `place`.
+
+    Counters and other scalars still go through torch. The user's hooks see the whole state.
+    """
+    withheld: list[tuple[Tensor, dict[str, Any], set[str]]] = []
+
+    def withhold(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+        names = [name for group in state_dict["param_groups"] for name in group["params"]]
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        state = dict(state_dict["state"])
+        for name, param in zip(names, params, strict=False):  # torch reports unequal counts
+            if isinstance(entry := state.get(name), dict):
+                keys = {key for key, value in entry.items() if torch.is_tensor(value)} - SCALAR_KEYS
+                withheld.append((param, dict(entry), keys))
+                state[name] = {key: value for key, value in entry.items() if key not in keys}
+        return {**state_dict, "state": state}
+
+    def restore(_: Optimizer) -> None:
+        for param, entry, keys in withheld:
+            state = optimizer.state[param]
+            state.update({key: place(param, key, entry[key]) for key in keys})
+            optimizer.state[param] = {key: state[key] for key in entry if key in state} | state
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(withhold),
+        optimizer.register_load_state_dict_post_hook(restore, prepend=True),
+    ):
+        yield
