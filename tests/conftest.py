@@ -12,6 +12,10 @@ if find_spec("hypothesis"):
     settings.load_profile("repeatable")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ranks(device): set by on_ranks, to select a device's tests")
+
+
 def pytest_collection_modifyitems(items):
     """Under torchrun, a test without ranks runs once, as it would in a plain process."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
@@ -20,5 +24,5 @@ def pytest_collection_modifyitems(items):
 
     if torchrun_variables()["RANK"] != "0":
         for item in items:
-            if not hasattr(item.function, "body"):
+            if not item.get_closest_marker("ranks"):
                 item.add_marker(pytest.mark.skip(reason="rank 0 runs the tests without ranks"))

@@ -45,7 +45,8 @@ def on_ranks(world_size, *, devices=("cpu",), backend=None, timeout=120, isolate
             setattr(test, name, getattr(body, name))
         test.body = test.__wrapped__ = body
         test.pytestmark = list(getattr(body, "pytestmark", []))
-        return pytest.mark.parametrize("device", devices)(test)
+        marked = [pytest.param(name, marks=pytest.mark.ranks(device=name)) for name in devices]
+        return pytest.mark.parametrize("device", marked)(test)
 
     return decorate
 

@@ -1,0 +1,58 @@
+"""Peak bytes of live tensors on the training device. It is measured apart from any timing."""
+
+import gc
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+T = TypeVar("T")
+_MARK = "peak counts from here"
+
+
+def peak_bytes(build: Callable[[], T], use: Callable[[T], object], device: str) -> int:
+    """The most that is alive during `use`, of all that `build` and `use` allocated.
+
+    What stays from `build` counts, and so do pools, as long as this is their first use in the
+    process. The whole model that `build` holds for a moment does not.
+    """
+    gc.collect()
+    if device != "cpu":
+        before = torch.accelerator.memory_allocated()
+        built = build()
+        gc.collect()
+        torch.accelerator.reset_peak_memory_stats()
+        use(built)
+        return torch.accelerator.max_memory_allocated() - before
+
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        built = build()
+        gc.collect()
+        with record_function(_MARK):
+            use(built)
+    with tempfile.TemporaryDirectory() as folder:
+        trace = Path(folder, "trace.json")
+        profiler.export_chrome_trace(str(trace))
+        return _replay(json.loads(trace.read_text())["traceEvents"])
+
+
+def _replay(events: list[dict]) -> int:
+    """Follow blocks by address, which stays true when storages are resized or swap their memory."""
+    sizes: dict[int, int] = {}
+    live = peak = 0
+    relevant = (event for event in events if event.get("name") in ("[memory]", _MARK))
+    for event in sorted(relevant, key=lambda event: event["ts"]):
+        if event["name"] == _MARK:
+            peak = live
+            continue
+        address, change = event["args"]["Addr"], event["args"]["Bytes"]
+        live -= sizes.pop(address, 0)
+        if change > 0:
+            sizes[address] = change
+            live += change
+            peak = max(peak, live)
+    return peak

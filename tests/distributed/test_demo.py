@@ -1,0 +1,96 @@
+"""examples/finetune.py, with its small random model."""
+
+import codecs
+import contextlib
+import io
+import re
+import subprocess
+import sys
+
+import pytest
+import torch.distributed as dist
+
+from tests.ranks import on_ranks
+
+finetune = pytest.importorskip("examples.finetune")
+
+QUICK = ["--tiny", "--length=16", "--lr=3e-3"]
+TEXT = "Größe\nnaïve 文字\n"
+
+
+def losses(output):
+    return tuple(map(float, re.fullmatch(r"loss (\S+) -> (\S+)", output.splitlines()[-1]).groups()))
+
+
+def test_the_demo_starts_its_ranks_and_learns():
+    command = [sys.executable, finetune.__file__, *QUICK, "--ranks=2", "--steps=10"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    assert "on 2 " in result.stdout and "tokens/s" in result.stdout
+    before, after = losses(result.stdout)
+    assert after < before - 1
+
+
+@pytest.mark.parametrize("options", [[], ["--replicas=2", "--offload", "--bf16"]], ids=" ".join)
+@on_ranks(2)
+def test_a_resumed_run_ends_as_an_unbroken_one(options, tmp_path, monkeypatch):
+    monkeypatch.setattr(dist, "destroy_process_group", lambda: None)
+    monkeypatch.setattr("torch.accelerator.current_accelerator", lambda **_: None)
+
+    def run(*more):
+        monkeypatch.setattr(sys, "argv", ["finetune.py", *QUICK, *options, *more])
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            finetune.main()
+        return output.getvalue()
+
+    unbroken = run("--steps=4")
+    first = run("--steps=2", f"--save={tmp_path}")
+    second = run("--steps=2", f"--resume={tmp_path}")
+    if dist.get_rank() == 0:
+        assert losses(second) == (losses(first)[1], losses(unbroken)[1])
+        assert losses(second)[1] < losses(second)[0]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_byte_order_marks_and_line_ends_do_not_change_the_text(encoding, newline, tmp_path):
+    (tmp_path / "data").write_bytes(("\ufeff" + TEXT.replace("\n", newline)).encode(encoding))
+    assert finetune.read_text(tmp_path / "data", "utf-8") == TEXT
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+@pytest.mark.parametrize("text", ["Größe\n", "plain ÿ\n"])
+def test_an_unmarked_encoding_is_asked_for_and_not_guessed(encoding, text, tmp_path):
+    (tmp_path / "data").write_bytes(codecs.encode(text, encoding))
+    with pytest.raises(SystemExit, match="--encoding"):
+        finetune.read_text(tmp_path / "data", "utf-8")
+    assert finetune.read_text(tmp_path / "data", encoding) == text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--tiny", "--data=missing.txt"], "missing.txt: No such file"),
+        (["--tiny", "--data=short.txt"], "it has 5 tokens, and --length 128 needs 257"),
+        (["--tiny", "--data=binary"], "NUL"),
+        (["--tiny", "--length=2000"], "at most 1024"),
+        (["--ranks=2", "--replicas=3"], "does not divide"),
+        (["--resume=missing"], "no such folder"),
+        (["--save=short.txt"], "not a folder"),
+        (["--model=./missing"], "--tiny"),
+    ],
+)
+def test_bad_input_is_refused_before_training(options, message, tmp_path, monkeypatch, capsys):
+    (tmp_path / "short.txt").write_text("short")
+    (tmp_path / "binary").write_bytes(b"a\0" * 500)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["finetune.py", *options])
+    with pytest.raises(SystemExit) as refusal:
+        finetune.main()
+    assert message in str(refusal.value) + capsys.readouterr().err
+
+
+@pytest.mark.parametrize("count", [9, 12, 1000])
+def test_no_held_out_token_is_trained_on(count):
+    training, held_out = finetune.split_into_sequences(list(range(count)), 4)
+    assert training[:, 1:].max() < held_out[:, 1:].min()
