@@ -92,8 +92,11 @@ class StoredTensor:
             piece = self.pieces[overlap.storage_index.index or 0]
             spans = zip(overlap.dest_offsets, overlap.lengths, strict=True)
             part = target.detach()[tuple(slice(first, first + n) for first, n in spans)]
-            with open(piece.file, "rb", buffering=0) as file:
-                self._read_box(file, piece.offset, piece.size, overlap.storage_offsets, part)
+            try:
+                with open(piece.file, "rb", buffering=0) as file:
+                    self._read_box(file, piece.offset, piece.size, overlap.storage_offsets, part)
+            except FileNotFoundError:  # which a script would take for "nothing saved yet"
+                raise DamagedFileError(f"{piece.file} vanished while it was being read") from None
 
     def _read_box(
         self,

@@ -1,0 +1,109 @@
+"""Values and tensors on their way to a file and back."""
+
+import io
+import json
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import hyper_parallel as hp
+from hyper_parallel.checkpoint import tensor_files
+from hyper_parallel.checkpoint.tensor_files import read_header
+from hyper_parallel.torch_internals import checkpoint as internals
+
+
+def round_trip(path, extra):
+    hp.save_checkpoint(path, nn.Identity(), extra=extra, blocking=False).result()
+    return hp.load_checkpoint(path, nn.Identity())
+
+
+def test_values_keep_their_types(tmp_path):
+    values = [
+        {1: (None, True), ("a", 2): [2**80, -0.0, 0.1, float("inf"), float("nan")]},
+        {"tensor": {"key": "looks like ours"}, "\ud800 é\n": b"\xff"},
+        *(OrderedDict(a=1), Counter({3: 2}), deque([1], 5), {1}, frozenset({2}), range(1, 9, 2)),
+        *(bytearray(b"a"), 1j, torch.bfloat16, torch.device("cpu"), torch.Size([2]), Path("a")),
+        *(random.Random(0).getstate(), np.random.RandomState(0).get_state()),
+        *(np.float64(0.1), np.array(3), np.bool_(True), np.ones((0, 2)), np.eye(2, 3).T),
+    ]
+    assert repr(round_trip(tmp_path, values)) == repr(values)
+    assert round_trip(tmp_path, io.BytesIO(b"state")).read() == b"state"
+    for file in tmp_path.glob("*/*.json"):
+        json.loads(file.read_text(), parse_constant=pytest.fail)
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_tensors_of_any_dtype_and_strides(tmp_path, monkeypatch, blocking):
+    monkeypatch.setattr(tensor_files, "BLOCK_BYTES", 32)
+    base = torch.arange(60.0).view(3, 4, 5)
+    tensors = {str(dtype): base.to(dtype)[1] for dtype in tensor_files.DTYPE_CODES}
+    tensors |= {
+        "wide": (base * 1j).to(torch.complex128).conj(),
+        "strided": base.permute(2, 0, 1)[::2],
+        "expanded": base[0, 0].expand(3, 5),
+        "empty": base[:0],
+        "scalar": base[1, 1, 1],
+        "a.b": base[0],
+        "a": {"b": base[1]},
+    }
+    hp.save_checkpoint(tmp_path, nn.Identity(), extra=tensors, blocking=blocking)
+    loaded = hp.load_checkpoint(tmp_path, nn.Identity())
+    torch.testing.assert_close(loaded, tensors, rtol=0, atol=0)
+    (file,) = tmp_path.glob("*/*.safetensors")
+    assert torch.equal(load_file(file)["extra.strided"], tensors["strided"])
+    assert read_header(file)[0]["extra.scalar"].nbytes == 4  # not the storage that it views
+
+
+looped = []
+looped.append(looped)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [print, defaultdict(list), np.array([None]), torch.eye(2).to_sparse(), looped, nn.ReLU()],
+    ids=lambda value: type(value).__name__,
+)
+def test_what_could_not_be_loaded_is_refused(tmp_path, value):
+    with pytest.raises(TypeError, match="Cannot save extra"):
+        hp.save_checkpoint(tmp_path, nn.Identity(), extra={"key": value})
+    assert not list(tmp_path.iterdir())
+
+
+@given(st.data())
+def test_any_box_is_read(tmp_path_factory, data):
+    shape = data.draw(st.lists(st.integers(1, 6), max_size=3))
+    start = [data.draw(st.integers(0, size)) for size in shape]
+    stop = [data.draw(st.integers(a, size)) for a, size in zip(start, shape, strict=True)]
+    whole = torch.randn(shape)
+    file = tmp_path_factory.getbasetemp() / "boxes.safetensors"
+    save_file({"other": torch.ones(3), "x": whole}, file)
+    expected = whole[tuple(map(slice, start, stop))].to(data.draw(st.sampled_from(FLOATS)))
+    target = torch.empty_like(expected)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tensor_files, "BLOCK_BYTES", data.draw(st.sampled_from([16, 4096])))
+        patch.setattr(tensor_files, "_SKIPPED_ROW_BYTES", 16)
+        read_header(file)[0]["x"].read_into(target, start)
+    assert torch.equal(target, expected)
+
+
+FLOATS = [torch.float32, torch.bfloat16]
+
+
+def test_a_bare_copy_shares_no_table():
+    module = nn.Sequential(nn.ReLU())
+    module.register_buffer("table", torch.ones(1), persistent=False)
+    copy = internals.bare_copy(module, nn.Sequential)
+    internals.set_children(copy, lambda _: nn.Tanh())
+    params, buffers = internals.own_tensors(copy)
+    params["weight"], buffers["table"] = nn.Parameter(torch.ones(1)), torch.zeros(1)
+    assert internals.non_persistent_buffer_names(copy) == {"table"}
+    assert (type(copy[0]), copy.table.item(), [*copy.state_dict()]) == (nn.Tanh, 0, ["weight"])
+    assert (type(module[0]), module.table.item(), [*module.state_dict()]) == (nn.ReLU, 1, [])
