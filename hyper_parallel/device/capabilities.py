@@ -25,11 +25,13 @@ class Capabilities:
 
 
 _TABLE = {
-    ("gloo", "cpu"): Capabilities(direct_exchange=True),
-    ("nccl", "cuda"): Capabilities(coalesces=True, averages=True),
-    ("hccl", "npu"): Capabilities(unreducible=frozenset({torch.float64})),
+    "gloo": Capabilities(direct_exchange=True),
+    "nccl": Capabilities(coalesces=True, averages=True),
+    "hccl": Capabilities(unreducible=frozenset({torch.float64})),
 }
 
 
 def capabilities_of(backend: str, device_type: str) -> Capabilities:
-    return _TABLE.get((backend, device_type), Capabilities())
+    if backend == "gloo" and device_type != "cpu":  # gloo cannot send or receive device tensors
+        return Capabilities()
+    return _TABLE.get(backend, Capabilities())

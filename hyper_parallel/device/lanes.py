@@ -8,6 +8,7 @@ The CPU has no streams: there the work is a set of asynchronous sends and receiv
 follows them runs at the join.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
@@ -74,3 +75,16 @@ class Lane:
             if then is not None:
                 then()
             return InFlight(hold, event=self._stream.record_event())
+
+
+class Lanes:
+    """One lane for each kind of transfer, so that they overlap each other too."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.gather, self.reduce, self.all_reduce = Lane(device), Lane(device), Lane(device)
+
+
+@functools.cache
+def lanes_of(device: torch.device) -> Lanes:
+    """All models share them: the allocator keeps a separate pool of memory for every stream."""
+    return Lanes(device)

@@ -1,0 +1,90 @@
+"""Buffers whose memory comes and goes while their views stay valid.
+
+A device's caching allocator makes that cheap. On the host, fresh memory costs a page fault for
+every 4 KiB, so a few freed blocks are kept for the next unit.
+"""
+
+import torch
+
+from hyper_parallel.torch_internals.tensors import CAN_SWAP_MEMORY, swap_memory
+
+_KEPT_OF_A_SIZE = 2
+
+
+class HostPool:
+    """Idle and lent bytes together never exceed the most that was ever lent at once."""
+
+    def __init__(self) -> None:
+        self._idle: dict[int, list[torch.UntypedStorage]] = {}
+        self._lent = self._most_lent = 0
+        self.idle_bytes = 0
+
+    def fill(self, storage: torch.UntypedStorage, nbytes: int) -> None:
+        self._lent += nbytes
+        if self._idle.get(nbytes):
+            swap_memory(storage, self._idle[nbytes].pop())
+            self.idle_bytes -= nbytes
+            return
+        self._most_lent = max(self._most_lent, self._lent)
+        for size, blocks in list(self._idle.items()):
+            while blocks and self._lent + self.idle_bytes > self._most_lent:
+                blocks.pop()
+                self.idle_bytes -= size
+        storage.resize_(nbytes)
+
+    def reclaim(self, storage: torch.UntypedStorage, nbytes: int) -> None:
+        self._lent -= nbytes
+        blocks = self._idle.setdefault(nbytes, [])
+        if len(blocks) < _KEPT_OF_A_SIZE:
+            blocks.append(torch.UntypedStorage(device="cpu"))
+            swap_memory(storage, blocks[-1])
+            self.idle_bytes += nbytes
+        else:
+            storage.resize_(0)
+
+    def write_off(self, nbytes: int) -> None:
+        """A borrower is gone, and with it the reason to keep blocks of its size."""
+        self._lent -= nbytes
+        self.clear()
+
+    def clear(self) -> None:
+        self._idle, self.idle_bytes, self._most_lent = {}, 0, self._lent
+
+
+HOST_POOL = HostPool()
+"""One for the process: a pool for each model or unit would keep a block for each."""
+
+
+class Buffer:
+    """A flat tensor, allocated at first. Only touch it between `acquire` and `release`."""
+
+    def __init__(self, numel: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._nbytes = numel * dtype.itemsize
+        self._pool = HOST_POOL if device.type == "cpu" and CAN_SWAP_MEMORY and numel else None
+        self._allocated = False
+        self.tensor = torch.empty(0, dtype=dtype, device=device)
+        self._storage = self.tensor.untyped_storage()
+        self.acquire()
+        self.tensor.set_(self._storage, 0, (numel,))
+
+    def acquire(self) -> None:
+        if self._allocated:
+            return
+        if self._pool is None:
+            self._storage.resize_(self._nbytes)
+        else:
+            self._pool.fill(self._storage, self._nbytes)
+        self._allocated = True
+
+    def release(self) -> None:
+        if not self._allocated:
+            return
+        self._allocated = False
+        if self._pool is None:
+            self._storage.resize_(0)
+        else:
+            self._pool.reclaim(self._storage, self._nbytes)
+
+    def __del__(self) -> None:
+        if self._pool is not None:
+            self._pool.write_off(self._nbytes if self._allocated else 0)

@@ -1,0 +1,190 @@
+"""Gathering and summing flat buffers, in the way that suits each backend."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hyper_parallel.comm.groups import backend_name
+from hyper_parallel.device.capabilities import capabilities_of
+from hyper_parallel.device.lanes import Waitable
+from hyper_parallel.torch_internals import distributed
+
+Tensors = Sequence[torch.Tensor]
+Issue = Callable[[], Sequence[Waitable]]
+
+_GATHER_TAG, _REDUCE_TAG = 0x4850_0001, 0x4850_0002
+_UNIVERSAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
+
+
+class Transport:
+    """The standard flat collectives. Calls return the requests that are still to be awaited."""
+
+    needs_padding = True
+    """Whether a reduce-scatter's input must be exactly `size` times as long as its output."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group, self.rank, self.size = group, group.rank(), group.size()
+        self.capabilities = capabilities_of(backend_name(group, device.type), device.type)
+        # On a device the lane is the asynchrony, and a call is complete in stream order.
+        self._asynchronous = device.type == "cpu"
+
+    def _launch(self, count: int) -> Any:
+        together = self.capabilities.coalesces and count > 1
+        return distributed.one_launch(self.group) if together else contextlib.nullcontext()
+
+    def _pending(self, requests: Sequence[Any]) -> list[Waitable]:
+        return [request for request in requests if request is not None]
+
+    def plan_gather(self, outputs: Tensors) -> Issue:
+        """A call that completes `outputs`, once this rank has written its own piece of each."""
+        wire = [o if o.dtype in _UNIVERSAL_DTYPES else o.view(torch.uint8) for o in outputs]
+        pairs = [(output, output.view(self.size, -1)[self.rank]) for output in wire]
+
+        def issue() -> list[Waitable]:
+            with self._launch(len(pairs)):
+                requests = [
+                    distributed.all_gather_flat(output, own, self.group, self._asynchronous)
+                    for output, own in pairs
+                ]
+            return self._pending(requests)
+
+        return issue
+
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: Tensors, op: Any, scratch: torch.Tensor | None
+    ) -> list[Waitable]:
+        pairs = [(_real(out), _real(whole)) for out, whole in zip(outputs, inputs, strict=True)]
+        if pairs[0][0].dtype in self.capabilities.unreducible:
+            for out, whole in pairs:
+                pieces = torch.empty_like(whole)
+                dist.all_to_all_single(
+                    pieces.view(torch.uint8), whole.view(torch.uint8), group=self.group
+                )
+                torch.sum(pieces.view(self.size, -1), 0, out=out)
+            return []
+        with self._launch(len(pairs)):
+            requests = [
+                distributed.reduce_scatter_flat(out, whole, op, self.group, self._asynchronous)
+                for out, whole in pairs
+            ]
+        return self._pending(requests)
+
+    def scratch_size(self, output_size: int) -> int:
+        """The elements of scratch that `reduce_scatter` needs for outputs of this total size."""
+        return 0
+
+    def all_reduce(self, tensor: torch.Tensor, op: Any) -> list[Waitable]:
+        tensor = _real(tensor)
+        if tensor.dtype in self.capabilities.unreducible:
+            pieces = tensor.new_empty(self.size * tensor.numel())
+            distributed.all_gather_flat(
+                pieces.view(torch.uint8), tensor.view(torch.uint8), self.group
+            )
+            torch.sum(pieces.view(self.size, -1), 0, out=tensor)
+            return []
+        return self._pending([dist.all_reduce(tensor, op, self.group, self._asynchronous)])
+
+
+class _Sums:
+    """The arithmetic of a direct reduce-scatter, awaited after its messages."""
+
+    def __init__(self) -> None:
+        self.terms: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def wait(self) -> None:
+        for total, term in self.terms:
+            total.add_(term)
+
+
+class DirectTransport(Transport):
+    """Sends and receives straight into place, since gloo's own collectives copy internally."""
+
+    needs_padding = False
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
+        # Each rank starts with a different peer, so that none is everyone's first.
+        self._peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def plan_gather(self, outputs: Tensors) -> Issue:
+        rows = [output.view(self.size, -1).unbind() for output in outputs]
+        receives = [([row[peer]], peer, _GATHER_TAG) for row in rows for peer in self._peers]
+        sends = [([row[self.rank]], peer, _GATHER_TAG) for row in rows for peer in self._peers]
+        receive, send = self.group.recv, self.group.send
+        return lambda: [receive(*args) for args in receives] + [send(*args) for args in sends]
+
+    def scratch_size(self, output_size: int) -> int:
+        return (self.size - 2) * output_size
+
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: Tensors, op: Any, scratch: torch.Tensor | None
+    ) -> list[Waitable]:
+        requests: list[Waitable] = []
+        sends, sums, used = [], _Sums(), 0
+        for out, whole in zip(outputs, inputs, strict=True):
+            chunks = whole.split(out.numel())
+            sends += [([chunks[peer]], peer) for peer in self._peers if peer < len(chunks)]
+            if self.rank >= len(chunks):
+                continue
+            own = chunks[self.rank]
+            count = own.numel()
+            total = out if count == out.numel() else out[:count]
+            requests.append(self.group.recv([total], self._peers[0], _REDUCE_TAG))
+            sums.terms.append((total, own))
+            for peer in self._peers[1:]:
+                assert scratch is not None
+                term, used = scratch[used : used + count], used + count
+                requests.append(self.group.recv([term], peer, _REDUCE_TAG))
+                sums.terms.append((total, term))
+        requests += [self.group.send(chunk, peer, _REDUCE_TAG) for chunk, peer in sends]
+        return [*requests, sums]
+
+
+class CustomTransport(Transport):
+    """A user's `AllGather` or `ReduceScatter`, on buffers from its own `allocate`."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, comm: Any) -> None:
+        super().__init__(group, device)
+        self._comm = comm
+
+    def _like(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._comm.allocate(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+    def _call(
+        self, out: torch.Tensor, staged: torch.Tensor, source: torch.Tensor, **op: Any
+    ) -> None:
+        request = self._comm(
+            output_tensor=staged, input_tensor=source, group=self.group, async_op=False, **op
+        )
+        if request is not None:
+            request.wait()
+        out.copy_(staged)
+
+    def plan_gather(self, outputs: Tensors) -> Issue:
+        def issue() -> list[Waitable]:
+            for output in outputs:
+                staged = self._like(output)
+                own = staged.view(self.size, -1)[self.rank]
+                self._call(output, staged, own.copy_(output.view(self.size, -1)[self.rank]))
+            return []
+
+        return issue
+
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: Tensors, op: Any, scratch: torch.Tensor | None
+    ) -> list[Waitable]:
+        for out, whole in zip(outputs, inputs, strict=True):
+            self._call(out, self._like(out), self._like(whole).copy_(whole), op=op)
+        return []
+
+
+def transport_for(group: dist.ProcessGroup, device: torch.device) -> Transport:
+    standard = Transport(group, device)
+    return DirectTransport(group, device) if standard.capabilities.direct_exchange else standard

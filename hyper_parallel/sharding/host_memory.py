@@ -1,0 +1,54 @@
+"""Allocates all that offloaded groups keep on the host, together, so that little is wasted."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from hyper_parallel.device.pinned import HostRun, allocate_host
+from hyper_parallel.sharding.delivery import HostGradients
+from hyper_parallel.sharding.flat import Flat
+from hyper_parallel.sharding.host_mirror import HostMirror
+from hyper_parallel.sharding.param_group import HSDPParamGroup
+
+Buffers = Sequence[Sequence[HostRun]]
+Request = tuple[list[list[int]], Callable[[Buffers], None]]
+
+
+def _pin_shards(group: HSDPParamGroup, buffers: Buffers) -> None:
+    group.detach_from_shards()
+    group.shards.pin(buffers)
+
+
+def _set_mirror(group: HSDPParamGroup, buffers: Buffers) -> None:
+    group.mirror = HostMirror(Flat.on_host(group.layout, buffers[0], group.compute_dtype))
+
+
+def _set_gradients(gradients: HostGradients, buffers: Buffers) -> None:
+    gradients.runs = buffers[0]
+
+
+def _requests(group: HSDPParamGroup, pin: bool, for_training: bool) -> Iterable[Request]:
+    if pin and not group.shards.pinned:
+        yield group.shards.pinned_pieces(), functools.partial(_pin_shards, group)
+    if not for_training:
+        return
+    if group.casts_on_host and group.mirror is None:
+        pieces = group.layout.piece_bytes(group.compute_dtype.itemsize)
+        yield [pieces], functools.partial(_set_mirror, group)
+    plan = group.gradient_plan() if torch.is_grad_enabled() else None
+    if plan is not None and group.host_gradients and group.host_gradients.runs is None:
+        yield [HostGradients.pieces(plan)], functools.partial(_set_gradients, group.host_gradients)
+
+
+def place_on_host(groups: Iterable[HSDPParamGroup], *, for_training: bool) -> None:
+    """Pin the shards. For training, add room for their casts and gradients."""
+    offloaded = [g for g in dict.fromkeys(groups) if g.offloaded and g.shards.flat is not None]
+    for pin in (True, False):
+        chosen = [group for group in offloaded if group.params[0].storage.pin_memory == pin]
+        requests = [each for group in chosen for each in _requests(group, pin, for_training)]
+        wanted = [pieces for buffers, _ in requests for pieces in buffers]
+        granted = iter(allocate_host(wanted, pin=pin))
+        with torch.inference_mode(False), torch.no_grad():
+            for buffers, receive in requests:
+                receive([next(granted) for _ in buffers])

@@ -1,0 +1,165 @@
+"""What units must learn from optimizers and from the rest of torch."""
+
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from hyper_parallel.comm.groups import carrier
+from hyper_parallel.sharding import registry
+from hyper_parallel.sharding.param import HSDPParamV2
+from hyper_parallel.sharding.param_group import HSDPParamGroup
+from hyper_parallel.torch_internals import patches
+from hyper_parallel.torch_internals.dtensor import local_or_self
+
+
+class _Stepped:
+    """The parameters of ours among an optimizer's."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.ids = list(map(id, tensors))
+        found = [(tensor, registry.param_of(tensor)) for tensor in tensors]
+        self.params = [p for tensor, p in found if p is not None and tensor is p.sharded_param]
+        self.impostors = [(t, p) for t, p in found if p is not None and t is not p.sharded_param]
+        self.with_main_grad = [param for param in self.params if param.storage.main_grad]
+
+    def groups(self) -> Iterable[HSDPParamGroup]:
+        return {param.group: None for param in self.params}
+
+
+_stepped: weakref.WeakKeyDictionary[Optimizer, _Stepped] = weakref.WeakKeyDictionary()
+
+
+def _stepped_by(optimizer: Optimizer) -> _Stepped:
+    tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    known = _stepped.get(optimizer)
+    if known is None or known.ids != list(map(id, tensors)):
+        known = _stepped[optimizer] = _Stepped(tensors)
+    return known
+
+
+@torch.compiler.disable
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    stepped = _stepped_by(optimizer)
+    for tensor, param in stepped.impostors:
+        if tensor.grad is None and param.sharded_param.grad is not None:
+            raise RuntimeError(
+                f"The optimizer holds an unsharded form of {param.name}, so it would train "
+                "nothing. Build it after fully_shard, while no backward is pending."
+            )
+    has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+    for group in stepped.groups():
+        group.unit.scheduler.recover()
+        if group.parked:
+            group.unit.refuse_if_parked()
+        if group.has_pending_gradients and not has_closure:
+            raise RuntimeError(
+                f"The gradients of {group.name} have not been reduced, so this step would leave "
+                "them out. Call set_requires_gradient_sync(True) before the last backward."
+            )
+        if group.epoch is not None and not group.users:
+            group.release()
+        group.wait_for_upload()
+    if not getattr(optimizer, "supports_main_grad", False):
+        for param in stepped.with_main_grad:
+            grad = param.sharded_param.grad
+            if grad is not None and grad.dtype != param.dtype:
+                raise RuntimeError(
+                    f"{param.name} is {param.dtype}, with its gradient in main_grad, which "
+                    f"{type(optimizer).__name__} does not know. Use hyper_parallel.optim.AdamW, "
+                    "keep the shards in float32, or turn apply_grad_on_fp32_main_grad off."
+                )
+
+
+@torch.compiler.disable
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for group in _stepped_by(optimizer).groups():
+        group.note_shards_changed()
+
+
+def before_zero_grad(params: Sequence[HSDPParamV2], set_to_none: bool) -> None:
+    """Also clear the gradients that `grad` does not show."""
+    for group in {param.group: None for param in params}:
+        group.unit.scheduler.recover()
+        if group.has_pending_gradients:
+            group.drop_pending_gradients(params)
+    if set_to_none:
+        for param in params:
+            if param.storage.main_grad:
+                param.clear_reduced_gradient()
+
+
+@torch.compiler.disable
+def _before_optimizer_zero_grad(optimizer: Optimizer, set_to_none: bool) -> None:
+    before_zero_grad(_stepped_by(optimizer).params, set_to_none)
+
+
+def _assign_data(tensor: DTensor, value: torch.Tensor) -> bool:
+    param = registry.param_of(tensor)
+    if param is None or tensor is not param.sharded_param:
+        return False
+    if isinstance(value, DTensor) and not param.fits(value):
+        value = value.redistribute(placements=tensor.placements)
+    local = local_or_self(value).detach()
+    if not isinstance(value, DTensor) and local.shape == param.split.shape:
+        local = local_or_self(param.shard_of(local))
+    if local.shape != param.local_shape:
+        raise ValueError(
+            f"Cannot assign a tensor of shape {tuple(value.shape)} to {param.name}.data: it must "
+            f"be whole, {param.split.shape}, or this rank's shard, {param.local_shape}."
+        )
+    param.move_to(local)
+    return True
+
+
+def _with_gathered_forms(inputs: Sequence[Any], accumulates: bool) -> Sequence[Any]:
+    """The graph holds the gathered forms, so naming the shards alone would compute nothing."""
+    found = [registry.param_of(each) for each in inputs if isinstance(each, torch.Tensor)]
+    params = [param for param in found if param is not None and param.leaf is not None]
+    if accumulates:
+        for param in params:
+            param.group.unit.scheduler.inputs_selected = True
+        return [*inputs, *(param.leaf for param in params)]
+    given = set(map(id, inputs))
+    for param in params:
+        if id(param.sharded_param) in given:
+            raise RuntimeError(
+                f"torch.autograd.grad cannot return the gradient of {param.name}, which is "
+                "sharded. Call backward(inputs=...) and read its grad."
+            )
+    return inputs
+
+
+def _share_found_inf(grads: list[DTensor], found_inf: torch.Tensor) -> None:
+    """torch looks at the first gradient's placements only, and sends from the host to NCCL."""
+    groups = {
+        grad.device_mesh.get_group(dim): None
+        for grad in {(g.device_mesh, g.placements): g for g in grads}.values()
+        for dim, placement in enumerate(grad.placements)
+        if not placement.is_replicate()
+    }
+    for group in groups:
+        staged = found_inf.to(carrier(group, found_inf.device))
+        dist.all_reduce(staged, dist.ReduceOp.MAX, group)
+        found_inf.copy_(staged)
+
+
+@functools.cache
+def install() -> None:
+    """Once a process, at the first `fully_shard`."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+    patches.let_views_be_pickled()
+    patches.on_zero_grad(_before_optimizer_zero_grad)
+    patches.on_data_assignment(_assign_data)
+    patches.on_backward_inputs(_with_gathered_forms)
+    patches.on_unscale(_share_found_inf)

@@ -1,0 +1,215 @@
+"""One parameter: its shard, its full form, and which of the two its modules show."""
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.device.discovery import HOST
+from hyper_parallel.sharding import registry
+from hyper_parallel.sharding.placement import Distribution
+from hyper_parallel.sharding.policies import Storage
+from hyper_parallel.torch_internals import dtensor
+from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
+from hyper_parallel.torch_internals.modules import own_parameters
+from hyper_parallel.torch_internals.patches import set_wrapper_data
+
+if TYPE_CHECKING:
+    from hyper_parallel.sharding.param_group import HSDPParamGroup
+    from hyper_parallel.sharding.state import HSDPStateV2
+
+Slot = tuple[nn.Module, str]
+
+
+def _nothing() -> None:
+    return None
+
+
+class HSDPParamV2:
+    """`sharded_param` is the DTensor that optimizers step. Its other members are private."""
+
+    sharded_param: nn.Parameter
+    group: "HSDPParamGroup"
+
+    def __init__(
+        self,
+        name: str,
+        original: nn.Parameter,
+        distribution: Distribution,
+        storage: Storage,
+        color: str | None,
+    ) -> None:
+        """Makes the shard, but leaves the model as it is."""
+        self._describe(name, distribution, storage, color)
+        self._original = weakref.ref(original)
+        self._attributes = {k: v for k, v in vars(original).items() if k != "_is_param"}
+        self.adopt(nn.Parameter(self.shard_of(original), original.requires_grad))
+        for hook in (gradient_hooks(original) or {}).values():
+            self.sharded_param.register_hook(hook)
+        for hook in (accumulation_hooks(original) or {}).values():
+            self.sharded_param.register_post_accumulate_grad_hook(hook)
+
+    def _describe(
+        self, name: str, distribution: Distribution, storage: Storage, color: str | None
+    ) -> None:
+        self.name, self.distribution, self.storage, self.color = name, distribution, storage, color
+        self.parallel, self.split = distribution.parallel, distribution.split
+        self.local_shape = self.split.local_shape(self.parallel.shard_rank)
+        self.local_strides = dtensor.contiguous_strides(self.local_shape)
+        self.home = HOST if storage.offload else self.parallel.device
+        self.slots: list[Slot] = []
+        self.units: list[HSDPStateV2] = []
+        self.leaf: nn.Parameter | None = None
+        """The gathered form. It lasts, while the memory behind it comes and goes."""
+        self.unsynced: torch.Tensor | None = None
+        """Whole gradients of earlier micro-batches, where they are wider than the leaf."""
+        self.replicas_equal = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HSDPParamV2":
+        twin = memo[id(self)] = object.__new__(HSDPParamV2)
+        twin._describe(self.name, self.distribution, self.storage, self.color)
+        twin._original, twin._attributes = _nothing, self._attributes  # type: ignore[assignment]
+        sharded = self.sharded_param
+        if id(sharded) not in memo:  # torch would copy the whole flat buffer, and the mesh
+            local = dtensor.wrap(self.local.clone(), dtensor.spec_of(sharded))
+            memo[id(sharded)] = nn.Parameter(local, sharded.requires_grad)
+        twin.adopt(memo[id(sharded)])
+        return twin
+
+    @property
+    def unsharded_param(self) -> nn.Parameter:
+        """The whole parameter. Only while its unit is gathered."""
+        if self.leaf is None or not self.group.is_gathered:
+            raise AttributeError(
+                f"{self.name} is not gathered; call unshard() on its module first."
+            )
+        return self.leaf
+
+    @property
+    def local(self) -> torch.Tensor:
+        return dtensor.local_tensor(self.sharded_param)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.sharded_param.dtype
+
+    @property
+    def has_gather_hooks(self) -> bool:
+        return hasattr(self.local, "fsdp_pre_all_gather")
+
+    def has_form(self, tensor: torch.Tensor) -> bool:
+        return tensor is self.sharded_param or tensor is self.leaf or tensor is self._original()
+
+    def spec(self, dtype: torch.dtype) -> dtensor.Spec:
+        where = self.distribution
+        return dtensor.make_spec(where.mesh, where.placements, where.shape, dtype)
+
+    def own_part(self, whole: torch.Tensor) -> torch.Tensor:
+        if self.split.world == 1:
+            return whole
+        return whole.narrow(self.split.dim, *self.split.span(self.parallel.shard_rank))
+
+    def shard_of(self, whole: torch.Tensor) -> DTensor:
+        """A copy of this rank's part of `whole`, where shards live."""
+        part = self.own_part(dtensor.local_or_self(whole).detach())
+        device = part.device if part.is_meta else self.home
+        local = part.to(device, copy=True, memory_format=torch.contiguous_format)
+        return dtensor.wrap(local, self.spec(local.dtype))
+
+    def fits(self, tensor: Any) -> bool:
+        """Whether `tensor` could be this parameter's shard."""
+        where = self.distribution
+        return (
+            isinstance(tensor, DTensor)
+            and (tensor.shape, tensor.placements) == (where.shape, where.placements)
+            and dtensor.local_tensor(tensor).shape == self.local_shape
+        )
+
+    def adopt(self, sharded: nn.Parameter) -> None:
+        """Make `sharded` the shard, or bring the present one up to date after a conversion."""
+        self.sharded_param = sharded
+        local = self.local.detach() if self.local.requires_grad else self.local
+        dtensor.rebind(sharded, local, self.spec(local.dtype))
+        for key, value in self._attributes.items():
+            vars(sharded).setdefault(key, value)
+        if self.storage.main_grad and sharded.is_floating_point():
+            vars(sharded).setdefault("main_grad", None)
+        registry.register(sharded, self)
+
+    def move_to(self, local: torch.Tensor) -> None:
+        """Rebind the shard. Whoever holds the old memory, such as a state dict, keeps it."""
+        spec = self.spec(local.dtype)
+        set_wrapper_data(self.sharded_param, dtensor.wrap(local, spec))  # type: ignore[arg-type]
+
+    def set_full(self, full: torch.Tensor) -> None:
+        """Point the gathered form at `full`. It has a version counter of its own."""
+        source, leaf = self.distribution.source, self.leaf
+        if source is not None:
+            full = dtensor.wrap(
+                full, dtensor.make_spec(*source, self.distribution.shape, full.dtype)
+            )
+        plain = type(full) is torch.Tensor
+        if leaf is not None and plain and leaf.dtype == full.dtype:
+            leaf.data = full
+            return
+        trainable = self.sharded_param.requires_grad
+        self.leaf = nn.Parameter(full.data if plain else full, trainable)
+        if leaf is not None and leaf.dtype == full.dtype:
+            self.leaf.grad = leaf.grad
+        vars(self.leaf).update(self._attributes)
+        registry.register(self.leaf, self)
+        if full.is_floating_point() or full.is_complex():
+            self.leaf.requires_grad_(True).register_post_accumulate_grad_hook(self._got_gradient)
+            self.leaf.requires_grad_(trainable)
+
+    def _got_gradient(self, leaf: torch.Tensor) -> None:
+        if not self.group.has_new_gradients:
+            self.group.unit.scheduler.notice_gradient(self.group)
+
+    def show(self, tensor: torch.Tensor) -> None:
+        for module, name in self.slots:
+            own_parameters(module)[name] = tensor
+
+    def _leaf_gradient(self) -> torch.Tensor | None:
+        """Take the leaf's gradient, as a dense local tensor."""
+        leaf = self.leaf
+        if leaf is None or (grad := leaf.grad) is None:
+            return None
+        leaf.grad = None
+        if type(grad) is torch.Tensor and not (grad.is_sparse or grad.requires_grad):
+            return grad
+        grad = grad.detach()
+        if isinstance(grad, DTensor) and self.distribution.source is not None:
+            wanted = list(self.distribution.source[1])
+            for dim in self.distribution.summed_dims:
+                if grad.placements[dim].is_partial():
+                    wanted[dim] = grad.placements[dim]
+            grad = dtensor.local_tensor(grad.redistribute(placements=wanted))
+        if hasattr(grad, "wait"):  # the result of an asynchronous functional collective
+            grad = grad.wait()
+        return grad.to_dense() if grad.is_sparse else grad
+
+    def take_gradient(self) -> torch.Tensor | None:
+        """The whole gradient since the last reduction, which the caller may overwrite."""
+        grad, earlier, self.unsynced = self._leaf_gradient(), self.unsynced, None
+        if earlier is None:
+            return grad
+        return earlier if grad is None else earlier.add_(grad)
+
+    def keep_gradient(self, dtype: torch.dtype) -> None:
+        """Accumulate in `dtype`. Where the leaf has that dtype, autograd does it for us."""
+        if self.leaf is not None and self.leaf.dtype != dtype:
+            grad = self.take_gradient()
+            self.unsynced = None if grad is None else grad.to(dtype)
+
+    def drop_gradient(self) -> None:
+        self.unsynced = None
+        if self.leaf is not None:
+            self.leaf.grad = None
+
+    def clear_reduced_gradient(self) -> None:
+        self.sharded_param.grad = None
+        if self.storage.main_grad:
+            vars(self.sharded_param)["main_grad"] = None

@@ -1,0 +1,111 @@
+"""Gathering tensor subclasses that say how, through FSDP2's pair of hooks. float8 is one."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hyper_parallel.comm.pool import Buffer
+from hyper_parallel.comm.transport import Transport
+from hyper_parallel.device.lanes import InFlight, Lane
+from hyper_parallel.sharding.flat import Flat
+from hyper_parallel.sharding.gather import Gather
+from hyper_parallel.sharding.param import HSDPParamV2
+from hyper_parallel.sharding.policies import Settings
+from hyper_parallel.torch_internals.dtensor import contiguous_strides
+from hyper_parallel.torch_internals.tensors import keeping_version
+
+
+class _Hooked:
+    """One parameter: what its hooks asked to have gathered, and what they made of it."""
+
+    def __init__(self, param: HSDPParamV2) -> None:
+        self.param = param
+        self.buffers: list[Buffer] = []
+        self.outputs: list[torch.Tensor] = []
+        self.metadata: Any = None
+        self.inner: list[tuple[torch.UntypedStorage, int]] | None = None
+
+    def inputs(self, settings: Settings) -> list[torch.Tensor]:
+        param, parallel = self.param, self.param.parallel
+        mesh: Any = parallel.mesh
+        if mesh.ndim > 1 and mesh.mesh_dim_names:
+            mesh = mesh[mesh.mesh_dim_names[-1]]
+        local: Any = param.local
+        if param.storage.offload:
+            local = local.to(parallel.device)
+        shape, hook = torch.Size(param.split.shape), local.fsdp_pre_all_gather
+        extra = (shape, contiguous_strides(shape), param.slots[0][0], settings.mp_policy)
+        takes_extra = len(inspect.signature(hook).parameters) > 1
+        inputs, self.metadata = hook(mesh, *(extra if takes_extra else ()))
+        return list(inputs)
+
+    def place(self, inputs: Sequence[torch.Tensor]) -> None:
+        param, world = self.param, self.param.parallel.shard_count
+        if not self.buffers:
+            for tensor in inputs:
+                unpadded = tensor.shape == param.local_shape
+                shape = (param.split.local_shape(0) if unpadded else tensor.shape) or (1,)
+                numel = torch.Size(shape).numel()
+                self.buffers.append(Buffer(world * numel, tensor.dtype, tensor.device))
+                self.outputs.append(self.buffers[-1].tensor.view(world * shape[0], *shape[1:]))
+        for buffer, tensor in zip(self.buffers, inputs, strict=True):
+            buffer.acquire()
+            own = buffer.tensor.view(world, -1)[param.parallel.shard_rank]
+            own[: tensor.numel()].copy_(tensor.reshape(-1))
+            own[tensor.numel() :].zero_()
+
+    def build(self, dtype: torch.dtype) -> None:
+        param = self.param
+        hook = param.local.fsdp_post_all_gather  # type: ignore[attr-defined]
+        if self.inner is None or param.leaf is None:
+            full, inner = hook(tuple(self.outputs), self.metadata, dtype)
+            ours = [buffer.tensor.untyped_storage() for buffer in self.buffers]
+            storages = [tensor.untyped_storage() for tensor in inner]
+            self.inner = [(s, s.nbytes()) for s in storages if not any(s is o for o in ours)]
+            shape = param.split.shape
+            param.set_full(torch.as_strided(full, shape, contiguous_strides(shape), 0))
+            return
+        for storage, nbytes in self.inner:
+            if storage.nbytes() != nbytes:
+                storage.resize_(nbytes)
+        with keeping_version(param.leaf):
+            hook(tuple(self.outputs), self.metadata, dtype, out=param.leaf)
+
+    def release(self) -> None:
+        for buffer in self.buffers:
+            buffer.release()
+        for storage, _ in self.inner or ():
+            storage.resize_(0)
+
+
+class SubclassGather(Gather):
+    def __init__(
+        self, params: Sequence[HSDPParamV2], settings: Settings, dtype: torch.dtype
+    ) -> None:
+        super().__init__(params)
+        self._settings, self._dtype = settings, dtype
+        self._hooked = [_Hooked(param) for param in params]
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def start(self, source: Flat, transport: Transport | None, lane: Lane) -> InFlight | None:
+        self._source = source
+        for hooked in self._hooked:
+            hooked.place(hooked.inputs(self._settings))
+        outputs = [b.tensor for hooked in self._hooked for b in hooked.buffers if b.tensor.numel()]
+        return lane.run(transport.plan_gather(outputs)) if transport and outputs else None
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def finish(self) -> None:
+        for hooked in self._hooked:
+            hooked.build(self._dtype)
+
+    def release(self) -> None:
+        for hooked in self._hooked:
+            hooked.release()
+
+    def forget_source(self) -> None:
+        self._source = None

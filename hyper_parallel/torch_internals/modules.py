@@ -1,0 +1,39 @@
+"""The insides of `nn.Module`, and what the compiler is told about it."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from torch import nn
+from torch._dynamo.eval_frame import skip_code
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+own_modules: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+
+CALL_ATTRIBUTE = "_call_impl"
+"""`module(...)` looks this up on the instance, so an instance attribute takes the call over."""
+
+
+def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """What `module(...)` does when no instance attribute has taken it over."""
+    return type(module)._call_impl(module, *args, **kwargs)
+
+
+def mark_managed(module: nn.Module) -> None:
+    """Make the compiler treat parameters as inputs, since they change between calls."""
+    vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+
+
+def frame_not_compiled(function: _Function) -> _Function:
+    """The compiler leaves this function alone, but not those that it calls. Free at run time."""
+    skip_code(function.__code__)
+    return function
+
+
+def without_wrappers(name: str) -> str:
+    """A module's or parameter's name without what compiling and checkpointing put into it."""
+    wrappers = ("_orig_mod", "_checkpoint_wrapped_module")
+    return ".".join(part for part in name.split(".") if part not in wrappers)
