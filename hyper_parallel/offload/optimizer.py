@@ -21,6 +21,7 @@ Path = tuple[Hashable, ...]
 _ALIGNMENT = 64
 
 
+@torch.inference_mode(False)
 def offload_optimizer_states(optimizer: Optimizer) -> None:
     """Move all of the optimizer's state to the host, until `onload_optimizer_states`.
 
@@ -34,6 +35,7 @@ def offload_optimizer_states(optimizer: Optimizer) -> None:
     _records[innermost].offload(innermost)
 
 
+@torch.inference_mode(False)  # tensors made in inference mode could never be stepped
 def onload_optimizer_states(optimizer: Optimizer) -> None:
     """Undo `offload_optimizer_states`. It does nothing if the state is not offloaded."""
     layers = _layers(optimizer)

@@ -15,7 +15,6 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
 from types import GeneratorType
 from typing import Any, NamedTuple
 
@@ -33,6 +32,7 @@ from hyper_parallel.torch_internals.dtensor import local_or_self, sharded_dim, s
 from hyper_parallel.torch_internals.optim import (
     foreach_mul_,
     foreach_norm,
+    gradients,
     local_tensors,
     specs_or,
 )
@@ -77,7 +77,7 @@ def clip_grad_norm_(
             warnings.warn("`parameters` is an empty generator: nothing is clipped.", stacklevel=3)
         return torch.tensor(0.0, device=HOST)
     max_norm, order = float(max_norm), float(norm_type)
-    maybe_grads = list(map(attrgetter("grad"), params))
+    maybe_grads = gradients(params)
     grads = [grad for grad in maybe_grads if grad is not None]
     shards, partial = _sharding(_spec_key(grads))
     local = local_tensors(grads)

@@ -14,6 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hyper_parallel.torch_internals.optim import untracked_views
+
 _dtype, _device = attrgetter("dtype"), attrgetter("device")
 
 
@@ -88,7 +90,8 @@ def find_runs(layouts: Sequence[Layout], labels: Sequence[Hashable], grain: int 
 
 def views(tensors: Sequence[Tensor], runs: Sequence[Run]) -> list[Tensor]:
     """Each run as one tensor: a flat view, or the tensor itself if it is alone."""
-    return [
-        tensors[members[0]].as_strided((numel,), (1,)) if len(members) > 1 else tensors[members[0]]
-        for members, numel in runs
-    ]
+    with untracked_views():
+        return [
+            tensors[run[0]].as_strided((numel,), (1,)) if len(run) > 1 else tensors[run[0]]
+            for run, numel in runs
+        ]

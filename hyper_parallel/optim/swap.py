@@ -229,6 +229,11 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
             raise ValueError(f"swap_optimizer takes a torch.optim.Optimizer, got {name}.")
         if isinstance(optimizer, SwapOptimizer):
             raise ValueError("This optimizer is swapped already. Wrap it only once.")
+        if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
+            raise ValueError(
+                f"{name} wraps another optimizer, whose state cannot be reached through it. Swap "
+                f"the inner optimizer first, and give the result to {name}."
+            )
         if any(group.get("differentiable") for group in optimizer.param_groups):
             raise ValueError(
                 f"{name} with differentiable=True cannot be swapped: autograd would keep its state "

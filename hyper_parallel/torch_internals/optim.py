@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,6 +19,15 @@ _HOOK_TABLES = [
     for call in ("step", "state_dict", "load_state_dict")
     for moment in ("pre", "post")
 ]
+
+untracked_views = torch._C._AutoDispatchBelowADInplaceOrView
+"""A context in which views cost half as much, because autograd does not learn of them."""
+
+
+def gradients(params: Sequence[Any]) -> list[Any]:
+    """Each `.grad`, without asking a tensor subclass whether it wants to step in."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return list(map(attrgetter("grad"), params))
 
 
 def local_tensors(tensors: Sequence[Any]) -> list[torch.Tensor]:

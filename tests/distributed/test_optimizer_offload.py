@@ -57,7 +57,8 @@ def test_training_goes_on_as_if_nothing_had_moved(device):
             with pytest.raises(RuntimeError, match=r"onload_optimizer_states\(optimizer\)"):
                 optimizer.step()
             for _ in range(2):
-                hp.onload_optimizer_states(optimizer)
+                with torch.inference_mode():
+                    hp.onload_optimizer_states(optimizer)
             assert not optimizer_states_offloaded(optimizer)
             assert devices(optimizer) == devices(theirs[1])
             step_all(mine, theirs)

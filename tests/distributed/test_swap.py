@@ -167,6 +167,17 @@ def test_peak_traffic_and_ordering(device, make):
 
 
 @on_ranks(1, devices=("sim",))
+def test_state_that_a_changed_setting_brings_is_swapped_too(device):
+    mine, theirs = pair(optim.RMSprop, device)
+    train_and_compare(mine, theirs, script=[(0,)])
+    for _, optimizer in (mine, theirs):
+        optimizer.state.clear()
+        optimizer.param_groups[0]["momentum"] = 0.9
+    train_and_compare(mine, theirs, script=[(), ()])
+    assert on_host(mine[1], mine[0].params[0]) == {"square_avg", "momentum_buffer"}
+
+
+@on_ranks(1, devices=("sim",))
 def test_packing_and_missing_gradients_set_the_copies(device):
     for packed, missing, expected in [(None, (), 4), (False, (), 32), (False, range(8), 16)]:
         (shards, optimizer), _ = pair(

@@ -154,12 +154,22 @@ def test_a_steady_step_plans_nothing_and_launches_once(monkeypatch):
     ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
     step_and_compare(shards, ours, theirs)
     launches, kernel = [], adamw.fused_adamw_
-    monkeypatch.setattr(adamw, "find_runs", None)
+    monkeypatch.setattr(adamw, "Plan", None)
     monkeypatch.setattr(
         adamw, "fused_adamw_", lambda *a, **k: (launches.append(len(a[0])), kernel(*a, **k))
     )
     step_and_compare(shards, ours, theirs)
     assert launches == [3]
+
+
+def test_shards_that_move_to_separate_storages_at_the_same_addresses():
+    shards = plain([(16,)] * 4)
+    ours, theirs = both(shards)
+    step_and_compare(shards, ours, theirs)
+    for param in shards.params:
+        start = 4 * param.storage_offset()
+        param.data = torch.empty(0).set_(param.untyped_storage()[start : start + 64])
+    step_and_compare(shards, ours, theirs)
 
 
 def test_holds_no_storage_between_steps():

@@ -158,6 +158,10 @@ def test_other_refusals():
         swapped(shards.params)
     with pytest.raises(ValueError, match="differentiable"):
         swapped(torch.optim.Adam(shards.params, differentiable=True))
+    outer = Custom(shards.params)
+    outer.inner = adam
+    with pytest.raises(ValueError, match="wraps another"):
+        swapped(outer)
     step_all((shards, adam))  # a refusal leaves it usable
     with pytest.raises(ValueError, match="already"):
         swapped(swapped(adam))
