@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyper_parallel.checkpoint._shim import showing_shards
 from hyper_parallel.checkpoint.delivery import Delivery
 from hyper_parallel.checkpoint.names import members_of, parameter_names
 from hyper_parallel.checkpoint.optimizer_forms import check_form, from_indexed, from_named, is_named
@@ -14,6 +13,7 @@ from hyper_parallel.checkpoint.optimizer_loading import OptimizerLoad
 from hyper_parallel.checkpoint.optimizer_reading import read_optimizer
 from hyper_parallel.checkpoint.together import Team, check_same, this_rank, together, world_size
 from hyper_parallel.checkpoint.transfer import gather_nested
+from hyper_parallel.checkpoint.visit import visiting
 
 
 def consolidate_optimizer_state(
@@ -24,8 +24,7 @@ def consolidate_optimizer_state(
     All ranks of the model's mesh call this. The global rank `recipient_rank` gets the result, and
     the others None; with `recipient_rank=None` all get it. It shares no memory with the optimizer.
     """
-    with showing_shards(model):
-        team = Team.holding(model.parameters())
+    with visiting(model) as team:
         _agree_on_rank("recipient_rank", recipient_rank, team)
         with together(team.groups):
             members = list(members_of(optimizer, parameter_names(model)))
@@ -51,7 +50,7 @@ def load_consolidated_optimizer_state(
     All ranks of the model's mesh call this; for an unsharded model, all of the world. If the state
     does not fit, all raise and the optimizer stays as it was. It shares no memory with `state`.
     """
-    with showing_shards(model):
+    with visiting(model):
         team = Team.holding(model.parameters(), if_plain=Team.world())
         _agree_on_rank("source_rank", source_rank, team)
         if source_rank not in team.ranks:

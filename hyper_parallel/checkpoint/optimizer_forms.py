@@ -1,7 +1,7 @@
 """Converts an optimizer's state dict between its forms: by index, by name, and flat."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,23 +39,32 @@ def flatten(named: StateDict) -> StateDict:
     add("state", named["state"])
     for group in named["param_groups"]:
         for name in group["params"]:
-            add(f"param_groups.{name}", _settings(group))
+            flat |= {f"param_groups.{name}.{key}": x for key, x in _settings(group).items()}
     return flat
 
 
-def unflatten(flat: Mapping[str, Any], names: Collection[str]) -> StateDict:
-    """The named form, with a group for each parameter. It leaves out names that it is not given."""
-    sections: dict[str, dict[str, Any]] = defaultdict(dict)
+def is_flat(saved: Any) -> bool:
+    return isinstance(saved, Mapping) and any(str(k).startswith("param_groups.") for k in saved)
+
+
+def unflatten(flat: Mapping[str, Any]) -> StateDict:
+    """The named form, with a group for each parameter."""
+    groups: dict[str, dict[str, Any]] = {}
+    for key, value in flat.items():
+        if key.startswith("param_groups."):
+            name, _, setting = key.removeprefix("param_groups.").rpartition(".")
+            groups.setdefault(name, {"params": [name]})[setting] = value
+    state: StateDict = {}
     for key, value in flat.items():
         section, *parts = key.split(".")
-        cut = next((n for n in range(1, len(parts)) if ".".join(parts[:n]) in names), None)
-        if cut is not None:
-            holder = sections[section].setdefault(".".join(parts[:cut]), {})
-            for part in parts[cut:-1]:
-                holder = holder.setdefault(part, {})
-            holder[parts[-1]] = value
-    groups = [{**settings, "params": [name]} for name, settings in sections["param_groups"].items()]
-    return {"state": sections["state"], "param_groups": groups}
+        if section == "state":
+            cut = next((n for n in range(1, len(parts)) if ".".join(parts[:n]) in groups), 1)
+            *parents, last = ".".join(parts[:cut]), *parts[cut:]
+            holder = state
+            for parent in parents:
+                holder = holder.setdefault(parent, {})
+            holder[last] = value
+    return {"state": state, "param_groups": list(groups.values())}
 
 
 def check_form(saved: Any) -> None:
@@ -107,11 +116,8 @@ def from_named(
     for member in members:
         by_group[member.group].append(member)
     # What is not a parameter's is the optimizer's own, such as a count of all steps.
-    state = {
-        key: entry
-        for key, entry in saved["state"].items()
-        if key not in saved_groups and not isinstance(entry, Mapping)
-    }
+    names = {*saved_groups, *(name for member in members for name in member.names)}
+    state = {key: entry for key, entry in saved["state"].items() if key not in names}
     groups, missing = [], []
     for number, current in enumerate(optimizer.param_groups):
         found = {}

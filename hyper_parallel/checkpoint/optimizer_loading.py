@@ -49,9 +49,8 @@ class OptimizerLoad:
         groups = zip(optimizer.param_groups, self._saved["param_groups"], strict=True)
         self._saved["param_groups"] = [self._merged(*pair) for pair in groups]
         self._initial = InitialState(optimizer, self._saved["param_groups"])
-        current = optimizer.state_dict()["state"]
         self._state = {
-            key: self._lay_out(self._members[key], entry, current.get(key, {}))
+            key: self._lay_out(self._members[key], entry)
             if key in self._members
             else map_leaves(self._whole, entry)
             for key, entry in saved["state"].items()
@@ -74,9 +73,13 @@ class OptimizerLoad:
                 f"The saved groups lack {listing(lacking)}, which {type(self._optimizer).__name__} "
                 "needs. Load them into the kind of optimizer that saved them."
             )
-        return {**absent, **saved}
+        merged = {**absent, **saved}
+        for key, value in saved.items():  # a captured step reads its rate on the device
+            if torch.is_tensor(value) and not value.ndim and torch.is_tensor(current.get(key)):
+                merged[key] = value.to(current[key].device)
+        return merged
 
-    def _lay_out(self, member: Member, entry: Any, current: Mapping[str, Any]) -> Any:
+    def _lay_out(self, member: Member, entry: Any) -> Any:
         if not isinstance(entry, Mapping):
             raise ValueError(
                 f"The saved state of {member} is a {type(entry).__name__}, not a dict."
@@ -92,7 +95,7 @@ class OptimizerLoad:
                 f"{type(self._optimizer).__name__} needs. It has {listing(list(entry))}."
             )
         # The optimizer's own tensors show the form in which it keeps each key.
-        examples = leaves({**initial, **current})
+        examples = leaves({**initial, **self._optimizer.state.get(member.param, {})})
         return map_leaves(
             lambda path, value: (
                 self._place(member, path, value, examples.get(path))

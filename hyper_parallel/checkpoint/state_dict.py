@@ -13,7 +13,6 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions
 from torch.optim import Optimizer
 
 from hyper_parallel.checkpoint import optimizer_forms as forms
-from hyper_parallel.checkpoint._shim import showing_shards
 from hyper_parallel.checkpoint.delivery import Delivery
 from hyper_parallel.checkpoint.model_loading import ModelLoad
 from hyper_parallel.checkpoint.names import canonical_name, members_of, parameter_names
@@ -23,6 +22,7 @@ from hyper_parallel.checkpoint.optimizer_reading import read_optimizer
 from hyper_parallel.checkpoint.regions import laid_out_like
 from hyper_parallel.checkpoint.together import Team, check_same, together
 from hyper_parallel.checkpoint.transfer import gather_nested
+from hyper_parallel.checkpoint.visit import visiting
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.state_dicts import IncompatibleKeys
@@ -50,8 +50,7 @@ def get_model_state_dict(
     """The model's state under canonical names: its live shards, or whole copies if asked for."""
     options = _checked(options)
     modifiers = options.dsd_fqn_modifiers
-    with showing_shards(model):
-        team = Team.holding(model.parameters())
+    with visiting(model) as team:
         with together(team.groups):
             left_out = _frozen_names(model, options)
             named = (
@@ -83,8 +82,7 @@ def get_optimizer_state_dict(
     result serves as a template for `torch.distributed.checkpoint.load`.
     """
     options = _checked(options)
-    with showing_shards(model):
-        team = Team.holding(model.parameters())
+    with visiting(model) as team:
         state: StateDict = {"state": {}, "param_groups": []}
         names = parameter_names(model)
         for optimizer in _listed(optimizers, required=True):
@@ -159,8 +157,8 @@ def _load(
     options: StateDictOptions,
 ) -> IncompatibleKeys:
     source = 0 if options.broadcast_from_rank0 else None
-    with showing_shards(model, writing=bool(model_state) or not optimizers or source == 0):
-        team = Team.holding(model.parameters()) if source is None else Team.world()
+    with visiting(model, writing=bool(model_state) or source == 0) as holders:
+        team = holders if source is None else Team.world()
         with together(team.groups):
             model_state = _with_prefixes(model, model_state or {}, options.dsd_fqn_modifiers)
         delivery = Delivery((model_state, optimizer_state), source, team)
@@ -207,12 +205,9 @@ def _optimizer_loads(
             "StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)."
         )
     names = parameter_names(model)
-    if isinstance(saved, Mapping) and any(str(key).startswith("param_groups.") for key in saved):
-        saved = forms.unflatten(saved, {name for tied in names.values() for name in tied})
-        named = True
-    else:
-        forms.check_form(saved)
-        named = forms.is_named(saved)
+    saved = forms.unflatten(saved) if forms.is_flat(saved) else saved
+    forms.check_form(saved)
+    named = forms.is_named(saved)
     loads = []
     for optimizer in optimizers:
         members = list(members_of(optimizer, names))
@@ -279,8 +274,6 @@ def _with_prefixes(model: nn.Module, state: Mapping[Any, Any], modifiers: str) -
 def _presented(state: StateDict, options: StateDictOptions, team: Team) -> StateDict:
     if options.full_state_dict:
         recipient = 0 if options.cpu_offload else None
-        if recipient == 0 and team.groups:
-            recipient = team.ranks[0]
         return gather_nested(state, recipient, to_host=options.cpu_offload, team=team) or {}
     return map_leaves(_on_host, state) if options.cpu_offload else state
 
