@@ -12,6 +12,7 @@ from hyper_parallel.checkpoint.regions import check_layout, region_of
 from hyper_parallel.checkpoint.tensor_files import StoredTensor
 from hyper_parallel.checkpoint.together import Team
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.sharding.tree import materialize
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 
@@ -76,8 +77,6 @@ class ModelFill:
     def give_storage(self) -> None:
         if self.is_meta:
             self.tensors.clear()
-            from hyper_parallel.sharding.tree import materialize
-
             materialize(self._model)
 
     @torch.no_grad()

@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from hyper_parallel.checkpoint import background, folder, values
-from hyper_parallel.checkpoint._shim import showing_shards
 from hyper_parallel.checkpoint.delivery import Delivery, Remote, Saved
 from hyper_parallel.checkpoint.filling import ModelFill
 from hyper_parallel.checkpoint.names import listing, members_of, parameter_names
@@ -22,6 +21,7 @@ from hyper_parallel.checkpoint.store import Record, Save, first_undamaged
 from hyper_parallel.checkpoint.tensor_files import StoredTensor
 from hyper_parallel.checkpoint.together import Team, check_same, this_rank, together, world_size
 from hyper_parallel.comm.groups import gather_objects
+from hyper_parallel.sharding.tree import showing_shards
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 # These choose a kernel for the machine at hand, which need not be the one that saved.

@@ -6,12 +6,12 @@ import warnings
 from torch import nn
 
 from hyper_parallel.checkpoint import hub_files, transformers_models
-from hyper_parallel.checkpoint._shim import showing_shards
 from hyper_parallel.checkpoint.filling import ModelFill
 from hyper_parallel.checkpoint.names import listing
 from hyper_parallel.checkpoint.skeleton import skeleton
 from hyper_parallel.checkpoint.tensor_files import StoredTensor
 from hyper_parallel.checkpoint.together import together
+from hyper_parallel.sharding.tree import showing_shards
 
 
 def load_pretrained(

@@ -20,7 +20,6 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from hyper_parallel.checkpoint import values
-from hyper_parallel.checkpoint._shim import showing_shards
 from hyper_parallel.checkpoint.names import Member, canonical_name, members_of, parameter_names
 from hyper_parallel.checkpoint.optimizer_reading import read_optimizer
 from hyper_parallel.checkpoint.regions import check_layout, is_first_replica, region_of
@@ -29,6 +28,7 @@ from hyper_parallel.checkpoint.tensor_files import byte_blocks
 from hyper_parallel.checkpoint.together import Team, this_rank, together, world_size
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import allocate_host
+from hyper_parallel.sharding.tree import showing_shards
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 _FILE_OF = {"model": "model", "state": "optimizer", "optimizer": "optimizer", "extra": "extra"}

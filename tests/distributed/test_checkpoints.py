@@ -1,0 +1,261 @@
+"""Saving on one mesh and resuming on another, against the plain model that never stopped."""
+
+import json
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import hyper_parallel as hp
+from hyper_parallel.checkpoint.tensor_files import read_header
+from tests.distributed.state_twins import (
+    OPTIMIZERS,
+    assert_same,
+    assert_same_weights,
+    local_copy,
+    mesh_of,
+    plain_net,
+    train,
+    trained,
+    twins,
+    two_groups,
+)
+from tests.ranks import ALL_DEVICES, on_ranks
+
+
+def stored_names(save):
+    return [name for file in save.glob("*.safetensors") for name in read_header(file)[0]]
+
+
+def go_on(model, optimizer, mesh=None):
+    model.uses_late = True  # its first step ever comes after the resume
+    train(model, optimizer, steps=(2, 3), mesh=mesh)
+
+
+@pytest.mark.parametrize("name", ["adam", "momentum"])
+@on_ranks(4)
+def test_resumes_on_any_mesh(device, tmp_path, name):
+    model, optimizer, plain, reference = trained(mesh_of(device, 2, 2), name)
+    for each in (optimizer, reference):
+        each.param_groups[1]["lr"] = 0.003
+    before = local_copy([model.state_dict(), optimizer.state_dict()])
+    save = hp.save_checkpoint(tmp_path, model, optimizer, extra={"rank": dist.get_rank()})
+    assert_same(local_copy([model.state_dict(), optimizer.state_dict()]), before, 0)
+    # Two replicas and a tie, yet each half of the weight is there once.
+    assert stored_names(save).count("model.first.weight") == 2
+    assert "model.tied.weight" not in stored_names(save)
+    go_on(plain, reference)
+
+    by_column = {"shard_placement_fn": lambda param: Shard(param.ndim - 1)}
+    for mesh, options in ((mesh_of(device, 4), {}), (mesh_of(device, 4, 1), by_column), (None, {})):
+        model = plain_net(seed=1) if mesh is None else twins(mesh, seed=1, **options)[0]
+        optimizer = OPTIMIZERS[name](two_groups(model))
+        assert hp.load_checkpoint(tmp_path, model, optimizer) == {"rank": dist.get_rank()}
+        assert model.late.weight not in optimizer.state
+        go_on(model, optimizer, mesh)
+        assert_same_weights(model, plain)
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+@pytest.mark.parametrize("offload", [False, True])
+@on_ranks(2, devices=ALL_DEVICES)
+def test_resume_is_exact(device, tmp_path, offload, blocking):
+    mesh = mesh_of(device)
+    model, optimizer, *_ = trained(mesh, offload=offload)
+    extra = {"seen": [1], "generator": torch.full((2,), dist.get_rank())}
+    hp.save_checkpoint(tmp_path, model, optimizer, extra=extra, blocking=blocking)
+    extra["seen"].append(2)
+    extra["generator"] += 5
+    go_on(model, optimizer, mesh)
+    expected = local_copy([model.state_dict(), optimizer.state_dict()["state"]])
+
+    fresh, _ = twins(mesh, seed=1, offload=offload)
+    # The second has moved on, and has state that the save does not.
+    for net, its_optimizer in ((fresh, OPTIMIZERS["adamw"](two_groups(fresh))), (model, optimizer)):
+        extra = hp.load_checkpoint(tmp_path, net, its_optimizer)
+        assert extra["seen"] == [1] and extra["generator"].tolist() == [dist.get_rank()] * 2
+        go_on(net, its_optimizer, mesh)
+        assert_same(
+            local_copy([net.state_dict(), its_optimizer.state_dict()["state"]]), expected, 0
+        )
+
+
+@on_ranks(3)
+def test_moves_between_sharded_and_plain_and_between_optimizers(device, tmp_path):
+    plain = plain_net()
+    reference = OPTIMIZERS["adamw"](two_groups(plain))
+    train(plain, reference)
+    save = hp.save_checkpoint(tmp_path, plain, reference)
+    assert [file.name for file in save.glob("model-*")] == ["model-00000.safetensors"]
+    go_on(plain, reference)
+    mesh = mesh_of(device)
+    model, _ = twins(mesh, seed=1, shard_placement_fn=lambda param: Shard(param.ndim - 1))
+    optimizer = hp.optim.AdamW(two_groups(model))
+    assert hp.load_checkpoint(tmp_path, model, optimizer) is None
+    hp.save_checkpoint(tmp_path, model, optimizer)
+    go_on(model, optimizer, mesh)
+    assert_same_weights(model, plain)
+
+    other = plain_net(seed=2)
+    optimizer = torch.optim.AdamW(two_groups(other), fused=True)
+    hp.load_checkpoint(tmp_path, other, optimizer)
+    assert optimizer.param_groups[0]["fused"]
+    go_on(other, optimizer)
+    assert_same(other.state_dict(), plain.state_dict())
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_swapped_optimizer_and_offloaded_model(device, tmp_path):
+    def build(seed):
+        model, plain = twins(mesh, seed=seed)
+        config = hp.SwapOptimizerConfig(min_numel=1)
+        return model, hp.swap_optimizer(OPTIMIZERS["adamw"](two_groups(model)), config), plain
+
+    mesh = mesh_of(device)
+    model, optimizer, plain = build(0)
+    reference = OPTIMIZERS["adamw"](two_groups(plain))
+    train(model, optimizer, mesh=mesh)
+    train(plain, reference)
+    hp.save_checkpoint(tmp_path / "swapped", model, optimizer, blocking=False)
+    with hp.offloaded(model, optimizer):
+        hp.save_checkpoint(tmp_path / "offloaded", model, optimizer)
+    go_on(plain, reference)
+    for name in ("swapped", "offloaded"):
+        model, optimizer, _ = build(1)
+        hp.load_checkpoint(tmp_path / name, model, optimizer)
+        go_on(model, optimizer, mesh)
+        assert_same_weights(model, plain)
+    model, optimizer, _ = build(2)
+    with hp.offloaded(model, optimizer):
+        hp.load_checkpoint(tmp_path / "swapped", model, optimizer)
+    go_on(model, optimizer, mesh)
+    assert_same_weights(model, plain)
+
+
+@on_ranks(4)
+def test_tensor_parallel_shards(device, tmp_path):
+    def build(seed, shard=True):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(5, 10), nn.Linear(10, 3), nn.Linear(3, 4))
+        if shard:
+            plan = {"0": ColwiseParallel(), "1": RowwiseParallel(), "2": ColwiseParallel()}
+            parallelize_module(model, mesh["tp"], plan)
+            for layer in model[:2]:  # the last is left on a mesh that spans only half of the ranks
+                hp.fully_shard(layer, mesh=mesh["dp"])
+        return model
+
+    mesh = hp.init_device_mesh(device, (2, 2), mesh_dim_names=("dp", "tp"))
+    model = build(0)
+    save = hp.save_checkpoint(tmp_path, model)
+    assert stored_names(save).count("model.2.weight") == 2
+    plain, again = build(1, shard=False), build(2)
+    for target in (plain, again):
+        hp.load_checkpoint(tmp_path, target)
+    assert_same(plain.state_dict(), build(0, shard=False).state_dict(), 0)
+    assert_same(local_copy(again.state_dict()), local_copy(model.state_dict()), 0)
+
+    model[2].weight.detach().to_local().add_(mesh.get_local_rank("dp"))
+    with pytest.raises(ValueError, match=r"model\.2\.weight has other values"):
+        hp.save_checkpoint(tmp_path, model)
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(3, 3), nn.BatchNorm1d(3)
+        self.gain = nn.Parameter(torch.ones(()))
+        self.local = nn.Parameter(torch.ones(3))
+        self.history = []
+
+    def forward(self, x):
+        self.history.append(x[0])
+        return self.norm(self.linear(x) * self.gain) * self.local
+
+    def get_extra_state(self):
+        return {"history": self.history}
+
+    def set_extra_state(self, state):
+        self.history = state["history"]
+
+
+@on_ranks(2)
+def test_what_is_local_to_a_rank_stays_its_own(device, tmp_path):
+    def build():
+        model = Stateful()
+        hp.fully_shard(model, mesh=mesh_of(device), ignored_params={model.local})
+        return model, torch.optim.NAdam(model.parameters())
+
+    model, optimizer = build()
+    torch.manual_seed(dist.get_rank())
+    (model(torch.randn(4, 3)) - torch.randn(4, 3)).square().sum().backward()
+    optimizer.step()
+    save = hp.save_checkpoint(tmp_path, model, optimizer)
+    own = json.loads((save / "rank-00001.json").read_text())
+    assert {*own["model"]} == {"local", "norm.running_mean", "norm.running_var", "_extra_state"}
+    again, its_optimizer = build()
+    hp.load_checkpoint(tmp_path, again, its_optimizer)
+    for found, expected in ((again, model), (its_optimizer, optimizer)):
+        assert_same(local_copy(found.state_dict()), local_copy(expected.state_dict()), 0)
+
+    rank = dist.get_rank()
+    dist.barrier()
+    dist.destroy_process_group()
+    if rank == 0:
+        alone = Stateful()
+        with pytest.warns(UserWarning, match="each had their own 'local'"):
+            hp.load_checkpoint(tmp_path, alone)
+        assert torch.equal(alone.norm.running_mean, model.norm.running_mean)
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_resumes_into_a_meta_model(device, tmp_path):
+    mesh = mesh_of(device)
+    model, optimizer, plain, reference = trained(mesh)
+    hp.save_checkpoint(tmp_path, model, optimizer)
+    with torch.device("meta"):
+        model = plain_net()
+    hp.fully_shard(model, mesh=mesh)
+    optimizer = OPTIMIZERS["adamw"](two_groups(model))
+    hp.load_checkpoint(tmp_path, model, optimizer)
+    go_on(model, optimizer, mesh)
+    go_on(plain, reference)
+    assert_same_weights(model, plain)
+
+
+@on_ranks(2)
+def test_torch_reads_the_tensors_of_a_save(device, tmp_path):
+    model, optimizer, plain, _ = trained(mesh_of(device))
+    save = hp.save_checkpoint(tmp_path, model, optimizer)
+    state = {"model": {"first.weight": torch.empty(7, 5)}}
+    dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(save)), no_dist=True)
+    torch.testing.assert_close(state["model"]["first.weight"], plain.first.weight.detach())
+
+
+@on_ranks(2)
+def test_wrappers_mixed_precision_and_a_gathered_model(device, tmp_path):
+    def build(seed, wrap):
+        model = plain_net(seed).bfloat16()
+        if wrap:
+            model.narrow = checkpoint_wrapper(model.narrow)
+        policy = hp.MixedPrecisionPolicy(torch.bfloat16, apply_grad_on_fp32_main_grad=True)
+        whole = {model.first.bias} if wrap else None
+        hp.fully_shard(model, mesh=mesh, mp_policy=policy, replicate_params=whole)
+        return model, hp.optim.AdamW(model.parameters(), lr=0.1)
+
+    mesh, x = mesh_of(device), torch.ones(2, 5)
+    model, optimizer = build(0, wrap=True)
+    train(model, optimizer, mesh=mesh)
+    model.unshard()
+    hp.save_checkpoint(tmp_path, torch.compile(model, backend="eager"), optimizer)
+    other, its_optimizer = build(1, wrap=False)
+    other.unshard()
+    hp.load_checkpoint(tmp_path, other, its_optimizer)
+    with torch.no_grad():
+        assert other(x) == model(x)
+    pairs = ((other, its_optimizer), (model, optimizer))
+    assert_same(*(hp.consolidate_optimizer_state(*p, recipient_rank=None) for p in pairs), 0)

@@ -1,0 +1,130 @@
+"""Sharded models to and from Hugging Face's layout, against transformers itself."""
+
+import errno
+import json
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file
+from torch.distributed.tensor import Shard
+
+import hyper_parallel as hp
+from hyper_parallel.checkpoint import export, hub_files, tensor_files
+from tests.distributed.state_twins import assert_same, assert_same_weights, mesh_of, twins
+from tests.ranks import ALL_DEVICES, on_ranks
+
+# Named here so that the slow imports are made once, before the ranks are forked.
+GPT2, MIXTRAL = transformers.GPT2LMHeadModel, transformers.MixtralForCausalLM
+LLAMA = transformers.LlamaForCausalLM
+SMALL = {
+    "vocab_size": 37,
+    "hidden_size": 16,
+    "intermediate_size": 12,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+}
+TOKENS = torch.tensor([[5, 17, 3, 30, 9]])
+
+
+def sharded_on_meta(cls, config, device, **options):
+    with torch.device("meta"):
+        model = cls(config).eval()
+    mesh = mesh_of(device)
+    blocks = [m for m in model.modules() if type(m).__name__ in model._no_split_modules]
+    for module in (*blocks, model):
+        hp.fully_shard(module, mesh=mesh, **options)
+    return model
+
+
+def saved_by_transformers(cls, config, path):
+    torch.manual_seed(0)
+    plain = cls(config).eval()
+    plain.save_pretrained(path, max_shard_size="4KB")  # only rank 0 writes
+    dist.barrier()
+    return plain
+
+
+@torch.no_grad()
+def assert_same_logits(model, plain, device="cpu"):
+    torch.testing.assert_close(model(TOKENS.to(device)).logits.cpu(), plain(TOKENS).logits)
+
+
+@on_ranks(2, timeout=600)
+def test_distilgpt2_from_the_hub_and_back(device, tmp_path):
+    name = "distilbert/distilgpt2"
+    model = sharded_on_meta(GPT2, transformers.AutoConfig.from_pretrained(name), device)
+    hp.load_pretrained(model, name)
+    original = GPT2.from_pretrained(name)
+    assert_same_logits(model, original)
+    hp.export_safetensors(model, tmp_path)
+    if dist.get_rank() == 0:
+        auto = transformers.AutoModelForCausalLM
+        exported, report = auto.from_pretrained(tmp_path, output_loading_info=True)
+        assert not any(report.values())
+        assert exported.config.architectures == ["GPT2LMHeadModel"]
+        assert torch.equal(exported(TOKENS).logits, original(TOKENS).logits)
+        (tmp_path / "model.safetensors").unlink()  # pytest keeps its temporary folders
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@on_ranks(2, devices=ALL_DEVICES)
+def test_a_meta_model_comes_out_whole(device, tmp_path, monkeypatch, offload):
+    def counting(file, offset, target, read=tensor_files._read_exactly):
+        sizes.append(target.nbytes)
+        read(file, offset, target)
+
+    sizes, config = [], transformers.LlamaConfig(**SMALL, tie_word_embeddings=True)
+    plain = saved_by_transformers(LLAMA, config, tmp_path)
+    policy = hp.CPUOffloadPolicy(pin_memory=device != "cpu") if offload else hp.OffloadPolicy()
+    model = sharded_on_meta(LLAMA, config, device, offload_policy=policy)
+    monkeypatch.setattr(tensor_files, "_read_exactly", counting)
+    hp.load_pretrained(model, tmp_path)
+    assert sum(sizes) == sum(param.to_local().nbytes for param in model.parameters())
+    assert model.lm_head.weight.to_local().device.type == ("cpu" if offload else device)
+    assert model.model.rotary_emb.inv_freq.device.type == device
+    assert_same_logits(model, plain, device)
+
+
+@on_ranks(3)
+def test_experts_are_merged_and_exported_in_several_files(device, tmp_path, monkeypatch):
+    config = transformers.MixtralConfig(**SMALL, num_local_experts=11)
+    plain = saved_by_transformers(MIXTRAL, config, tmp_path)
+    model = sharded_on_meta(
+        MIXTRAL, config, device, shard_placement_fn=lambda p: Shard(p.ndim // 2)
+    )
+    hp.load_pretrained(model, tmp_path)
+    assert_same_weights(model, plain)
+
+    monkeypatch.setattr(hub_files, "MAX_FILE_BYTES", 16_000)
+    monkeypatch.setattr(export, "BATCH_BYTES", 2000)
+    hp.export_safetensors(model, tmp_path)  # over transformers' own files
+    files = set(json.loads((tmp_path / hub_files.INDEX_FILE).read_text())["weight_map"].values())
+    assert len(files) > 1 and files == {file.name for file in tmp_path.glob("*.safetensors")}
+    assert_same(MIXTRAL.from_pretrained(tmp_path).state_dict(), plain.state_dict(), 0)
+    model = sharded_on_meta(MIXTRAL, config, device)
+    hp.load_pretrained(model, tmp_path)
+    assert_same_logits(model, plain)
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_a_failed_export_leaves_the_earlier_one(device, tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    model, plain = twins(mesh_of(device), offload=True)
+    hp.export_safetensors(model, tmp_path)
+    other, _ = twins(mesh_of(device), seed=1)
+    monkeypatch.setattr(tensor_files.DurableFile, "write_tensor", full_disk)
+    with pytest.raises(OSError, match="No space left"):
+        hp.export_safetensors(other, tmp_path)
+    dist.barrier()
+    assert os.listdir(tmp_path) == ["model.safetensors"]
+    assert "tied.weight" not in load_file(tmp_path / "model.safetensors")
+    with pytest.raises(FileNotFoundError, match="rank 1"):
+        hp.load_pretrained(other, tmp_path / "absent" if dist.get_rank() else tmp_path)
+    hp.load_pretrained(other, tmp_path)
+    assert_same_weights(other, plain)
