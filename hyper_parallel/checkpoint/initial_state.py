@@ -237,7 +237,15 @@ def _first_state(
             recorder[key] = entry
         trial.state = recorder
         step_quietly(trial)
-    return recorder[stand_in].first
+    last = recorder[stand_in]
+    # A counter may begin as a number and be made a tensor within the step.
+    return {
+        key: torch.full_like(last[key], value)
+        if isinstance(value, int | float) and torch.is_tensor(last[key])
+        else value
+        for key, value in last.first.items()
+        if key in last and not (value is None and last[key] is not None)
+    }
 
 
 def _on_host(value: Any) -> Any:

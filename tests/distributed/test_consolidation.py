@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import hyper_parallel as hp
@@ -134,6 +134,19 @@ def test_tensor_parallel_slices_under_fsdp():
     fresh = OPTIMIZERS["adamw"](model.parameters())
     hp.load_consolidated_optimizer_state(model, fresh, state, source_rank=2)
     assert_same(local_copy(fresh.state_dict()), local_copy(optimizer.state_dict()), tolerance=0)
+
+
+@on_ranks(4)
+def test_uneven_tensor_parallel_slices_and_plain_ones():
+    mesh = hp.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    torch.manual_seed(0)
+    for rows, described in ((1, False), (5, False), (7, False), (6, True)):
+        plain, model = nn.Linear(3, rows, bias=False), nn.Linear(3, rows, bias=False)
+        part = distribute_tensor(plain.weight.detach(), mesh["tp"], [Shard(0)])
+        model.weight = nn.Parameter(part.to_local() if described else part)
+        infos = {model.weight: hp.SourceShardMetaInfo(mesh["tp"], (Shard(0),))}
+        hp.fully_shard(model, mesh["dp"], source_shard_infos=infos if described else None)
+        assert_same_weights(model, plain)
 
 
 @on_ranks(3)

@@ -137,13 +137,24 @@ def test_checkpoints_pass_between_us_and_fsdp2_by_either_set_of_helpers(tmp_path
         load(model, optimizer, template, lib=lib)
         assert_goes_on_alike(mesh, model, optimizer, plain, reference)
 
+        states = hp.get_state_dict(plain, reference, options=FULL)
+        load(model, optimizer, states, FULL, lib=lib)
+        assert_same(
+            hp.get_state_dict(model, optimizer, options=FULL),
+            hp.get_state_dict(plain, reference),
+            0,
+        )
+
 
 @on_ranks(2, devices=ALL_DEVICES)
 def test_a_meta_model_is_filled_from_rank_0_and_keeps_its_ties(device):
     mesh, plain = mesh_of(device), plain_net()
     with torch.device("meta"):
         model = plain_net()
-    hp.fully_shard(model, mesh=mesh)
+    offload = hp.CPUOffloadPolicy(pin_memory=device != "cpu")
+    hp.fully_shard(model.narrow, mesh=mesh)
+    hp.fully_shard(model, mesh=mesh, offload_policy=offload)
+    assert hp.get_model_state_dict(model)["first.weight"].is_meta
     assert model.first.weight.is_meta
     optimizer, reference = (OPTIMIZERS["adamw"](net.parameters()) for net in (model, plain))
     hp.set_model_state_dict(
@@ -151,6 +162,19 @@ def test_a_meta_model_is_filled_from_rank_0_and_keeps_its_ties(device):
     )
     assert model.tied.weight is model.first.weight
     assert_goes_on_alike(mesh, model, optimizer, plain, reference)
+
+
+@on_ranks(2)
+def test_a_gathered_model_gives_its_shards_and_takes_new_ones(tmp_path):
+    mesh = mesh_of("cpu")
+    model, optimizer, plain, reference = trained(mesh)
+    model.unshard()
+    file = tmp_path / str(dist.get_rank())
+    torch.save(hp.get_state_dict(model, optimizer, options=Options(cpu_offload=True)), file)
+    other, other_optimizer = fresh(mesh)
+    other.unshard()
+    load(other, other_optimizer, torch.load(file, weights_only=False))
+    assert_goes_on_alike(mesh, other, other_optimizer, plain, reference)
 
 
 @on_ranks(2)

@@ -17,6 +17,7 @@ from tests.distributed.state_twins import OPTIMIZERS, assert_same, plain_net, tr
 Options = hp.StateDictOptions
 MORE_OPTIMIZERS = {
     **OPTIMIZERS,
+    "flat": hp.optim.AdamW,
     "adafactor": torch.optim.Adafactor,
     "adadelta": torch.optim.Adadelta,
     "adamax": torch.optim.Adamax,
