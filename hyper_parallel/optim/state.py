@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
-from operator import is_
 from typing import Any
 
 import torch
@@ -47,8 +46,6 @@ def moved(value: Tensor, device: torch.device, dtype: torch.dtype | None = None)
 def local_gradients(params: Sequence[Any], grads: Sequence[Any]) -> list[Tensor]:
     """Each gradient's part for this rank's shard. Tensor parallelism may leave partial sums."""
     specs = specs_or(params, None), specs_or(grads, None)
-    if all(map(is_, *specs)):
-        return local_tensors(grads)
     wanted, found = (list(map(getattr, each, repeat("placements"), repeat(None))) for each in specs)
     if wanted != found:
         grads = [

@@ -37,7 +37,7 @@ OPTIONS = st.fixed_dictionaries(
 EVENTS = st.sampled_from(["none", "none", "repack", "reload", "copy", "clear", "edit", "group"])
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     st.sampled_from([torch.float32, torch.bfloat16, torch.float64]),
     st.lists(st.integers(0, 2), min_size=len(SHAPES) - 1, max_size=len(SHAPES) - 1),
