@@ -10,6 +10,8 @@ from typing import TypeVar
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from hyper_parallel.comm.pool import HOST_POOL
+
 T = TypeVar("T")
 _MARK = "peak counts from here"
 
@@ -17,10 +19,12 @@ _MARK = "peak counts from here"
 def peak_bytes(build: Callable[[], T], use: Callable[[T], object], device: str) -> int:
     """The most that is alive during `use`, of all that `build` and `use` allocated.
 
-    What stays from `build` counts, and so do pools, as long as this is their first use in the
-    process. The whole model that `build` holds for a moment does not.
+    What stays from `build` counts, and so does our pool of host buffers, which starts empty. The
+    whole model that `build` holds for a moment does not. On the CPU, the profiler sees this thread
+    and gloo's, but no other.
     """
     gc.collect()
+    HOST_POOL.clear()
     if device != "cpu":
         before = torch.accelerator.memory_allocated()
         built = build()
