@@ -6,10 +6,8 @@ says that of plain values: BatchNorm's statistics and `extra` differ from rank t
 model's weights do not. So ranks compare digests, and write only what differs from rank 0's.
 """
 
-import contextlib
 import hashlib
 import json
-import mmap
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +24,6 @@ from hyper_parallel.checkpoint.regions import check_layout, is_first_replica, re
 from hyper_parallel.checkpoint.store import HeldPiece, Record
 from hyper_parallel.checkpoint.tensor_files import byte_blocks
 from hyper_parallel.checkpoint.together import Team, this_rank, together, world_size
-from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import allocate_host
 from hyper_parallel.sharding.tree import showing_shards
 from hyper_parallel.torch_internals.dtensor import local_or_self
@@ -210,25 +207,18 @@ def _copy_to_host(pieces: list[HeldPiece]) -> None:
     """Rebind each piece to a copy that training cannot change."""
     by_device = defaultdict(list)
     for piece in pieces:
-        by_device[piece.data.device].append(piece)
+        if piece.data.is_cpu:
+            piece.data = piece.data.clone()
+        else:
+            by_device[piece.data.device].append(piece)
     for device, group in by_device.items():
         sizes = [max(1, -(-piece.data.nbytes // _ALIGNMENT)) * _ALIGNMENT for piece in group]
-        if device == HOST:
-            slots = list(_fresh_memory(sum(sizes)).split(sizes))
-        else:
-            (runs,) = allocate_host([sizes], pin=True)
-            slots = [s for r in runs for s in r.tensor(torch.uint8).split(sizes[r.first : r.stop])]
-        sources = [piece.data.contiguous() if device != HOST else piece.data for piece in group]
-        for piece, source, slot in zip(group, sources, slots, strict=True):
+        (runs,) = allocate_host([sizes], pin=True)
+        slots = [
+            s for run in runs for s in run.tensor(torch.uint8).split(sizes[run.first : run.stop])
+        ]
+        for piece, slot in zip(group, slots, strict=True):
+            source = piece.data.contiguous()
             piece.data = slot[: source.nbytes].view(source.dtype).view(source.shape)
             piece.data.copy_(source, non_blocking=True)
-        if device != HOST:
-            torch.get_device_module(device.type).current_stream(device).synchronize()
-
-
-def _fresh_memory(nbytes: int) -> torch.Tensor:
-    """In huge pages where there are any: with small ones, faults cost more than the copy."""
-    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+        torch.get_device_module(device.type).current_stream(device).synchronize()

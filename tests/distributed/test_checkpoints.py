@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import hyper_parallel as hp
 from hyper_parallel.checkpoint.tensor_files import read_header
+from tests import simdevice
 from tests.distributed.state_twins import (
     OPTIMIZERS,
     assert_same,
@@ -259,3 +260,14 @@ def test_wrappers_mixed_precision_and_a_gathered_model(device, tmp_path):
         assert other(x) == model(x)
     pairs = ((other, its_optimizer), (model, optimizer))
     assert_same(*(hp.consolidate_optimizer_state(*p, recipient_rank=None) for p in pairs), 0)
+
+
+@on_ranks(2, devices=("sim",))
+def test_a_non_blocking_save_races_with_nothing(device, tmp_path):
+    mesh = mesh_of(device)
+    model, optimizer, *_ = trained(mesh)
+    with simdevice.watch() as report:
+        future = hp.save_checkpoint(tmp_path, model, optimizer, blocking=False)
+        train(model, optimizer, mesh=mesh)
+        future.result()
+    assert report.races == [] and report.device_syncs == 0
