@@ -187,6 +187,7 @@ class Stateful(nn.Module):
 @on_ranks(2)
 def test_what_is_local_to_a_rank_stays_its_own(device, tmp_path):
     def build():
+        torch.manual_seed(0)
         model = Stateful()
         hp.fully_shard(model, mesh=mesh_of(device), ignored_params={model.local})
         return model, torch.optim.NAdam(model.parameters())
@@ -195,6 +196,7 @@ def test_what_is_local_to_a_rank_stays_its_own(device, tmp_path):
     torch.manual_seed(dist.get_rank())
     (model(torch.randn(4, 3)) - torch.randn(4, 3)).square().sum().backward()
     optimizer.step()
+    model.local.detach().add_(dist.get_rank())
     save = hp.save_checkpoint(tmp_path, model, optimizer)
     own = json.loads((save / "rank-00001.json").read_text())
     assert {*own["model"]} == {"local", "norm.running_mean", "norm.running_var", "_extra_state"}
