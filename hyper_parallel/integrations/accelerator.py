@@ -1,0 +1,209 @@
+"""accelerate: no DDP around a sharded model, and checkpoints that hold every rank's part."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from hyper_parallel.checkpoint.consolidate import (
+    consolidate_optimizer_state,
+    load_consolidated_optimizer_state,
+)
+from hyper_parallel.checkpoint.names import listing, parameter_names
+from hyper_parallel.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from hyper_parallel.checkpoint.together import together
+from hyper_parallel.integrations.common import (
+    any_sharded,
+    is_sharded,
+    params_of,
+    replace_method,
+    roll_call,
+    whole_state,
+)
+from hyper_parallel.optim.clip import clip_grad_norm_
+from hyper_parallel.sharding import registry
+from hyper_parallel.sharding.scan import OWNED
+from hyper_parallel.sharding.tree import units_in
+
+Method = Callable[..., Any]
+_PLUGINS = ("DEEPSPEED", "FSDP", "MEGATRON_LM")
+
+
+def check_setup(accelerator: Any, model: nn.Module) -> None:
+    """Refuse what would train or save wrongly. Every rank comes to the same verdict."""
+    if accelerator.distributed_type.name in _PLUGINS:
+        raise ValueError(
+            f"The model is already sharded, but accelerate is set to shard it with "
+            f"{accelerator.distributed_type.name}. Turn that off: launch with torchrun, and pass "
+            "no fsdp or deepspeed argument."
+        )
+    for unit in units_in(model):
+        if unit.parent is None and unit.parallel.size != accelerator.num_processes:
+            raise ValueError(
+                f"The model is sharded over {unit.parallel.size} data-parallel ranks, but "
+                f"accelerate splits the data {accelerator.num_processes} ways. Shard over all "
+                "ranks, with no tensor parallelism; on the CPU, pass cpu=True to Accelerator or "
+                "use_cpu=True to TrainingArguments."
+            )
+    outside = [
+        name
+        for path, module in model.named_modules()
+        if not vars(module).get(OWNED)
+        for name, param in module.named_parameters(path, recurse=False)
+        if param.requires_grad and registry.param_of(param) is None
+    ]
+    if outside:
+        raise ValueError(
+            f"No sharded module holds {listing(outside)}, so nothing would average their "
+            "gradients. Add adapters and heads before sharding, and shard the root as well."
+        )
+
+
+def _prepare_model(
+    original: Method,
+    self: Any,
+    model: nn.Module,
+    device_placement: bool | None = None,
+    evaluation_mode: bool = False,
+) -> Any:
+    if is_sharded(model):
+        check_setup(self, model)
+        device_placement, evaluation_mode = False, True  # leaves only autocast and compiling
+    return original(self, model, device_placement, evaluation_mode)
+
+
+def _prepare(original: Method, self: Any, *objects: Any, **kwargs: Any) -> Any:
+    for model in filter(is_sharded, objects):  # the plugins never reach prepare_model
+        check_setup(self, model)
+    return original(self, *objects, **kwargs)
+
+
+def _prepare_optimizer(
+    original: Method, self: Any, optimizer: Any, device_placement: bool | None = None
+) -> Any:
+    # Offloaded or swapped state must stay on the host.
+    return original(self, optimizer, False if _steps_shards(optimizer) else device_placement)
+
+
+def _clip(
+    original: Method, self: Any, parameters: Any, max_norm: float, norm_type: float = 2
+) -> Any:
+    params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    if not any_sharded(params):
+        return original(self, params, max_norm, norm_type)
+    self.unscale_gradients()
+    return clip_grad_norm_(params, max_norm, norm_type)
+
+
+def _get_state_dict(original: Method, self: Any, model: nn.Module, unwrap: bool = True) -> Any:
+    if not is_sharded(model):
+        return original(self, model, unwrap)
+    if self.project_configuration.save_on_each_node:
+        raise ValueError(
+            "save_on_each_node is not supported for a sharded model, which only the first rank "
+            "gathers. Save to a folder that all hosts share."
+        )
+    roll_call(model, "accelerate's get_state_dict, save_model or save_state")
+    return whole_state(model)
+
+
+def _steps_shards(optimizer: Any) -> bool:
+    return hasattr(optimizer, "param_groups") and any_sharded(params_of(optimizer))
+
+
+def _stepped_modules(optimizer: Any) -> nn.Module:
+    """A module that holds all the sharded models that `optimizer` steps."""
+    roots: dict[nn.Module, None] = {}
+    for param in filter(None, map(registry.param_of, params_of(optimizer))):
+        unit = param.units[0]
+        while unit.parent is not None:
+            unit = unit.parent
+        roots.update(dict.fromkeys(unit.modules))
+    return nn.ModuleList(roots)
+
+
+def bare(optimizer: Any) -> Any:
+    """Without accelerate's wrapper."""
+    return optimizer.optimizer if hasattr(optimizer, "accelerator_state") else optimizer
+
+
+@dataclass
+class _StandIn:
+    """Takes a sharded model's or optimizer's place in accelerate's own saving and loading."""
+
+    state: Any
+    load: Method | None = None
+
+    def state_dict(self) -> Any:
+        return self.state
+
+    def load_state_dict(self, state: Any, **_: Any) -> tuple[list[str], list[str]]:
+        assert self.load is not None
+        self.load(state)
+        return [], []
+
+
+def _consolidated(optimizer: Any) -> _StandIn:
+    model = _stepped_modules(optimizer)
+    roll_call(model, "accelerate's save_state")
+    return _StandIn(consolidate_optimizer_state(model, bare(optimizer)))
+
+
+def _load_model(model: nn.Module, state: dict[str, Any], *, strict: bool) -> None:
+    for names in parameter_names(model).values():  # the file holds a tied weight once
+        if present := next((name for name in names if name in state), None):
+            state.update({name: state[present] for name in names if name not in state})
+    options = StateDictOptions(full_state_dict=True, strict=strict)
+    set_model_state_dict(model, state, options=options)
+
+
+def _load_optimizer(optimizer: Any, state: dict[str, Any]) -> None:
+    load_consolidated_optimizer_state(_stepped_modules(optimizer), bare(optimizer), state)
+
+
+def _save_state(original: Method, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    optimizers = call.arguments["optimizers"]
+    if not any(map(_steps_shards, optimizers)):
+        return original(*args, **kwargs)
+    call.arguments["optimizers"] = [_consolidated(o) if _steps_shards(o) else o for o in optimizers]
+    with together():
+        return original(*call.args, **call.kwargs)
+
+
+def _load_state(original: Method, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    models, optimizers = call.arguments["models"], call.arguments["optimizers"]
+    if not any(map(is_sharded, models)) and not any(map(_steps_shards, optimizers)):
+        return original(*args, **kwargs)
+    load_model = functools.partial(_load_model, strict=kwargs.get("strict", True))
+    call.arguments["models"] = [
+        _StandIn({}, functools.partial(load_model, m)) if is_sharded(m) else m for m in models
+    ]
+    call.arguments["optimizers"] = [
+        _StandIn({}, functools.partial(_load_optimizer, o)) if _steps_shards(o) else o
+        for o in optimizers
+    ]
+    # Every rank opens the whole files, which must not land on its device or fill the host.
+    call.arguments["map_location"] = "cpu"
+    call.arguments["load_kwargs"] = {"mmap": True, **(call.arguments.get("load_kwargs") or {})}
+    return original(*call.args, **call.kwargs)
+
+
+def adapt(module: ModuleType) -> None:
+    methods: dict[str, Method] = {
+        "prepare": _prepare,
+        "prepare_model": _prepare_model,
+        "prepare_optimizer": _prepare_optimizer,
+        "clip_grad_norm_": _clip,
+        "get_state_dict": _get_state_dict,
+    }
+    for name, method in methods.items():
+        replace_method(module.Accelerator, name, method)
+    replace_method(module, "save_accelerator_state", _save_state)
+    replace_method(module, "load_accelerator_state", _load_state)

@@ -1,0 +1,91 @@
+"""What the adapters share: replacing a method, and making sure that all ranks have called it."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from hyper_parallel.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from hyper_parallel.checkpoint.together import Team
+from hyper_parallel.comm.groups import is_fake
+from hyper_parallel.sharding import registry
+from hyper_parallel.torch_internals.distributed import default_store
+
+ROLL_CALL_SECONDS = 300.0
+
+
+def any_sharded(params: Iterable[torch.Tensor]) -> bool:
+    return any(registry.param_of(param) is not None for param in params)
+
+
+def is_sharded(model: object) -> bool:
+    return isinstance(model, nn.Module) and any_sharded(model.parameters())
+
+
+def params_of(optimizer: Any) -> list[torch.Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def replace_method(
+    owner: Any,
+    name: str,
+    replacement: Callable[..., Any],
+    when: Callable[[Any], bool] | None = None,
+) -> None:
+    """Call `replacement(original, ...)` instead: always, or for the instances that `when` picks."""
+    original = getattr(owner, name, None)
+    if original is None:  # another version must go on working for plain models
+        return
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if when is None or when(args[0]):
+            return replacement(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, method)
+
+
+def team_of(model: nn.Module) -> Team:
+    params = filter(None, map(registry.param_of, model.parameters()))
+    return Team.holding(param.sharded_param for param in params)
+
+
+def roll_call(model: nn.Module, method: str) -> Team:
+    """Wait for the model's other ranks, outside any collective, and raise if they do not come.
+
+    Under DDP it is usual to save on rank 0 alone. Here, that rank's gather would pair with
+    whichever collective the others reach next.
+    """
+    team = team_of(model)
+    if not team.groups or any(map(is_fake, team.groups)):
+        return team
+    store, size = default_store(), len(team.ranks)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
+    key = f"hyper_parallel/roll_call/{attempt}/{hash(tuple(team.ranks))}"
+    meeting, arrived = divmod(store.add(key, 1) - 1, size)
+    if arrived == size - 1:
+        store.set(f"{key}/{meeting}", "")
+    try:
+        store.wait([f"{key}/{meeting}"], timedelta(seconds=ROLL_CALL_SECONDS))
+    except dist.DistError as error:
+        with contextlib.suppress(dist.DistError):
+            store.add(key, -1)
+        raise RuntimeError(
+            f"Rank {dist.get_rank()} called {method} on a sharded model, but not all the other "
+            f"ranks did within {ROLL_CALL_SECONDS:g} s. Each holds a part of the weights, so call "
+            "it on every rank; only the first one writes."
+        ) from error
+    return team
+
+
+def whole_state(model: nn.Module) -> dict[str, Any]:
+    """On the host of the first rank. The others get an empty dict."""
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    return get_model_state_dict(model, options=options)

@@ -1,0 +1,128 @@
+"""transformers' `Trainer`: the checkpoints of a plain run, written from and read into shards."""
+
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from hyper_parallel.checkpoint.consolidate import (
+    consolidate_optimizer_state,
+    load_consolidated_optimizer_state,
+)
+from hyper_parallel.checkpoint.hub_files import INDEX_FILE, SINGLE_FILE
+from hyper_parallel.checkpoint.names import parameter_names
+from hyper_parallel.checkpoint.pretrained import load_pretrained
+from hyper_parallel.checkpoint.together import check_same, together
+from hyper_parallel.integrations.accelerator import bare, check_setup
+from hyper_parallel.integrations.common import is_sharded, replace_method, roll_call, team_of
+from hyper_parallel.integrations.pretrained import state_to_save
+
+Method = Callable[..., Any]
+OPTIMIZER_FILE, SCHEDULER_FILE = "optimizer.pt", "scheduler.pt"
+
+
+def _init(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    if not is_sharded(self.model):
+        return
+    if missing := [name for name in _REPLACED if not hasattr(self, name)]:
+        raise RuntimeError(
+            f"This version of Trainer has no {missing[0]}, so its checkpoints of a sharded model "
+            "could be incomplete. Install the transformers version in docs/integrations.md."
+        )
+    check_setup(self.accelerator, self.model)
+    if self.args.n_gpu > 1:
+        raise ValueError(
+            "Trainer would copy the sharded model to several devices with DataParallel. Launch "
+            "one process a device with torchrun."
+        )
+    if self.args.save_on_each_node:
+        raise ValueError(
+            "save_on_each_node is not supported for a sharded model, which only the first rank "
+            "gathers. Make output_dir a folder that all hosts share."
+        )
+
+
+def _stay_in_place(original: Method, self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    if not is_sharded(model):
+        original(self, model, *args, **kwargs)
+
+
+def _save_model(
+    original: Method, self: Any, output_dir: str | None = None, _internal_call: bool = False
+) -> None:
+    team = roll_call(self.model, "Trainer.save_model")
+    state = state_to_save(self.model, team) or {}
+    if not hasattr(self.model, "save_pretrained"):  # safetensors refuses one tensor under two names
+        tied = {name for _, *others in parameter_names(self.model).values() for name in others}
+        state = {name: value for name, value in state.items() if name not in tied}
+    with together(team.groups):
+        if self.args.should_save:
+            self._save(output_dir, state_dict=state)
+    if self.args.push_to_hub and not _internal_call:
+        self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+
+def _save_optimizer(original: Method, self: Any, output_dir: str) -> None:
+    state = consolidate_optimizer_state(self.model, bare(self.optimizer))
+    with together(team_of(self.model).groups):
+        if state is not None:
+            torch.save(state, Path(output_dir, OPTIMIZER_FILE))
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_FILE))
+
+
+def _present(self: Any, folder: str, *files: str) -> list[bool]:
+    found = {file: Path(folder, file).is_file() for file in files}
+    facts = [f"{'a' if there else 'no'} file {file}" for file, there in found.items()]
+    check_same(facts, team_of(self.model).groups, remedy=f"All hosts must share {folder}.")
+    return list(found.values())
+
+
+def _load_optimizer(original: Method, self: Any, checkpoint: str | None) -> None:
+    if checkpoint is None or not all(_present(self, checkpoint, OPTIMIZER_FILE, SCHEDULER_FILE)):
+        return
+    state = None
+    with together(team_of(self.model).groups):
+        schedule = torch.load(Path(checkpoint, SCHEDULER_FILE), weights_only=True)
+        if self.args.process_index == 0:
+            path = Path(checkpoint, OPTIMIZER_FILE)
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    load_consolidated_optimizer_state(self.model, bare(self.optimizer), state)
+    self.lr_scheduler.load_state_dict(schedule)
+
+
+def _load_weights(self: Any, folder: str, otherwise: Callable[[], None]) -> None:
+    """Each rank reads its own slices. Adapters are left to peft."""
+    if any(_present(self, folder, SINGLE_FILE, INDEX_FILE)):
+        load_pretrained(self.model, folder)
+    else:
+        otherwise()
+
+
+def _load_checkpoint(original: Method, self: Any, folder: str, model: Any = None) -> None:
+    _load_weights(self, folder, lambda: original(self, folder, model))
+
+
+def _load_best_model(original: Method, self: Any) -> None:
+    _load_weights(self, self.state.best_model_checkpoint, lambda: original(self))
+
+
+_REPLACED: dict[str, Method] = {
+    "save_model": _save_model,
+    "_save_optimizer_and_scheduler": _save_optimizer,
+    "_load_optimizer_and_scheduler": _load_optimizer,
+    "_load_from_checkpoint": _load_checkpoint,
+    "_load_best_model": _load_best_model,
+}
+
+
+def adapt(module: ModuleType) -> None:
+    trainer = module.Trainer
+    replace_method(trainer, "__init__", _init)
+    replace_method(trainer, "_move_model_to_device", _stay_in_place)
+    # Our clipping, which accelerate calls, spans meshes by itself and works under offload.
+    optional = {"_has_mixed_mesh_grads": lambda *_: False}
+    for name, method in (_REPLACED | optional).items():
+        replace_method(trainer, name, method, lambda self: is_sharded(self.model))
