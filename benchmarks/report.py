@@ -27,8 +27,6 @@ def describe_machine(device: str) -> str:
 
 def spread(samples: list[float]) -> float:
     """Half the distance between the quartiles, as a share of the median."""
-    if len(samples) < 2:
-        return float("nan")
     low, median, high = statistics.quantiles(samples, method="inclusive")
     return (high - low) / 2 / median
 
@@ -36,7 +34,7 @@ def spread(samples: list[float]) -> float:
 def as_table(result: Result) -> str:
     columns = {
         "ms": {arm: f"{time:.1f}" for arm, time in result.median_ms.items()},
-        "+-": {arm: f"{spread(samples):.0%}" for arm, samples in result.samples_ms.items()},
+        "+-": {arm: f"{spread(ms):.0%}" for arm, ms in result.samples_ms.items() if len(ms) > 1},
         "our speed": {arm: f"{ratio:.2f}x" for arm, ratio in result.speedups.items()},
         "peak MiB": {arm: f"{peak:.1f}" for arm, peak in result.peak_mib.items()},
     }

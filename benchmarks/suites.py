@@ -40,7 +40,8 @@ class Suite:
         arms: Sequence[str] | None = None,
         **settings: Any,
     ) -> Iterator[Case]:
-        chosen = tuple(arm for arm in (*self.arms, *self.extra_arms) if arm in (arms or self.arms))
+        offered = self.arms + self.extra_arms
+        chosen = tuple(arm for arm in dict.fromkeys(arms or self.arms) if arm in offered)
         if not chosen:
             return
         for model, workload, mesh in itertools.product(
