@@ -1,7 +1,7 @@
-"""Host arithmetic that must not hold up the thread that launches kernels."""
+"""The host's dealings with a device: waiting for it off the launching thread, and its cache."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -27,3 +27,9 @@ def on_host_after(event: Any, job: Callable[[], None]) -> Future[None]:
 def record_event(device: torch.device) -> Any:
     """An event at the end of what the current stream has been given."""
     return torch.get_device_module(device.type).current_stream(device).record_event()
+
+
+def return_cached_memory(devices: Iterable[torch.device]) -> None:
+    """Hand freed blocks back to the driver, so that other libraries and processes can have them."""
+    for device in devices:
+        getattr(torch.get_device_module(device.type), "empty_cache", lambda: None)()

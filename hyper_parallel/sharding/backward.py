@@ -71,8 +71,6 @@ class Backward:
         for group in groups:
             self._touched[group] = None
             if group.epoch is None:
-                if group.parked:
-                    group.unit.refuse_if_parked()
                 group.start_gather(self._scheduler.epoch)
 
     def _show(self, groups: Sequence[HSDPParamGroup]) -> None:
@@ -98,9 +96,10 @@ class Backward:
             for other in unit.backward_prefetch:
                 if other.scheduler is self._scheduler:
                     self._request(other.groups_to_gather())
-        elif (following := tape.exit_before(call.exited)) is not None:
-            if following.unit.settings.unshard_in_backward:
-                self._request(following.groups)
+            return
+        following = tape.exit_before(call.exited)
+        if following is not None and following.unit.settings.unshard_in_backward:
+            self._request(following.groups)
 
     def _leave(self, call: Call) -> None:
         call.is_open = False

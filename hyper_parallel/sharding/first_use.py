@@ -60,7 +60,9 @@ def _problem(units: Sequence["HSDPStateV2"]) -> str | None:
             f"These parameters are not on the mesh's device:{_listing(off_device)}\nCall "
             f"model.to('{off_device[0].home}'), or shard with offload_policy=CPUOffloadPolicy()."
         )
-    if strays := [unit.name_of(slot) for unit in units for slot in unit.strays]:
+    if any(unit.strays for unit in units):
+        name_everything(units[0].scheduler.units)
+        strays = [unit.name_of(slot) for unit in units for slot in unit.strays]
         problems.append(
             "These parameters were added or replaced after fully_shard, so nothing would average "
             f"their gradients: {', '.join(strays)}. Change the model before you shard it, or "

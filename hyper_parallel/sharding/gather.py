@@ -55,7 +55,7 @@ class Gather:
         self._source = None
         for param in self._params:
             if param.leaf is not None:
-                param.set_full(param.local.new_empty(()).expand(param.split.shape))
+                param.set_full(param.local.new_empty(0))
 
 
 class FlatGather(Gather):

@@ -42,11 +42,10 @@ def _claim(unit: "HSDPStateV2", scan: Scan, keep_ties: bool) -> dict[Slot, HSDPP
         if slot in unit.ignored:
             continue
         if param is None and previous is not None and previous.fits(tensor):
-            if previous in adopted or keep_ties or not _still_shown(previous):
-                param = previous
-                if param not in adopted:
-                    adopted.add(param)
-                    param.adopt(tensor)
+            if previous not in adopted and (keep_ties or not _still_shown(previous)):
+                adopted.add(previous)
+                previous.adopt(tensor)
+            param = previous if previous in adopted else None
         if param is not None:
             slots[slot] = param
         elif tensor.requires_grad or previous is not None:

@@ -11,11 +11,11 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.sharding import registry
+from hyper_parallel.sharding import parking, registry
 from hyper_parallel.sharding.host_memory import place_on_host
-from hyper_parallel.sharding.integration import before_zero_grad
 from hyper_parallel.sharding.scan import STATE, state_of
 from hyper_parallel.sharding.state import HSDPStateV2
+from hyper_parallel.sharding.torch_hooks import before_zero_grad
 from hyper_parallel.sharding.tree import shards_shown, units_in
 from hyper_parallel.torch_internals.modules import frame_not_compiled
 
@@ -197,12 +197,37 @@ class HSDPModule(fsdp.FSDPModule):
     def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
         _cannot_honour("set_symm_mem_for_comm")
 
+    def offload_weights(self) -> None:
+        """Move the shards and buffers of this module, and of those inside it, to the host."""
+        parking.park(_units(self, True), parking.ONLOAD)
+
+    def onload_weights(self) -> None:
+        parking.unpark(_units(self, True), parking.ONLOAD)
+
+    def free_grad_buffers(self) -> None:
+        """Drop all gradients and pooled buffers, and refuse a backward until they are built."""
+        parking.drop_gradients(_units(self, True))
+        parking.forbid_gradients(_units(self, True))
+
+    def build_grad_buffers(self) -> None:
+        """Allow a backward again. Its memory is allocated when it is needed."""
+        parking.allow_gradients(_units(self, True))
+
+    def clear_param_storage(self, color: str | None = None) -> None:
+        """Free the device memory of the parameters of one colour. The host keeps their values."""
+        if color is not None:
+            parking.park(_units(self, True), parking.RESET, color)
+
+    def reset_param_storage(self) -> None:
+        parking.unpark(_units(self, True), parking.RESET)
+
     def _get_fsdp_state(self) -> Any:
         return _unit_of(self)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         unit = _unit_of(self)
-        unit.refuse_if_parked()
+        for group in unit.param_groups:
+            group.refuse_if_parked()
         unit.detach_from_shards()
         try:
             return _plain(self)._apply(*args, **kwargs)

@@ -146,18 +146,21 @@ class HSDPParamV2:
     def set_full(self, full: torch.Tensor) -> None:
         """Point the gathered form at `full`. It has a version counter of its own."""
         source, leaf = self.distribution.source, self.leaf
+        if type(full) is torch.Tensor:
+            full = full.data
         if source is not None:
             full = dtensor.wrap(
                 full, dtensor.make_spec(*source, self.distribution.shape, full.dtype)
             )
-        plain = type(full) is torch.Tensor
-        if leaf is not None and plain and leaf.dtype == full.dtype:
-            leaf.data = full
-            return
+        if leaf is not None and leaf.dtype == full.dtype:  # a pending graph may point at it
+            if isinstance(leaf, DTensor) and isinstance(full, DTensor):
+                set_wrapper_data(leaf, full)
+                return
+            if type(full) is torch.Tensor:
+                leaf.data = full
+                return
         trainable = self.sharded_param.requires_grad
-        self.leaf = nn.Parameter(full.data if plain else full, trainable)
-        if leaf is not None and leaf.dtype == full.dtype:
-            self.leaf.grad = leaf.grad
+        self.leaf = nn.Parameter(full, trainable)
         vars(self.leaf).update(self._attributes)
         registry.register(self.leaf, self)
         if full.is_floating_point() or full.is_complex():

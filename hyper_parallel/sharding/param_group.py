@@ -80,8 +80,9 @@ class HSDPParamGroup:
         """Held: the next forward may use what is gathered, because the user said so."""
         self.has_new_gradients = self.has_unsynced_gradients = False
         self._dropped: set[HSDPParamV2] = set()
-        self.parked: str | None = None
-        """While the shards' device memory is given back, the call that restores it."""
+        self.parked: dict[str, None] = {}
+        """While the shards' device memory is given back, the calls that restore it."""
+        self.parking: Flat | None = None
         for param in params:
             param.group = self
         self.find_slots()
@@ -174,7 +175,15 @@ class HSDPParamGroup:
             return Gather(self.params)
         return FlatGather(self.params, self.layout, self.compute_dtype)
 
+    def refuse_if_parked(self) -> None:
+        if self.parked:
+            raise RuntimeError(
+                f"{self.params[0].name} has given its device memory back, so {self.name} cannot "
+                f"be used. Call {' and '.join(self.parked)} on the model first."
+            )
+
     def start_gather(self, epoch: int) -> None:
+        self.refuse_if_parked()
         self._announce(f"gathers {self.unit.name}")
         if self.epoch is not None:
             self._settle()
@@ -281,6 +290,12 @@ class HSDPParamGroup:
         """Whether earlier micro-batches left gradients that no `grad` shows yet."""
         partial = self.all_reduce is not None and self.all_reduce.partial is not None
         return partial or self.has_unsynced_gradients
+
+    def pending_gradients(self) -> list[torch.Tensor]:
+        found = [param.unsynced for param in self.params] + [leaf.grad for leaf in self.leaves]
+        if self.all_reduce is not None and self.all_reduce.partial is not None:
+            found.append(self.all_reduce.partial[1])
+        return [tensor for tensor in found if tensor is not None]
 
     def drop_pending_gradients(self, among: Sequence[HSDPParamV2] | None = None) -> None:
         """`among` is for optimizers that each own a part of the group."""

@@ -126,7 +126,6 @@ class Scheduler:
         elif recomputing and (original := self.running_backward().replay(unit)) is not None:
             call.is_passive, call.exited = True, original.exited
         else:
-            unit.refuse_if_parked()
             self._enter_forward(call, module, inputs)
         unit.occupy()
         unit.running += 1
@@ -211,8 +210,13 @@ class Scheduler:
         """Only from inside a backward. A nested one belongs to the one around it."""
         if self.backward is None:
             self.recover()
-            count = self._tapes_walked_after.get(len(self._recent), 1)
             reduces = autograd.backward_accumulates_everywhere() or self.inputs_selected
+            if reduces and not all(unit.gradients_allowed for unit in self.units):
+                raise RuntimeError(
+                    "The model's gradient buffers are freed, so it cannot run a backward. Call "
+                    "build_grad_buffers() on it first."
+                )
+            count = self._tapes_walked_after.get(len(self._recent), 1)
             self.inputs_selected = False
             self.backward = Backward(self, list(self._recent)[-count:], reduces)
             autograd.call_after_backward(_EndOfBackward(self, self.backward))

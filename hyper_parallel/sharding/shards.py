@@ -5,6 +5,7 @@ from operator import is_
 
 import torch
 
+from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import HostRun
 from hyper_parallel.layout.buckets import FlatLayout
 from hyper_parallel.sharding.flat import Flat
@@ -18,8 +19,8 @@ class Shards:
     def __init__(self, params: Sequence[HSDPParamV2], layout: FlatLayout, zero_copy: bool) -> None:
         self._params, self._layout = params, layout
         # A tensor subclass cannot be a view of a plain buffer.
-        self._plain = all(type(param.local) is torch.Tensor for param in params)
-        self.shared = zero_copy and self._plain
+        self.is_plain = all(type(param.local) is torch.Tensor for param in params)
+        self.shared = zero_copy and self.is_plain
         self.flat: Flat | None = None
         """`None` while a parameter is on the meta device or on the wrong one."""
         self.pinned = False
@@ -28,7 +29,7 @@ class Shards:
         self._addresses: list[int] = []
 
     def _where(self, tensors: list[torch.Tensor]) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, tensors)) if self._plain else []
+        return list(map(torch.Tensor.data_ptr, tensors)) if self.is_plain else []
 
     def untouched(self) -> bool:
         """The check of every step: the same local tensors, on the same memory."""
@@ -49,7 +50,7 @@ class Shards:
         now = [param.local for param in self._params]
         if self.flat is None or any(p.local.device != p.home for p in self._params):
             return False
-        if not self._plain:
+        if not self.is_plain:
             return all(map(is_, now, self._locals))
         return self._where(now) == self._addresses and all(t.is_contiguous() for t in now)
 
@@ -84,16 +85,38 @@ class Shards:
         self.flat = flat
         self._remember()
 
+    def leave_for(self, host: Flat | None) -> None:
+        """`host` holds the values already. A tensor subclass has none, and moves itself."""
+        if host is not None:
+            self.rebind_to(host)
+            return
+        for param in self._params:
+            param.move_to(param.local.to(HOST))
+        self._use_in_place()
+
+    def come_home(self) -> None:
+        first, now = self._params[0], [param.local for param in self._params]
+        if self.shared and self.flat is not None and self._where(now) == self._addresses:
+            whole = torch.empty(self._layout.numel, dtype=first.dtype, device=first.home)
+            home = Flat([(0, whole)])
+            home.copy_from(self.flat, non_blocking=True)
+            self.rebind_to(home)
+            return
+        for param in self._params:
+            param.move_to(param.local.to(param.home, non_blocking=True))
+        self.flat = None
+        self.pack()
+
     def pinned_pieces(self) -> list[list[int]]:
         """The buffers to ask `allocate_host` for."""
         pieces = self._layout.piece_bytes(self._params[0].dtype.itemsize)
-        if not self._plain:
+        if not self.is_plain:
             return []
         return [pieces] if self.shared else [[piece] for piece in pieces]
 
     def pin(self, buffers: Sequence[Sequence[HostRun]]) -> None:
         self.pinned = True
-        if self._plain:
+        if self.is_plain:
             runs = buffers[0]
             if not self.shared:
                 runs = [HostRun(i, i + 1, run.storage) for i, (run,) in enumerate(buffers)]

@@ -45,7 +45,8 @@ class HSDPStateV2:
         self.scheduler = Scheduler(self)
         self.forward_prefetch: list[HSDPStateV2] | None = None
         self.backward_prefetch: list[HSDPStateV2] | None = None
-        self.validated = False
+        self.validated = self.buffers_parked = False
+        self.gradients_allowed = True
         self.running = 0
         """How deep this unit is in its own forward."""
         self._occupied = 0
@@ -75,7 +76,6 @@ class HSDPStateV2:
     def prefetch(self) -> None:
         """Start gathering. The next forward or `wait_for_unshard` takes it from there."""
         self.lazy_init()
-        self.refuse_if_parked()
         scheduler = self.scheduler
         for group in self.param_groups:
             if group.epoch is None or (scheduler.is_idle and not group.held):
@@ -136,7 +136,6 @@ class HSDPStateV2:
         """Bring slots, groups and flat buffers into line with what the modules hold now."""
         scan = membership.resync(self, keep_ties)
         self.own_modules, self._structure = list(scan.names), membership.Structure(scan)
-        self.module_names = self.module_names if self.validated else scan.names
         self._guards = [(vars(m), Guard(self, m)) for m in scan.holding if m not in self.modules]
         if not self._occupied:
             self._place_guards()
@@ -155,6 +154,8 @@ class HSDPStateV2:
         return not self.validated
 
     def move_buffers(self) -> None:
+        if self.buffers_parked:
+            return
         device, moved = self.parallel.device, {}
         for table in map(own_buffers, self.own_modules):
             for name, buffer in table.items():
@@ -167,14 +168,6 @@ class HSDPStateV2:
         self.scheduler.recover()
         for group in self.param_groups:
             group.detach_from_shards()
-
-    def refuse_if_parked(self) -> None:
-        for group in self.groups_to_gather():
-            if group.parked:
-                raise RuntimeError(
-                    f"{group.params[0].name} has given its device memory back, so {self.name} "
-                    f"cannot run. Call {group.parked} first."
-                )
 
     def groups_to_gather(self) -> list[HSDPParamGroup]:
         """Its own, and those of the conditional units inside it."""

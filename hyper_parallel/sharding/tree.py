@@ -9,7 +9,6 @@ from torch import nn
 from hyper_parallel.sharding import registry
 from hyper_parallel.sharding.scan import state_of
 from hyper_parallel.sharding.state import HSDPStateV2
-from hyper_parallel.torch_internals.modules import own_parameters
 
 
 def get_hsdp_state(module: nn.Module) -> HSDPStateV2 | None:
@@ -62,20 +61,14 @@ def shards_shown(units: Iterable[HSDPStateV2]) -> Iterator[None]:
 @torch.no_grad()
 def materialize(model: nn.Module) -> None:
     """Give each parameter on the meta device uninitialised memory, where it is meant to live."""
-    units, made = _units_touching(model), {}
+    units = _units_touching(model)
     device = units[0].parallel.device if units else torch.device("cpu")
-    for table in map(own_parameters, model.modules()):
-        for name, tensor in table.items():
-            if tensor is None or not tensor.is_meta:
-                continue
-            if id(tensor) not in made:
-                param = registry.param_of(tensor)
-                real = torch.empty_like(tensor, device=device if param is None else param.home)
-                made[id(tensor)] = (tensor, nn.Parameter(real, tensor.requires_grad))
-            replacement = made[id(tensor)][1]
-            if registry.param_of(tensor) is None:
-                table[name] = replacement
-            else:  # an optimizer may hold it already
-                torch.utils.swap_tensors(tensor, replacement)
+    for tensor in model.parameters():
+        if tensor.is_meta:
+            param = registry.param_of(tensor)
+            real = torch.empty_like(tensor, device=device if param is None else param.home)
+            replacement = nn.Parameter(real, tensor.requires_grad)
+            vars(replacement).update(vars(tensor))
+            torch.utils.swap_tensors(tensor, replacement)  # an optimizer may hold it already
     for unit in units:
         unit.resync(keep_ties=True)

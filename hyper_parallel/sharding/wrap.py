@@ -1,7 +1,10 @@
 """`fully_shard`: checks everything first, and only then changes the model."""
 
+import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -13,10 +16,10 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.mesh import DataParallel
 from hyper_parallel.device.discovery import default_device_type, select_local_device
-from hyper_parallel.sharding import integration, registry
+from hyper_parallel.sharding import registry, torch_hooks
 from hyper_parallel.sharding.module import after_load, sharded_class
-from hyper_parallel.sharding.param import HSDPParamV2
-from hyper_parallel.sharding.placement import data_parallel_for, distribute
+from hyper_parallel.sharding.param import HSDPParamV2, Slot
+from hyper_parallel.sharding.placement import Distribution, data_parallel_for, distribute
 from hyper_parallel.sharding.policies import (
     MixedPrecisionPolicy,
     OffloadPolicy,
@@ -128,6 +131,96 @@ def _check_tie(name: str, owner: HSDPParamV2, parallel: DataParallel, storage: S
         )
 
 
+@dataclass
+class CheckedUnit:
+    """A call of `fully_shard` that has passed every check, and has changed nothing yet."""
+
+    tops: list[nn.Module]
+    parallel: DataParallel
+    settings: Settings
+    ignored: set[Slot] = field(default_factory=set)
+    fresh: dict[nn.Parameter, tuple[str, Distribution, str | None]] = field(default_factory=dict)
+    """Each parameter that no other unit has, with its name, layout and colour."""
+
+    @torch.inference_mode(False)
+    def shard(self) -> None:
+        classes = [sharded_class(type(top)) for top in self.tops]
+        made = [
+            HSDPParamV2(name, original, distribution, self.settings.storage, color)
+            for original, (name, distribution, color) in self.fresh.items()
+        ]
+        torch_hooks.install()
+        for original, param in zip(self.fresh, made, strict=True):
+            registry.register(original, param)
+        self.fresh.clear()
+        serial = next(self.parallel.order.serials)
+        unit = HSDPStateV2(self.tops, self.parallel, self.settings, self.ignored, serial)
+        unit.resync()
+        unit.move_buffers()
+        for top, sharded in zip(self.tops, classes, strict=True):
+            vars(top)[STATE] = unit
+            top.__class__ = sharded
+            top.register_load_state_dict_post_hook(after_load)
+
+
+def check_unit(module: Any, mesh: DeviceMesh | None = None, **options: Any) -> CheckedUnit:
+    """`options` are `fully_shard`'s."""
+    bound = inspect.signature(fully_shard).bind(module, mesh, **options)
+    bound.apply_defaults()
+    return _check(SimpleNamespace(**bound.arguments))
+
+
+def _check(given: SimpleNamespace) -> CheckedUnit:
+    tops = _top_modules(given.module)
+    storage = _storage(given.mp_policy, given.offload_policy)
+    ignored = _parameter_set("ignored_params", given.ignored_params)
+    replicated = _parameter_set("replicate_params", given.replicate_params)
+    infos, dims, place = (
+        given.source_shard_infos or {},
+        given.dp_mesh_dims,
+        given.shard_placement_fn,
+    )
+    parallel = data_parallel_for(default_mesh() if given.mesh is None else given.mesh, dims)
+    settings = Settings(
+        storage,
+        given.mp_policy,
+        fusion=given.comm_fusion,
+        zero_copy=given.comm_fusion_zero_copy is None or given.comm_fusion_zero_copy,
+        conditional=given.conditional,
+        reshard_after_forward=_reshard_policy(given.reshard_after_forward, parallel),
+    )
+    scan, unit = Scan(tops), CheckedUnit(tops, parallel, settings)
+    for slot, param in scan.parameters():
+        name, owner = slot_name(scan.names, slot), registry.param_of(param)
+        if param in ignored and param in replicated:
+            raise ValueError(f"{name} is in both ignored_params and replicate_params. Choose one.")
+        if owner is not None and owner.units:
+            if param in ignored and param is not owner.sharded_param:
+                raise ValueError(f"{name} cannot be ignored: it is tied to {owner.name}.")
+            _check_tie(name, owner, parallel, storage)
+        elif param in ignored:
+            unit.ignored.add(slot)
+        elif nn.parameter.is_lazy(param):
+            raise ValueError(f"{name} has no shape yet. Run the lazy module once, then shard it.")
+        elif infos and isinstance(param, DTensor):
+            raise ValueError(
+                f"source_shard_infos is for plain tensors, but {name} is a DTensor, which "
+                "describes itself. Use one or the other."
+            )
+        elif param not in unit.fresh:
+            distribution = distribute(
+                name,
+                param,
+                parallel,
+                None if place is None else place(param),
+                replicate=param in replicated,
+                info=infos.get(param),
+                dp_names=(*dims.replicate_names, *dims.shard_names) if dims else (),
+            )
+            unit.fresh[param] = (name, distribution, _color(name, param))
+    return unit
+
+
 def fully_shard(
     module: _Sharded,
     mesh: DeviceMesh | None = None,
@@ -150,68 +243,5 @@ def fully_shard(
     and reduced together. Call it on inner modules first, on every rank of `mesh`, and build the
     optimizer afterwards. docs/api.md describes the arguments.
     """
-    tops = _top_modules(module)
-    storage = _storage(mp_policy, offload_policy)
-    ignored = _parameter_set("ignored_params", ignored_params)
-    replicated = _parameter_set("replicate_params", replicate_params)
-    infos = source_shard_infos or {}
-    parallel = data_parallel_for(default_mesh() if mesh is None else mesh, dp_mesh_dims)
-    settings = Settings(
-        storage,
-        mp_policy,
-        fusion=comm_fusion,
-        zero_copy=comm_fusion_zero_copy is None or comm_fusion_zero_copy,
-        conditional=conditional,
-        reshard_after_forward=_reshard_policy(reshard_after_forward, parallel),
-    )
-    dp_names = (*dp_mesh_dims.replicate_names, *dp_mesh_dims.shard_names) if dp_mesh_dims else ()
-
-    scan, ignored_slots = Scan(tops), set()
-    fresh: dict[torch.Tensor, HSDPParamV2] = {}
-    for slot, param in scan.parameters():
-        name, owner = slot_name(scan.names, slot), registry.param_of(param)
-        if param in ignored and param in replicated:
-            raise ValueError(f"{name} is in both ignored_params and replicate_params. Choose one.")
-        if param in fresh:
-            continue
-        if owner is not None and owner.units:
-            if param in ignored and param is not owner.sharded_param:
-                raise ValueError(
-                    f"{name} cannot be ignored: it is tied to the sharded {owner.name}."
-                )
-            _check_tie(name, owner, parallel, storage)
-        elif param in ignored:
-            ignored_slots.add(slot)
-        elif nn.parameter.is_lazy(param):
-            raise ValueError(f"{name} has no shape yet. Run the lazy module once, then shard it.")
-        elif infos and isinstance(param, DTensor):
-            raise ValueError(
-                f"source_shard_infos is for plain tensors, but {name} is a DTensor, which "
-                "describes itself. Use one or the other."
-            )
-        else:
-            distribution = distribute(
-                name,
-                param,
-                parallel,
-                None if shard_placement_fn is None else shard_placement_fn(param),
-                replicate=param in replicated,
-                info=infos.get(param),
-                dp_names=dp_names,
-            )
-            with torch.inference_mode(False):
-                fresh[param] = HSDPParamV2(name, param, distribution, storage, _color(name, param))
-    classes = [sharded_class(type(top)) for top in tops]
-
-    integration.install()
-    for original, made in fresh.items():
-        registry.register(original, made)
-    unit = HSDPStateV2(tops, parallel, settings, ignored_slots, next(parallel.order.serials))
-    unit.resync()
-    with torch.inference_mode(False):
-        unit.move_buffers()
-    for top, sharded in zip(tops, classes, strict=True):
-        vars(top)[STATE] = unit
-        top.__class__ = sharded
-        top.register_load_state_dict_post_hook(after_load)
+    _check(SimpleNamespace(**locals())).shard()
     return module

@@ -12,7 +12,8 @@ _plain_data: Any = torch._C.TensorBase.__dict__["data"]
 
 def set_wrapper_data(tensor: DTensor, value: DTensor) -> None:
     """Make `tensor` stand for `value`, on any device, and stay the same object."""
-    _plain_data.__set__(tensor, value)
+    with torch._C._DisableTorchDispatch():  # the device's backend says whether the types match
+        _plain_data.__set__(tensor, value)
     tensor._local_tensor, tensor._spec = value._local_tensor.detach(), value._spec
 
 

@@ -14,6 +14,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from hyper_parallel import integrations
 from hyper_parallel.comm.groups import carrier
 from hyper_parallel.sharding import registry
 from hyper_parallel.sharding.param import HSDPParamV2
@@ -59,8 +60,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     has_closure = any(map(callable, (*args[1:], *kwargs.values())))
     for group in stepped.groups():
         group.unit.scheduler.recover()
-        if group.parked:
-            group.unit.refuse_if_parked()
+        group.refuse_if_parked()
         if group.has_pending_gradients and not has_closure:
             raise RuntimeError(
                 f"The gradients of {group.name} have not been reduced, so this step would leave "
@@ -156,6 +156,7 @@ def _share_found_inf(grads: list[DTensor], found_inf: torch.Tensor) -> None:
 @functools.cache
 def install() -> None:
     """Once a process, at the first `fully_shard`."""
+    integrations.install()
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
     patches.let_views_be_pickled()
