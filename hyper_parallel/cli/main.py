@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Sequence
 from importlib import metadata
 
-from hyper_parallel.cli import consolidate, inspect, verify
+from hyper_parallel.cli import consolidate, inspect, plan, verify
 from hyper_parallel.cli.display import printable
 
-SUBCOMMANDS = (inspect, verify, consolidate)
+SUBCOMMANDS = (plan, inspect, verify, consolidate)
 """Each has `add_parser(subparsers)`, and sets `run`: a function of the arguments, to a status."""
 
 

@@ -1,0 +1,65 @@
+"""The lines to paste. Text from the user goes in through `repr` alone."""
+
+from torch.distributed import fsdp
+
+from hyper_parallel.planner.result import Choice
+from hyper_parallel.planner.source import Source
+
+
+def _policy(policy: fsdp.MixedPrecisionPolicy) -> str:
+    defaults = {
+        "param_dtype": None,
+        "reduce_dtype": None,
+        "output_dtype": None,
+        "cast_forward_inputs": True,
+        "apply_grad_on_fp32_main_grad": False,
+    }
+    values = {name: getattr(policy, name, default) for name, default in defaults.items()}
+    given = [f"{name}={value!r}" for name, value in values.items() if value != defaults[name]]
+    return f"hp.MixedPrecisionPolicy({', '.join(given)})"
+
+
+def _build(source: Source) -> list[str]:
+    config = f"transformers.{source.config_class}"
+    if source.config_file is None:
+        config += f".from_pretrained({source.name!r})"
+    else:
+        config += f".from_dict(json.loads(Path({str(source.config_file)!r}).read_bytes()))"
+    return [
+        f"config = {config}",
+        'with torch.device("meta"):',
+        f"    model = transformers.{source.model_class}(config).float()",
+    ]
+
+
+def lines_to_paste(
+    choice: Choice,
+    source: Source | None,
+    policy: fsdp.MixedPrecisionPolicy,
+    checkpointing: str | None,
+) -> str:
+    """Without a `source`, they start from a module named `model`."""
+    lines = []
+    if source is not None and source.config_file is not None:
+        lines += ["import json", "from pathlib import Path", ""]
+    lines += ["import torch", *(["import transformers"] if source else [])]
+    lines += ["import hyper_parallel as hp", ""]
+    lines += _build(source) if source else []
+    if checkpointing:
+        lines.append(f"model.{checkpointing}()")
+    shape = (choice.replicate, choice.shard)
+    offload = ", offload_policy=hp.CPUOffloadPolicy()" if choice.offload == "all" else ""
+    lines += [
+        'device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")',
+        f'mesh = hp.init_device_mesh(device.type, {shape}, mesh_dim_names=("replicate", "shard"))',
+        f"precision = {_policy(policy)}",
+        f"hp.auto_shard(model, mesh, mp_policy=precision{offload})",
+    ]
+    if source is not None and source.weights is not None:
+        lines.append(f"hp.load_pretrained(model, {source.weights!r})")
+    elif source is not None:
+        lines += ["model.to_empty(device=device)", "model.init_weights()"]
+    optimizer = "hp.optim.AdamW(model.parameters())"
+    if choice.offload == "optimizer":
+        optimizer = f"hp.swap_optimizer({optimizer})"
+    return "\n".join([*lines, f"optimizer = {optimizer}"])

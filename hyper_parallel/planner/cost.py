@@ -1,0 +1,56 @@
+"""The cost model: the time that a step's transfers would take one after another.
+
+Computation is the same for every choice, so it is left out, and so is overlap.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hyper_parallel.planner.footprint import Footprint
+from hyper_parallel.planner.memory import Setup, Step
+
+HOP_SECONDS = 5e-6
+
+
+@dataclass(frozen=True)
+class Links:
+    """Assumed bytes a second, for each device."""
+
+    devices_per_node: int
+    node_link: int
+    network_link: int
+    host_link: int
+
+
+@dataclass(frozen=True)
+class Traffic:
+    sent: int
+    host_copies: int
+    seconds: float
+
+
+def traffic(step: Step, sizes: Sequence[Footprint], setup: Setup, links: Links) -> Traffic:
+    shard, replicate, repeats = setup.shard, setup.replicate, setup.micro_batches
+    pieces = repeats * sum(size.piece for size in step.gathers)
+    reduced = repeats * sum(size.reduced for size in step.reductions)
+    among_shards = (pieces + reduced) * (shard - 1)
+    among_replicas = 2 * reduced * (replicate - 1) // replicate
+    hops = (len(step.gathers) + len(step.reductions)) * (shard - 1)
+    hops += 2 * len(step.reductions) * (replicate - 1)
+
+    host_copies, host_work = 2 * sum(step.swapped), 0
+    if setup.offload == "all":
+        first = sum(size.gradient for size in step.reductions)
+        host_copies = pieces + first + reduced // repeats * (repeats - 1)
+        # AdamW reads the gradient, and reads and writes the weight and both moments.
+        host_work = 7 * sum(size.gradient for size in sizes)
+
+    one_node = shard * replicate <= links.devices_per_node
+    shards_share_a_node = one_node or links.devices_per_node % shard == 0
+    seconds = (
+        among_shards / (links.node_link if shards_share_a_node else links.network_link)
+        + among_replicas / (links.node_link if one_node else links.network_link)
+        + (host_copies + host_work) / links.host_link
+        + repeats * hops * HOP_SECONDS
+    )
+    return Traffic(among_shards + among_replicas, host_copies, seconds)

@@ -1,0 +1,90 @@
+"""The units and parameter groups that `auto_shard` would make, as shapes and dtypes."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.auto import find_units
+
+
+@dataclass(frozen=True)
+class Group:
+    """Equal for equal blocks, so that their layout is planned once."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    trainable: tuple[bool, ...]
+    dtype: torch.dtype
+    compute_dtype: torch.dtype
+    reduce_dtype: torch.dtype
+    grad_dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Inventory:
+    groups: tuple[Group, ...]
+    members: tuple[tuple[str, ...], ...]
+    """The names of each group's parameters."""
+    units: dict[str, tuple[int, ...]]
+    """Each unit's groups, by its path in the model. The root's is empty."""
+    parameters: int
+    buffer_bytes: int
+
+
+def compute_dtype(param: torch.Tensor, policy: fsdp.MixedPrecisionPolicy) -> torch.dtype:
+    return (policy.param_dtype if param.is_floating_point() else None) or param.dtype
+
+
+def take_inventory(model: nn.Module, policy: fsdp.MixedPrecisionPolicy) -> Inventory:
+    names = {param: name for name, param in model.named_parameters()}
+    if not names:
+        raise ValueError(f"This {type(model).__name__} has no parameters, so nothing to plan.")
+    for param, name in names.items():
+        if nn.parameter.is_lazy(param):
+            raise ValueError(f"{name} has no shape yet. Run the lazy module once, then plan it.")
+    if any(isinstance(each, fsdp.FSDPModule | DTensor) for each in (*model.modules(), *names)):
+        raise ValueError("This model is sharded already. Plan it before, or see summary(model).")
+    units = {unit.module: unit.name for unit in find_units(model)}
+
+    def own_parameters(module: nn.Module) -> Iterator[nn.Parameter]:
+        yield from module.parameters(recurse=False)
+        for child in module.children():
+            if child not in units:
+                yield from own_parameters(child)
+
+    owners: defaultdict[nn.Parameter, dict[str, None]] = defaultdict(dict)
+    for module, name in units.items():
+        for param in own_parameters(module):
+            owners[param][name] = None
+    members: defaultdict[Any, list[nn.Parameter]] = defaultdict(list)
+    for param, its_units in owners.items():
+        tied = len(its_units) > 1
+        key = (*its_units, param.dtype, str(getattr(param, "color", None)))
+        members[id(param) if tied else key].append(param)
+    groups_of: dict[str, list[int]] = {name: [] for name in units.values()}
+    for index, params in enumerate(members.values()):
+        for name in owners[params[0]]:
+            groups_of[name].append(index)
+    return Inventory(
+        tuple(_describe(params, policy) for params in members.values()),
+        tuple(tuple(names[param] for param in params) for params in members.values()),
+        {name: tuple(indices) for name, indices in groups_of.items()},
+        sum(param.numel() for param in names),
+        sum(buffer.numel() * buffer.dtype.itemsize for buffer in model.buffers()),
+    )
+
+
+def _describe(params: list[nn.Parameter], policy: fsdp.MixedPrecisionPolicy) -> Group:
+    dtype, compute = params[0].dtype, compute_dtype(params[0], policy)
+    reduce = grad = dtype
+    if dtype.is_floating_point:
+        reduce = policy.reduce_dtype or compute
+        if getattr(policy, "apply_grad_on_fp32_main_grad", False):
+            grad = torch.promote_types(dtype, torch.float32)
+    shapes = tuple(tuple(param.shape) for param in params)
+    return Group(shapes, tuple(p.requires_grad for p in params), dtype, compute, reduce, grad)

@@ -1,0 +1,222 @@
+"""`plan`: checks the question, tries every mesh and offload choice, and picks one."""
+
+import inspect
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed import fsdp
+
+from hyper_parallel.cli.display import size_text
+from hyper_parallel.device.capabilities import capabilities_of
+from hyper_parallel.planner import source, timeline
+from hyper_parallel.planner.code import lines_to_paste
+from hyper_parallel.planner.cost import Links, traffic
+from hyper_parallel.planner.footprint import footprint
+from hyper_parallel.planner.inventory import Inventory, take_inventory
+from hyper_parallel.planner.memory import OFFLOADS, Setup, Step, host_bytes
+from hyper_parallel.planner.result import Choice, Plan
+from hyper_parallel.planner.sizes import parse_size
+from hyper_parallel.sharding.containers import collect_tensors
+from hyper_parallel.sharding.policies import MixedPrecisionPolicy
+
+_BACKENDS = {"nccl": "cuda", "hccl": "npu"}
+_MOST_DEVICES = 1 << 20
+_DEFAULT_POLICY = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+
+
+def plan(
+    model: nn.Module | str | os.PathLike[str],
+    *,
+    devices: int,
+    memory: int | str,
+    batch: Any = None,
+    micro_batches: int = 1,
+    gradient_checkpointing: bool = False,
+    mp_policy: fsdp.MixedPrecisionPolicy = _DEFAULT_POLICY,
+    host_memory: int | str | None = None,
+    reserve: float = 0.1,
+    backend: str = "nccl",
+    devices_per_node: int = 8,
+    node_link: int | str = "200GB/s",
+    network_link: int | str = "25GB/s",
+    host_link: int | str = "20GB/s",
+) -> Plan:
+    """Predict memory and traffic for each mesh and offload choice. Print the result to see them.
+
+    `model` is a module, a hub name, a config.json or a folder with one. `batch` is one rank's
+    inputs (a tensor, a tuple or a dict), or `(sequences, tokens)` for a transformers text model;
+    without it activations are not counted. The model is not changed, and no process group is
+    needed. docs/planning.md describes the other arguments.
+    """
+    counts = {"devices": devices, "micro_batches": micro_batches}
+    for name, count in (counts | {"devices_per_node": devices_per_node}).items():
+        _check_count(name, count)
+    if not isinstance(reserve, int | float) or not 0 <= reserve < 1:
+        raise ValueError(f"reserve is a share of the memory, such as 0.1, not {reserve!r}.")
+    if backend not in _BACKENDS:
+        raise ValueError(f"backend must be one of {list(_BACKENDS)}, not {backend!r}.")
+    if not isinstance(mp_policy, fsdp.MixedPrecisionPolicy):
+        raise TypeError(f"mp_policy must be a MixedPrecisionPolicy, not {mp_policy!r}.")
+    usable = int(parse_size("memory", memory) * (1 - reserve))
+    host_limit = None if host_memory is None else parse_size("host_memory", host_memory)
+    speeds = {"node_link": node_link, "network_link": network_link, "host_link": host_link}
+    links = Links(devices_per_node, *(parse_size(*each, rate=True) for each in speeds.items()))
+
+    origin = None
+    if isinstance(model, str | os.PathLike):
+        model, origin = source.build(model)
+    elif not isinstance(model, nn.Module):
+        raise TypeError(f"plan takes a module, a name or a path, not a {type(model).__name__}.")
+    switch = source.checkpointing_switch(model)
+    checkpointing = switch if gradient_checkpointing else None
+    if gradient_checkpointing and switch is None:
+        raise ValueError(
+            f"{type(model).__name__} has no gradient checkpointing to enable. Apply "
+            "torch.utils.checkpoint in the model, and the plan will follow it."
+        )
+    inventory = take_inventory(model, mp_policy)
+    if batch is None:
+        events = timeline.from_structure(model, inventory, mp_policy)
+    else:
+        inputs = _inputs(model, batch)
+        events = timeline.from_batch(model, inventory, mp_policy, inputs, checkpointing)
+
+    splits_units = capabilities_of(backend, _BACKENDS[backend]).splits_units
+    search = _Search(inventory, events, splits_units, links, micro_batches, usable, host_limit)
+    choices = search.choices(devices, _divisors(devices))
+    fitting = [choice for choice in choices if choice.fits]
+    best = min(fitting, key=lambda each: (each.transfer_seconds, each.device_bytes), default=None)
+    suggest_checkpointing = switch is not None and not gradient_checkpointing
+    return Plan(
+        model=type(model).__name__ if origin is None else f"{origin.name} ({origin.model_class})",
+        parameters=inventory.parameters,
+        devices=devices,
+        usable_bytes=usable,
+        counts_activations=batch is not None,
+        assumptions={"backend": backend, "reserve": reserve, **asdict(links)},
+        choices=tuple(choices),
+        best=best,
+        code=best and lines_to_paste(best, origin, mp_policy, checkpointing),
+        advice=() if best else search.advice(choices, reserve, suggest_checkpointing),
+    )
+
+
+def _check_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= _MOST_DEVICES:
+        raise ValueError(f"{name} must be an integer from 1 to {_MOST_DEVICES:,}, not {value!r}.")
+
+
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
+def _inputs(model: nn.Module, batch: Any) -> Any:
+    if collect_tensors(dict(batch) if hasattr(batch, "keys") else batch, []):
+        return batch
+    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
+    if not is_pair or getattr(model, "main_input_name", None) != "input_ids":
+        raise ValueError(
+            f"batch must be example inputs for this {type(model).__name__}, given from Python: a "
+            "tensor, or a tuple or dict of them. (sequences, tokens) is for transformers text models."
+        )
+    for name, count in zip(("The number of sequences", "The sequence length"), batch, strict=True):
+        _check_count(name, count)
+    tokens = torch.ones(1, dtype=torch.long, device="cpu").expand(*batch)
+    inputs: dict[str, Any] = {"input_ids": tokens}
+    accepted, kind = inspect.signature(model.forward).parameters, type(model).__name__
+    if "labels" in accepted and not kind.endswith(("SequenceClassification", "MultipleChoice")):
+        inputs["labels"] = tokens
+    elif "decoder_input_ids" in accepted:
+        inputs["decoder_input_ids"] = tokens
+    return inputs | ({"use_cache": False} if "use_cache" in accepted else {})
+
+
+@dataclass(frozen=True)
+class _Search:
+    inventory: Inventory
+    events: Sequence[timeline.Event]
+    splits_units: bool
+    links: Links
+    micro_batches: int
+    usable: int
+    host_limit: int | None
+
+    def choices(self, devices: int, shard_counts: Sequence[int]) -> list[Choice]:
+        return [
+            self._choice(Setup(devices // shard, shard, offload, self.micro_batches))
+            for shard in shard_counts
+            for offload in OFFLOADS
+        ]
+
+    def _choice(self, setup: Setup) -> Choice:
+        sizes = [footprint(g, setup.shard, self.splits_units) for g in self.inventory.groups]
+        step = Step(self.inventory, sizes, self.events, setup)
+        device, host = sum(step.peak.values()), host_bytes(sizes, setup, step.swapped)
+        moved = traffic(step, sizes, setup, self.links)
+        on_node = host * self._ranks_on_a_node(setup.replicate * setup.shard)
+        return Choice(
+            setup.replicate,
+            setup.shard,
+            setup.offload,
+            fits=device <= self.usable and (self.host_limit is None or on_node <= self.host_limit),
+            device_bytes=device,
+            **step.peak,
+            host_bytes=host,
+            sent_bytes=moved.sent,
+            host_copy_bytes=moved.host_copies,
+            transfer_seconds=moved.seconds,
+        )
+
+    def _ranks_on_a_node(self, devices: int) -> int:
+        return min(devices, self.links.devices_per_node)
+
+    def advice(self, choices: list[Choice], reserve: float, checkpointing: bool) -> tuple[str, ...]:
+        """Each of these would make something fit."""
+        devices = choices[0].replicate * choices[0].shard
+        ranks, limit = self._ranks_on_a_node(devices), self.host_limit or math.inf
+        least = min(c.device_bytes for c in choices if c.host_bytes * ranks <= limit)
+        lines = [f"Devices with {_at_least(least / (1 - reserve))} of memory would do."]
+        if on_host := [c.host_bytes for c in choices if c.device_bytes <= self.usable]:
+            lines.append(f"{_at_least(min(on_host) * ranks)} of host memory a node would do.")
+        more = devices * 2
+        while more <= _MOST_DEVICES and not any(c.fits for c in self.choices(more, [more])):
+            # Past the longest first dimension, more shards only add padding.
+            more = more * 2 if more < self._longest() else _MOST_DEVICES + 1
+        if more <= _MOST_DEVICES:
+            lines.append(f"{more:,} devices would do.")
+        else:
+            lines.append("More devices would not: each holds whole units and its own activations.")
+        shard_counts = _divisors(devices)
+        narrow = tuple(replace(g, reduce_dtype=g.compute_dtype) for g in self.inventory.groups)
+        if narrow != self.inventory.groups:
+            narrower = replace(self, inventory=replace(self.inventory, groups=narrow))
+            if any(choice.fits for choice in narrower.choices(devices, shard_counts)):
+                lines.append("Reducing gradients in the dtype of the computation would do.")
+        bare = [e._replace(peak=_bare(e.peak), now=_bare(e.now)) for e in self.events]
+        if bare != self.events:
+            without = replace(self, events=bare).choices(devices, shard_counts)
+            if room := [self.usable - c.device_bytes for c in without if c.fits]:
+                lines.append(
+                    f"Activations of at most {size_text(max(room))} would do. Try a smaller batch"
+                    + (" or gradient checkpointing." if checkpointing else ".")
+                )
+        return tuple(lines)
+
+    def _longest(self) -> int:
+        return max((s[0] for group in self.inventory.groups for s in group.shapes if s), default=1)
+
+
+def _bare(load: timeline.Load) -> timeline.Load:
+    return load._replace(activations=0)
+
+
+def _at_least(nbytes: float) -> str:
+    """Rounded up, so that typing it back in does fit."""
+    unit, name = (2**30, "GiB") if nbytes >= 2**30 else (2**20, "MiB")
+    return f"{math.ceil((nbytes + 2) / unit * 10) / 10:.1f} {name}"

@@ -1,0 +1,131 @@
+"""A transformers model on the meta device, from a config.json. No code but transformers' runs."""
+
+import json
+import os
+import re
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_CONFIG = "config.json"
+_ADVICE = "Build the model yourself on the meta device, and pass the module to hyper_parallel.plan."
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    config_file: Path | None
+    """`None` for a model on the hub."""
+    weights: str | None
+    """What to give `load_pretrained`, if there are weights."""
+    model_class: str
+    config_class: str
+
+
+def build(name_or_path: str | os.PathLike[str]) -> tuple[nn.Module, Source]:
+    """Its parameters are fp32, whatever dtype the config gives for its files."""
+    try:
+        import transformers
+    except ImportError:
+        raise ImportError(
+            "Planning from a name or a config.json needs transformers: "
+            "pip install 'hyper-parallel[hub]'"
+        ) from None
+    name, path = os.fspath(name_or_path), Path(name_or_path).expanduser().absolute()
+    local: Path | None = None
+    weights: str | None = name
+    if name and path.exists():
+        local = path = path / _CONFIG if path.is_dir() else path
+        if not path.is_file():
+            raise FileNotFoundError(f"{path.parent} has no {_CONFIG}.")
+        has_weights = path.name == _CONFIG and any(path.parent.glob("*.safetensors"))
+        weights = str(path.parent) if has_weights else None
+    elif isinstance(name_or_path, str) and _HUB_NAME.fullmatch(name) and path.suffix != ".json":
+        path = _download(name)
+    else:
+        raise FileNotFoundError(f"There is no file or folder {name!r}.")
+
+    settings = _read(path)
+    kind = settings.get("model_type")
+    if not isinstance(kind, str):
+        raise ValueError(f'{name} gives no "model_type", so it is not a transformers config.')
+    if kind not in transformers.CONFIG_MAPPING:
+        remote = " The code that it names is never run." if "auto_map" in settings else ""
+        raise ValueError(
+            f"transformers {transformers.__version__} has no model of type {kind!r}.{remote} "
+            f"{_ADVICE}"
+        )
+    if settings.get("quantization_config"):
+        warnings.warn(f"{name} is quantized, but the plan is for whole weights.", stacklevel=3)
+    try:
+        config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+        model_class = _model_class(transformers, config)
+        with torch.device("meta"):
+            model = model_class(config).float()
+    except Exception as error:  # each architecture fails in its own way
+        raise ValueError(f"transformers cannot build {name}: {error}") from error
+    return model, Source(name, local, weights, model_class.__name__, type(config).__name__)
+
+
+def checkpointing_switch(model: nn.Module) -> str | None:
+    """The name of the method that turns on a transformers model's checkpointing."""
+    if not getattr(model, "supports_gradient_checkpointing", False):
+        return None
+    names = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
+    return next((name for name in names if hasattr(model, name)), None)
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, _CONFIG))
+    except Exception as error:  # the hub's errors share no base class
+        raise OSError(
+            f"There is no file or folder {name!r}, and the hub did not supply a {_CONFIG} for "
+            f"that name: {error}"
+        ) from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    def checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        settings = dict(pairs)
+        for key, value in pairs:
+            if settings[key] is not value and settings[key] != value:
+                raise ValueError(f"it gives {key!r} twice")
+            # transformers takes "owner/name" here for a kernel to download and run.
+            if key.endswith("_implementation") and "/" in str(value):
+                raise ValueError(f"{key} names remote code, which is never run. Remove that key")
+        return settings
+
+    if path.suffix in (".safetensors", ".bin", ".pt", ".gguf"):
+        raise ValueError(f"{path} holds weights. Name the {_CONFIG} that belongs to them.")
+    try:  # from bytes, json detects UTF-16 and skips a byte order mark
+        settings = json.loads(path.read_bytes(), object_pairs_hook=checked)
+    except ValueError as error:
+        raise ValueError(f"Cannot read {path} as a JSON config: {error}.") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must hold a JSON object, not a {type(settings).__name__}.")
+    return settings
+
+
+def _model_class(transformers: Any, config: Any) -> Any:
+    named = config.architectures
+    for name in [named] if isinstance(named, str) else named or ():
+        found = getattr(transformers, name, None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    mappings = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING]
+    if config.is_encoder_decoder:
+        mappings.insert(0, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
+    for mapping in mappings:
+        if type(config) in mapping and isinstance(found := mapping[type(config)], type):
+            if named:
+                warnings.warn(f"There is no {named}; planning a {found.__name__}.", stacklevel=4)
+            return found
+    raise ValueError('it names no known class under "architectures".')

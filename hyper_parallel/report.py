@@ -1,0 +1,75 @@
+"""`summary`: how a sharded model is laid out."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from hyper_parallel.cli.display import printable, size_text
+from hyper_parallel.sharding.param_group import HSDPParamGroup
+from hyper_parallel.sharding.scan import state_of
+
+_HEADINGS = ["unit", "mesh", "dtype", "shards on", "tensors", "parameters", "trainable", "buckets"]
+
+
+def table_text(rows: Sequence[Sequence[str]], left: int) -> str:
+    """The first `left` columns hold words, and the others figures, which align to the right."""
+    columns = []
+    for index, column in enumerate(zip(*rows, strict=True)):
+        cells = list(map(printable, column))
+        align, width = str.ljust if index < left else str.rjust, max(map(len, cells))
+        columns.append([align(cell, width) for cell in cells])
+    return "\n".join(map("  ".join, zip(*columns, strict=True)))
+
+
+def _figures(groups: list[HSDPParamGroup]) -> list[str]:
+    params = [param for group in groups for param in group.params]
+    shard = sum(g.layout.numel * g.dtype.itemsize for g in groups)
+    used = sum(p.split.local_numel(p.parallel.shard_rank) * p.dtype.itemsize for p in params)
+    counts = (
+        len(params),
+        sum(param.sharded_param.numel() for param in params),
+        sum(p.sharded_param.numel() for p in params if p.sharded_param.requires_grad),
+        sum(len(group.layout.buckets) for group in groups),
+    )
+    gathered = sum(g.layout.full_offsets[-1] * g.compute_dtype.itemsize for g in groups)
+    return [*(f"{n:,}" for n in counts), *map(size_text, (shard, shard - used, gathered))]
+
+
+def _kinds(group: HSDPParamGroup) -> list[str]:
+    parallel = group.parallel
+    dtypes = dict.fromkeys([group.dtype, group.compute_dtype])
+    return [
+        f"{parallel.size // parallel.shard_count} x {parallel.shard_count}",
+        " -> ".join(str(dtype).removeprefix("torch.") for dtype in dtypes),
+        group.params[0].local.device.type,
+    ]
+
+
+def summary(model: nn.Module) -> str:
+    """A table of the model's units: parameters, buckets, and this rank's bytes and padding.
+
+    It does not communicate or change anything, so one rank may call it alone.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"summary takes a module, not a {type(model).__name__}.")
+    names: dict[object, list[str]] = {}
+    groups = {}
+    for name, module in model.named_modules():
+        if (unit := state_of(module)) is not None:
+            names.setdefault(unit, []).append(name or "(root)")
+            groups[unit] = unit.param_groups
+    if not names:
+        raise ValueError(
+            f"This {type(model).__name__} has no sharded module. Call auto_shard or fully_shard "
+            "first, or use plan to see what would fit."
+        )
+    rows, seen = [[*_HEADINGS, "shard", "padding", "gathered"]], {}
+    for unit, its_groups in groups.items():
+        own = [group for group in its_groups if group not in seen]  # a tied weight counts once
+        seen.update(dict.fromkeys(own))
+        label = ", ".join(names[unit])
+        rows += [[label, *_kinds(group), *_figures([group])] for group in own]
+        if not own:
+            rows.append([label, "", "", "", *_figures([])])
+    rows.append(["total", "", "", "", *_figures(list(seen))])
+    return table_text(rows, left=4)

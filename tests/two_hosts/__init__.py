@@ -1,0 +1,1 @@
+"""What scripts/two-hosts runs: `__main__` starts the agents, and `job` is each rank."""
