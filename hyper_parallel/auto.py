@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.sharding.wrap import default_mesh, fully_shard
+from hyper_parallel.sharding.wrap import check_unit, default_mesh, fully_shard
 from hyper_parallel.torch_internals.modules import without_wrappers
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -162,6 +162,7 @@ def auto_shard(
     for name in ("ignored_params", "replicate_params"):
         if isinstance(options.get(name), Iterator):  # the first unit would use it up
             options[name] = list(options[name])
+    check_unit(model, mesh, **options)  # the root sees every parameter, so no later call refuses
     inner_options = dict(options)
     if getattr(options.get("mp_policy"), "output_dtype", None) is not None:
         inner_options["mp_policy"] = replace(options["mp_policy"], output_dtype=None)

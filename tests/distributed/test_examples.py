@@ -1,0 +1,86 @@
+"""The examples for LoRA, Trainer and HSDP with TP, on small random models."""
+
+import contextlib
+import io
+import re
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from examples import hsdp_tp
+from tests.distributed.hub_models import MODELS, check_same_files, transformers
+from tests.ranks import on_ranks
+
+lora = pytest.importorskip("examples.lora")
+trainer = pytest.importorskip("examples.trainer")
+
+
+@pytest.fixture(scope="module")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = transformers.ByT5Tokenizer()  # the one that needs no vocabulary file
+    kind, settings = MODELS["gpt2"]
+    torch.manual_seed(0)
+    sizes = {"vocab_size": len(tokenizer), "n_positions": 64}
+    kind(kind.config_class(**settings | sizes)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def run(example, monkeypatch, *arguments):
+    monkeypatch.setattr(dist, "destroy_process_group", lambda: None)
+    monkeypatch.setattr("torch.accelerator.current_accelerator", lambda **_: None)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", [example.__file__, *arguments])
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        example.main()
+    return output.getvalue()
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"^step \d+ .* ?loss (\S+)$", output, re.MULTILINE)]
+
+
+@on_ranks(2)
+def test_lora_learns_and_saves_an_adapter_that_peft_loads(model_folder, tmp_path, monkeypatch):
+    output = run(lora, monkeypatch, f"--model={model_folder}", f"--output={tmp_path}", "--steps=20")
+    if dist.get_rank() == 0:
+        assert sum(losses(output)[-5:]) < sum(losses(output)[:5])
+        base = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+        model = lora.peft.PeftModel.from_pretrained(base, tmp_path)
+        assert all(param.any() for name, param in model.named_parameters() if "lora_B" in name)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model_folder)
+        prompt = tokenizer("A class can implement", return_tensors="pt")
+        tokens = model.generate(**prompt, max_new_tokens=20, do_sample=False)
+        assert output.endswith(tokenizer.decode(tokens[0]) + "\n")
+
+
+@on_ranks(2)
+def test_trainer_resumes_to_where_an_unbroken_run_ends(model_folder, tmp_path, monkeypatch):
+    def train(folder, steps):
+        arguments = (f"--model={model_folder}", f"--output={tmp_path / folder}", f"--steps={steps}")
+        return losses(run(trainer, monkeypatch, *arguments))
+
+    unbroken, first, second = train("unbroken", 4), train("broken", 2), train("broken", 4)
+    check_same_files(tmp_path / "broken/final", tmp_path / "unbroken/final")
+    assert (tmp_path / "broken/checkpoint-2").is_dir()
+    if dist.get_rank() == 0:
+        assert second == unbroken < first
+
+
+@on_ranks(8)
+def test_hsdp_with_tp_has_the_losses_of_one_process(monkeypatch):
+    output = run(hsdp_tp, monkeypatch, "--replicas=2", "--tp=2", "--steps=3")
+    if dist.get_rank() == 0:
+        model, expected = hsdp_tp.build_model(), []
+        optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+        for step in range(1, 4):
+            loss = hsdp_tp.loss_on(model, hsdp_tp.global_batch(step))
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            expected.append(loss.item())
+        assert losses(output) == pytest.approx(expected, abs=1e-4)
