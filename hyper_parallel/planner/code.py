@@ -50,8 +50,9 @@ def lines_to_paste(
     shape = (choice.replicate, choice.shard)
     offload = ", offload_policy=hp.CPUOffloadPolicy()" if choice.offload == "all" else ""
     lines += [
-        'device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")',
-        f'mesh = hp.init_device_mesh(device.type, {shape}, mesh_dim_names=("replicate", "shard"))',
+        "accelerator = torch.accelerator.current_accelerator(check_available=True)",
+        'device = accelerator.type if accelerator else "cpu"',
+        f'mesh = hp.init_device_mesh(device, {shape}, mesh_dim_names=("replicate", "shard"))',
         f"precision = {_policy(policy)}",
         f"hp.auto_shard(model, mesh, mp_policy=precision{offload})",
     ]

@@ -1,10 +1,10 @@
-"""The memory model: a step's allocations on one rank, replayed in the order that training makes them.
+"""The memory model: one rank's allocations in a step, in the order that training makes them.
 
 `Step` mirrors sharding/{forward,backward,pipeline,reduction}.py, and `_optimizer` optim/swap.py.
 When they change, tests/distributed/test_planner_accuracy.py says whether this must.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -19,6 +19,7 @@ from hyper_parallel.swapping.config import SwapOptimizerConfig
 Offload = Literal["none", "optimizer", "all"]
 OFFLOADS: tuple[Offload, ...] = ("none", "optimizer", "all")
 PARTS = ("shards", "gradients", "optimizer", "gathered", "activations")
+_LOT_BYTES = 16 << 30
 
 
 @dataclass(frozen=True)
@@ -186,7 +187,7 @@ def _optimizer(sizes: Sequence[Footprint], offload: Offload) -> tuple[int, int, 
 def host_bytes(sizes: Sequence[Footprint], setup: Setup, swapped: list[int]) -> int:
     """A rank's, with pinned memory in the blocks that it is allocated in."""
     if setup.offload != "all":
-        return sum(pack([swapped]).block_sizes)
+        return _pinned([swapped])
     pinned, pageable = [], 0
     for size in sizes:
         group = size.group
@@ -196,4 +197,15 @@ def host_bytes(sizes: Sequence[Footprint], setup: Setup, swapped: list[int]) -> 
         pageable += size.gradient_layout.flags_start * size.moment_bytes
     if setup.micro_batches > 1:  # two buffers in which later gradients arrive
         pageable += 2 << (max(size.reduced for size in sizes) - 1).bit_length()
-    return sum(pack(pinned).block_sizes) + pageable
+    return _pinned(pinned) + pageable
+
+
+def _pinned(buffers: list[list[int]]) -> int:
+    """Packing takes quadratic time, so what is very large is packed a lot at a time."""
+    lots: defaultdict[int, defaultdict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    total = 0
+    for index, pieces in enumerate(buffers):
+        for piece in pieces:
+            lots[total // _LOT_BYTES][index].append(piece)
+            total += piece
+    return sum(sum(pack(list(lot.values())).block_sizes) for lot in lots.values())

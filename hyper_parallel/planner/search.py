@@ -123,7 +123,8 @@ def _inputs(model: nn.Module, batch: Any) -> Any:
     if not is_pair or getattr(model, "main_input_name", None) != "input_ids":
         raise ValueError(
             f"batch must be example inputs for this {type(model).__name__}, given from Python: a "
-            "tensor, or a tuple or dict of them. (sequences, tokens) is for transformers text models."
+            "tensor, or a tuple or dict of them. (sequences, tokens) is for text models of "
+            "transformers."
         )
     for name, count in zip(("The number of sequences", "The sequence length"), batch, strict=True):
         _check_count(name, count)
