@@ -30,7 +30,6 @@ def add_parser(subparsers: Any) -> None:
     add("model", metavar="MODEL", help="a hub name, a config.json, or a folder with one")
     add("--devices", type=count, required=True, metavar="N", help="ranks in the job")
     add("--memory", nargs="+", required=True, metavar="SIZE", help="of a device: 80GB, 80 GiB")
-    add("--host-memory", nargs="+", metavar="SIZE", help="of a node (default: no limit)")
     add("--reserve", type=float, metavar="SHARE", help="of device memory to keep free (0.1)")
     add("--json", action="store_true", default=False, help="print JSON")
 
@@ -46,6 +45,7 @@ def add_parser(subparsers: Any) -> None:
     add = parser.add_argument_group("assumptions about the cluster, not measurements").add_argument
     add("--backend", choices=("nccl", "hccl"), help="(nccl)")
     add("--devices-per-node", type=count, metavar="N", help="(8)")
+    add("--host-memory", nargs="+", metavar="SIZE", help="of a node (1TB)")
     add("--node-link", nargs="+", metavar="SPEED", help="between a node's devices (200GB/s)")
     add("--network-link", nargs="+", metavar="SPEED", help="between nodes, a device (25GB/s)")
     add("--host-link", nargs="+", metavar="SPEED", help="between a device and its host (20GB/s)")

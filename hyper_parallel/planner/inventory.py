@@ -32,6 +32,8 @@ class Inventory:
     """The names of each group's parameters."""
     units: dict[str, tuple[int, ...]]
     """Each unit's groups, by its path in the model. The root's is empty."""
+    stepped: tuple[tuple[int, int], ...]
+    """The trainable parameters in an optimizer's order: each one's group, and its place in it."""
     parameters: int
     buffer_bytes: int
 
@@ -70,10 +72,12 @@ def take_inventory(model: nn.Module, policy: fsdp.MixedPrecisionPolicy) -> Inven
     for index, params in enumerate(members.values()):
         for name in owners[params[0]]:
             groups_of[name].append(index)
+    places = {p: (g, i) for g, params in enumerate(members.values()) for i, p in enumerate(params)}
     return Inventory(
         tuple(_describe(params, policy) for params in members.values()),
         tuple(tuple(names[param] for param in params) for params in members.values()),
         {name: tuple(indices) for name, indices in groups_of.items()},
+        tuple(places[param] for param in names if param.requires_grad),
         sum(param.numel() for param in names),
         sum(buffer.numel() * buffer.dtype.itemsize for buffer in model.buffers()),
     )

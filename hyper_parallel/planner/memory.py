@@ -46,7 +46,7 @@ class Step:
         self.reductions: list[Footprint] = []
         """Both are those of one micro-batch."""
         self._accumulates = setup.micro_batches > 1 and not self._on_host
-        resident, stepping, self.swapped = _optimizer(sizes, setup.offload)
+        resident, stepping, self.swapped = _optimizer(inventory, sizes, setup.offload)
         self._held = dict.fromkeys(PARTS, 0) | {"optimizer": resident}
         self._held["shards"] = inventory.buffer_bytes
         if not self._on_host:
@@ -74,7 +74,7 @@ class Step:
 
     def _carry(self, load: Load) -> None:
         self._held["activations"] = load.activations
-        self._hold(load.whole_gradients - self._load.whole_gradients)
+        self._held["gathered"] += load.whole_gradients - self._load.whole_gradients
         self._hold(0)
         self._load = load
 
@@ -163,16 +163,18 @@ class Step:
         return casts * size.reduced
 
 
-def _optimizer(sizes: Sequence[Footprint], offload: Offload) -> tuple[int, int, list[int]]:
+def _optimizer(
+    inventory: Inventory, sizes: Sequence[Footprint], offload: Offload
+) -> tuple[int, int, list[int]]:
     """AdamW's bytes on the device: always, and during a step. Then its swapped tensors' sizes."""
     if offload == "all":
         return 0, 0, []
     config, resident, states = SwapOptimizerConfig(), 0, []
-    for size in sizes:
-        for split in size.gradient_layout.splits:
-            swaps = offload == "optimizer" and split.numel >= config.min_numel
-            resident += 0 if swaps else split.slot * size.moment_bytes
-            states.append(StateSize(split.slot, swaps * size.moment_bytes, splittable=True))
+    for group, place in inventory.stepped:
+        split, moments = sizes[group].layout.splits[place], sizes[group].moment_bytes
+        swaps = offload == "optimizer" and split.numel >= config.min_numel
+        resident += 0 if swaps else split.slot * moments
+        states.append(StateSize(split.slot, swaps * moments, splittable=True))
     if offload == "none":
         return resident, 0, []
     batches = [

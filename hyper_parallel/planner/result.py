@@ -59,10 +59,10 @@ class Plan:
             table_text([_HEADINGS, *map(self._row, self.choices)], left=2),
             "",
             "Bytes are one rank's. The parts are as they stand when the device is fullest.",
-            f"Assumed, not measured: {assumed['devices_per_node']} devices a node, "
-            f"{speed['node_link']} inside a node, {speed['network_link']} between nodes,",
-            f"{speed['host_link']} to the host, {HOP_SECONDS * 1e6:g} us a hop, "
-            f"{assumed['backend']}, AdamW.",
+            f"Assumed, not measured: nodes of {assumed['devices_per_node']} devices and "
+            f"{assumed['host_memory'] / 1e9:g} GB of host memory, {assumed['backend']}, AdamW;",
+            f"{speed['node_link']} inside a node, {speed['network_link']} between nodes, "
+            f"{speed['host_link']} to the host, {HOP_SECONDS * 1e6:g} us a hop.",
         ]
         if not self.counts_activations:
             lines.append(
@@ -83,9 +83,14 @@ class Plan:
             *parts[:-1],
             parts[-1] if self.counts_activations else "-",
             *map(size_text, totals),
-            f"{choice.transfer_seconds:.3f} s",
-            "best" if choice == self.best else "yes" if choice.fits else "no",
+            f"{choice.transfer_seconds:.4g} s",
+            self._verdict(choice),
         ]
+
+    def _verdict(self, choice: Choice) -> str:
+        if choice.fits:
+            return "best" if choice == self.best else "yes"
+        return "no" if choice.device_bytes > self.usable_bytes else "no (host)"
 
 
 _HEADINGS = [

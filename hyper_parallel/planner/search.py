@@ -38,7 +38,7 @@ def plan(
     micro_batches: int = 1,
     gradient_checkpointing: bool = False,
     mp_policy: fsdp.MixedPrecisionPolicy = _DEFAULT_POLICY,
-    host_memory: int | str | None = None,
+    host_memory: int | str = "1TB",
     reserve: float = 0.1,
     backend: str = "nccl",
     devices_per_node: int = 8,
@@ -63,7 +63,7 @@ def plan(
     if not isinstance(mp_policy, fsdp.MixedPrecisionPolicy):
         raise TypeError(f"mp_policy must be a MixedPrecisionPolicy, not {mp_policy!r}.")
     usable = int(parse_size("memory", memory) * (1 - reserve))
-    host_limit = None if host_memory is None else parse_size("host_memory", host_memory)
+    host_limit = parse_size("host_memory", host_memory)
     speeds = {"node_link": node_link, "network_link": network_link, "host_link": host_link}
     links = Links(devices_per_node, *(parse_size(*each, rate=True) for each in speeds.items()))
 
@@ -98,7 +98,8 @@ def plan(
         devices=devices,
         usable_bytes=usable,
         counts_activations=batch is not None,
-        assumptions={"backend": backend, "reserve": reserve, **asdict(links)},
+        assumptions={"backend": backend, "reserve": reserve, "host_memory": host_limit}
+        | asdict(links),
         choices=tuple(choices),
         best=best,
         code=best and lines_to_paste(best, origin, mp_policy, checkpointing),
@@ -146,7 +147,7 @@ class _Search:
     links: Links
     micro_batches: int
     usable: int
-    host_limit: int | None
+    host_limit: int
 
     def choices(self, devices: int, shard_counts: Sequence[int]) -> list[Choice]:
         return [
@@ -165,7 +166,7 @@ class _Search:
             setup.replicate,
             setup.shard,
             setup.offload,
-            fits=device <= self.usable and (self.host_limit is None or on_node <= self.host_limit),
+            fits=device <= self.usable and on_node <= self.host_limit,
             device_bytes=device,
             **step.peak,
             host_bytes=host,
@@ -180,8 +181,8 @@ class _Search:
     def advice(self, choices: list[Choice], reserve: float, checkpointing: bool) -> tuple[str, ...]:
         """Each of these would make something fit."""
         devices = choices[0].replicate * choices[0].shard
-        ranks, limit = self._ranks_on_a_node(devices), self.host_limit or math.inf
-        least = min(c.device_bytes for c in choices if c.host_bytes * ranks <= limit)
+        ranks = self._ranks_on_a_node(devices)
+        least = min(c.device_bytes for c in choices if c.host_bytes * ranks <= self.host_limit)
         lines = [f"Devices with {_at_least(least / (1 - reserve))} of memory would do."]
         if on_host := [c.host_bytes for c in choices if c.device_bytes <= self.usable]:
             lines.append(f"{_at_least(min(on_host) * ranks)} of host memory a node would do.")
