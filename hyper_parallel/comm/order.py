@@ -23,6 +23,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -87,7 +88,7 @@ class Order:
         self._rank, self._timeout = dist.get_rank(), timeout_of(groups[0], self._device)
         stop = threading.Event()
         # Its own connection, because the main thread blocks the shared one while it waits.
-        arguments = (self._store.clone(), weakref.ref(dist.group.WORLD), stop)
+        arguments = (self._store.clone(), weakref.ref(dist.group.WORLD), stop)  # type: ignore[attr-defined]
         watchdog = threading.Thread(
             target=self._watch, args=arguments, name="hyper_parallel-watchdog", daemon=True
         )
@@ -118,7 +119,7 @@ class Order:
 
     def _depart(self, store: dist.Store, action: str, expected: str) -> None:
         key = str(self._departures)
-        mine = [self._position, action, expected, self._rank]
+        mine: list[Any] = [self._position, action, expected, self._rank]
         first = json.loads(store.compare_set(key, "", json.dumps(mine)))
         if first[:2] != mine[:2]:
             early, late = sorted([first, mine])

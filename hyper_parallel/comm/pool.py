@@ -26,7 +26,7 @@ class HostPool:
             self.idle_bytes -= nbytes
             return
         self._most_lent = max(self._most_lent, self._lent)
-        for size, blocks in list(self._idle.items()):
+        for size, blocks in sorted(self._idle.items()):  # the small ones are cheapest to get again
             while blocks and self._lent + self.idle_bytes > self._most_lent:
                 blocks.pop()
                 self.idle_bytes -= size
@@ -65,7 +65,7 @@ class Buffer:
         self.tensor = torch.empty(0, dtype=dtype, device=device)
         self._storage = self.tensor.untyped_storage()
         self.acquire()
-        self.tensor.set_(self._storage, 0, (numel,))
+        self.tensor.set_(self._storage, 0, (numel,), (1,))
 
     def acquire(self) -> None:
         if self._allocated:

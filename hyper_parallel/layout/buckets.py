@@ -20,6 +20,11 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def _alignment_of(size: int) -> int:
+    """A tensor of an odd size gains nothing from an even address, so it gets no padding."""
+    return min(size & -size, _ALIGNMENT) or 1
+
+
 @dataclass(frozen=True)
 class Bucket:
     """Elements `start` to `stop` of every rank's flat buffer, moved as one message."""
@@ -65,11 +70,13 @@ class FlatLayout:
         """Where each whole tensor starts in the gathered buffer, and then where it ends."""
         if self.world == 1:
             return (*self.offsets, self.numel)
-        offsets = [0]
-        for split in self.splits:
+        offsets, end = [0] * len(self.splits), 0
+        for index in self.order:
+            split = self.splits[index]
             size = split.slot * self.world if split.in_rank_order else split.numel
-            offsets.append(round_up(offsets[-1] + size, _ALIGNMENT))
-        return tuple(offsets)
+            offsets[index] = round_up(end, _alignment_of(size))
+            end = offsets[index] + size
+        return (*offsets, end)
 
     def unsent(self, rank: int, *, padding_travels: bool) -> list[tuple[int, int]]:
         """The ranges of a rank's flat buffer that a reduce-scatter does not write."""
@@ -100,13 +107,11 @@ def plan_layout(
             return False
         return split.in_rank_order or own_bucket == 0
 
-    def alignment(index: int) -> int:
-        slot = splits[index].slot
-        return min(slot & -slot, _ALIGNMENT)
-
     alone = [index for index, split in enumerate(splits) if stands_alone(split)]
     # A bucket has no gaps, so odd sizes go last, where they cannot misalign the others.
-    fused = sorted(set(range(len(splits))) - set(alone), key=lambda i: (-alignment(i), i))
+    fused = sorted(
+        set(range(len(splits))) - set(alone), key=lambda i: (-_alignment_of(splits[i].slot), i)
+    )
     offsets, buckets, end = [0] * len(splits), [], 0
     for index in alone:
         offsets[index] = start = round_up(end, _ALIGNMENT)

@@ -33,7 +33,7 @@ class AllReduceParamGroup:
             del bucket
             roomy = torch.empty(size + unit, dtype=plan.dtype, device=self._device)
             skip = -roomy.data_ptr() % ALL_REDUCE_ALIGNMENT // plan.dtype.itemsize
-            bucket = roomy[skip : skip + size]
+            bucket = roomy[skip : skip + size].data  # no base, which would outlive a move
         if size > numel:
             bucket[numel:].zero_()
         return bucket

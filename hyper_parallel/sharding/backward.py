@@ -89,7 +89,7 @@ class Backward:
             group.users += 1
             self._touched[group] = None
             if tape.second_order:
-                group.keepers.setdefault(tape.serial, None)
+                group.keepers.setdefault(tape.serial, False)
         if not call.via_submodule:
             unit.occupy()
         if unit.backward_prefetch is not None:
@@ -186,28 +186,25 @@ class Backward:
         late = sorted(self.dirty, key=lambda group: (group.unit.serial, group.params[0].name))
         for group in dict.fromkeys([*self._postponed, *late]):
             self._reduce([group])
-        self._scheduler.pipeline.drain()
+        if self._scheduler.pipeline.drain():
+            for group in self._touched:
+                if group.epoch is None or group.is_gathered:
+                    group.last_upload = None
         for tape in self.recomputed:
             for group in tape.first_call:
                 group.keepers.pop(tape.serial, None)
                 self._touched[group] = None
         for group in self._touched:
             group.release_if_idle()
-        self.show_shards()
+            group.show_shards_if_idle()
 
     def _unpin(self) -> None:
         pinned, self._pinned = self._pinned, []
         for group in pinned:
             group.users -= 1
 
-    def show_shards(self) -> None:
-        for group in self._touched:
-            if not (group.users or group.unsharded_by_user):
-                group.show_shards()
-
     def unwind(self) -> None:
         """Leave every call, without communicating."""
         while self._open:
             self._leave(self._open.pop())
         self._unpin()
-        self.show_shards()

@@ -45,7 +45,7 @@ class HostGradients:
 def _install(plan: GradientPlan, index: int, local: torch.Tensor) -> None:
     sharded = plan.sharded[index]
     if plan.keeps_main_grad:
-        sharded.grad_dtype = None  # type: ignore[attr-defined]
+        sharded.grad_dtype = None
         sharded.grad = vars(sharded)["main_grad"] = wrap(local, plan.specs[index])
     else:
         sharded.grad = wrap(local, plan.specs[index])
@@ -148,16 +148,18 @@ class Delivery:
                 return memory
         return torch.empty(nbytes, dtype=torch.uint8, device=HOST, pin_memory=pin)
 
-    def wait_for_host(self) -> None:
+    def wait_for_host(self) -> bool:
         """The current stream must have joined the lanes."""
         device, self._downloaded_from = self._downloaded_from, None
         if device is not None:
             record_event(device).synchronize()
             for _, added in self._staging:
                 added.result()
+        return device is not None
 
-    def finish(self) -> None:
-        self.wait_for_host()
+    def finish(self) -> bool:
+        """Returns whether the host has waited for the device."""
+        waited = self.wait_for_host()
         unconfirmed, delivered = self._unconfirmed, self._delivered
         self.forget()
         if unconfirmed:
@@ -171,6 +173,7 @@ class Delivery:
                 if sharded.grad is not None:
                     for hook in tuple((accumulation_hooks(sharded) or {}).values()):
                         hook(sharded)
+        return waited
 
     def forget(self) -> None:
         self._unconfirmed, self._delivered = {}, {}

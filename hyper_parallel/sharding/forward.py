@@ -1,7 +1,6 @@
 """One outermost forward: gathers, prefetches, and leaves a tape for backward."""
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -138,14 +137,12 @@ class Forward:
             self._last_hooked = hook_nodes(output, reached)
         policy = self._reshards(call)
         if failed:
-            for group in call.groups:
-                if not group.users:
-                    group.show_shards()
-        elif policy is not False:
+            return output
+        if policy is not False:
             self._reshard(call, None if policy is True or not recorded else policy)
         elif recorded:
             for group in call.groups:
-                group.keepers[self.tape.serial] = weakref.ref(self._ticket)
+                group.keepers[self.tape.serial] = True
         return output
 
     def _unalias(self, call: Call, output: Any) -> Any:
@@ -174,8 +171,8 @@ class Forward:
         entry = self._entry
         for group in self._touched:
             group.release_if_idle()
-            if not (group.users or group.unsharded_by_user or self.tape.serial in group.keepers):
-                group.show_shards()
+            if self.tape.serial not in group.keepers:
+                group.show_shards_if_idle()
         entry.parallel.order.announce(f"ends the forward of {entry.name}\0{entry.serial}")
         if not self.tape.events:
             for group in self._touched:

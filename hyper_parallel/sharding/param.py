@@ -1,5 +1,6 @@
 """One parameter: its shard, its full form, and which of the two its modules show."""
 
+import functools
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,19 @@ Slot = tuple[nn.Module, str]
 
 def _nothing() -> None:
     return None
+
+
+def _got_gradient(reference: "weakref.ref[HSDPParamV2]", leaf: torch.Tensor) -> None:
+    """Holds the parameter weakly: the garbage collector cannot follow a tensor's hooks."""
+    if (param := reference()) is None:
+        return
+    group = param.group
+    scheduler = group.unit.scheduler
+    if not group.has_new_gradients:
+        scheduler.notice_gradient(group)
+    scheduler.pipeline.room -= param.split.numel
+    if scheduler.pipeline.room < 0:
+        scheduler.make_room()
 
 
 class HSDPParamV2:
@@ -164,12 +178,9 @@ class HSDPParamV2:
         vars(self.leaf).update(self._attributes)
         registry.register(self.leaf, self)
         if full.is_floating_point() or full.is_complex():
-            self.leaf.requires_grad_(True).register_post_accumulate_grad_hook(self._got_gradient)
+            hook = functools.partial(_got_gradient, weakref.ref(self))
+            self.leaf.requires_grad_(True).register_post_accumulate_grad_hook(hook)
             self.leaf.requires_grad_(trainable)
-
-    def _got_gradient(self, leaf: torch.Tensor) -> None:
-        if not self.group.has_new_gradients:
-            self.group.unit.scheduler.notice_gradient(self.group)
 
     def show(self, tensor: torch.Tensor) -> None:
         for module, name in self.slots:

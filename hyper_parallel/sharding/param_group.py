@@ -74,8 +74,8 @@ class HSDPParamGroup:
         self.last_upload: Any = None
         self.users = 0
         """Calls that are running, forwards or backwards."""
-        self.keepers: dict[int, Any] = {}
-        """Forwards whose backward counts on finding it gathered."""
+        self.keepers: dict[int, bool] = {}
+        """Forwards whose backward counts on finding it gathered, and whether it can still come."""
         self.held = self.unsharded_by_user = False
         """Held: the next forward may use what is gathered, because the user said so."""
         self.has_new_gradients = self.has_unsynced_gradients = False
@@ -83,6 +83,7 @@ class HSDPParamGroup:
         self.parked: dict[str, None] = {}
         """While the shards' device memory is given back, the calls that restore it."""
         self.parking: Flat | None = None
+        self.times_parked = 0
         for param in params:
             param.group = self
         self.find_slots()
@@ -126,6 +127,10 @@ class HSDPParamGroup:
         if self.shows_full:
             self.shows_full = False
             self._show(self._slot_shards)
+
+    def show_shards_if_idle(self) -> None:
+        if not (self.users or self.unsharded_by_user):
+            self.show_shards()
 
     def sync_requires_grad(self) -> None:
         """The user may have frozen either form, whichever the module was showing."""

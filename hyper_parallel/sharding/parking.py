@@ -60,6 +60,7 @@ def park(units: Sequence[HSDPStateV2], remedy: str, color: str | None = None) ->
     _wait_for_copies(leaving)
     for group in leaving:
         group.shards.leave_for(group.parking)
+        group.times_parked += 1
     for group in groups:
         group.parked[remedy] = None
     if remedy == ONLOAD:

@@ -1,5 +1,6 @@
 """The reductions that are in flight during a backward."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ from hyper_parallel.sharding.param_group import HSDPParamGroup
 from hyper_parallel.sharding.reduction import Reduction
 
 _ALL_REDUCES_IN_FLIGHT = 2
+_OVERLAPPED_SHARE = 0.45
 
 
 class Pipeline:
@@ -18,6 +20,8 @@ class Pipeline:
 
     def __init__(self) -> None:
         self.delivery = Delivery()
+        self.room = math.inf
+        """How many more elements of gradient may appear before `make_room` is due."""
         self._scattering: deque[list[Reduction]] = deque()
         self._scattered: list[Reduction] = []
         self._all_reducing: deque[list[Reduction]] = deque()
@@ -37,8 +41,19 @@ class Pipeline:
         if all(group.parallel.shards is None for group in groups):
             self._wait_for_scatters(0)  # nothing was sent, so the all-reduce need not wait its turn
         self._start_all_reduces()
+        if limit == 1:
+            sent = sum(plan.layout.numel * plan.layout.world for _, plan in plans)
+            self.room = _OVERLAPPED_SHARE * sent
+
+    def make_room(self) -> None:
+        """Free the last unit's gradients before this one's are all there, which lowers the peak.
+
+        It costs no overlap: the link has to carry the next gather too, during this same backward.
+        """
+        self._wait_for_scatters(0)
 
     def _wait_for_scatters(self, keep: int) -> None:
+        self.room = math.inf
         while len(self._scattering) > keep:
             for reduction in self._scattering[0]:
                 reduction.wait_for_scatter()
@@ -58,11 +73,12 @@ class Pipeline:
                 reduction.wait_for_all_reduce()
             self._all_reducing.popleft()
 
-    def drain(self) -> None:
+    def drain(self) -> bool:
+        """Returns whether the host has waited for the device."""
         self._wait_for_scatters(0)
         self._start_all_reduces()
         self._wait_for_all_reduces(0)
-        self.delivery.finish()
+        return self.delivery.finish()
 
     def abandon(self) -> None:
         """After a failed backward: let what was sent arrive, and deliver no more."""

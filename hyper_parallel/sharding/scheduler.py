@@ -37,7 +37,7 @@ def communicates(method: _Method) -> _Method:
                 order.raise_if_diverged(error)
             raise
 
-    return torch.compiler.disable(explained)  # type: ignore[return-value]
+    return torch.compiler.disable(explained)
 
 
 class _EndOfBackward:
@@ -182,8 +182,7 @@ class Scheduler:
             self._forward_failed = True
             for group in self.groups():
                 group.keepers.pop(tape.serial, None)
-                if not (group.users or group.unsharded_by_user):
-                    group.show_shards()
+            self._show_shards()
             return
         self._habits[self._entry_key] = forward.observed
         if self.backward is not None:
@@ -194,6 +193,10 @@ class Scheduler:
         else:
             self._end_cycle()
 
+    def _show_shards(self) -> None:
+        for group in self.groups():
+            group.show_shards_if_idle()
+
     def _end_cycle(self) -> None:
         for order in self.orders:
             order.end_cycle()
@@ -201,10 +204,10 @@ class Scheduler:
     def graph_dropped(self, tape: Tape) -> None:
         """When this happens differs between ranks, so it must not change what is gathered."""
         for group in tape.first_call:
-            if tape.serial in group.keepers and not (group.users or group.unsharded_by_user):
-                tickets = [ticket for ticket in group.keepers.values() if ticket is not None]
-                if not any(ticket() for ticket in tickets):
-                    group.show_shards()
+            if tape.serial in group.keepers:
+                group.keepers[tape.serial] = False
+                if not any(group.keepers.values()):
+                    group.show_shards_if_idle()
 
     def running_backward(self) -> Backward:
         """Only from inside a backward. A nested one belongs to the one around it."""
@@ -212,6 +215,7 @@ class Scheduler:
             self.recover()
             reduces = autograd.backward_accumulates_everywhere() or self.inputs_selected
             if reduces and not all(unit.gradients_allowed for unit in self.units):
+                self._show_shards()
                 raise RuntimeError(
                     "The model's gradient buffers are freed, so it cannot run a backward. Call "
                     "build_grad_buffers() on it first."
@@ -242,6 +246,10 @@ class Scheduler:
         group.has_new_gradients = True
 
     @communicates
+    def make_room(self) -> None:
+        self.pipeline.make_room()
+
+    @communicates
     def finish_backward(self, backward: Backward) -> None:
         with torch.no_grad():
             backward.finish(self._last_tape)
@@ -262,6 +270,7 @@ class Scheduler:
         with self._interrupting:
             if self.backward is backward:
                 backward.unwind()
+                self._show_shards()
                 self.backward, self._backward_failed = None, True
 
     def recover(self) -> None:

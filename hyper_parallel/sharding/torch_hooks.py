@@ -19,6 +19,8 @@ from hyper_parallel.comm.groups import carrier
 from hyper_parallel.sharding import registry
 from hyper_parallel.sharding.param import HSDPParamV2
 from hyper_parallel.sharding.param_group import HSDPParamGroup
+from hyper_parallel.sharding.parking import move_tensors
+from hyper_parallel.swapping import is_swap_optimizer
 from hyper_parallel.torch_internals import patches
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
@@ -32,6 +34,7 @@ class _Stepped:
         self.params = [p for tensor, p in found if p is not None and tensor is p.sharded_param]
         self.impostors = [(t, p) for t, p in found if p is not None and t is not p.sharded_param]
         self.with_main_grad = [param for param in self.params if param.storage.main_grad]
+        self.times_parked = 0
 
     def groups(self) -> Iterable[HSDPParamGroup]:
         return {param.group: None for param in self.params}
@@ -48,6 +51,17 @@ def _stepped_by(optimizer: Optimizer) -> _Stepped:
     return known
 
 
+def _bring_state_home(optimizer: Optimizer, params: Sequence[HSDPParamV2]) -> None:
+    """State that was loaded while its parameter was parked has followed it to the host."""
+    if optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"):
+        kind: type = torch.Tensor  # step counters too
+    else:
+        kind = DTensor
+    for param in params:
+        state = optimizer.state.get(param.sharded_param, {}).values()
+        move_tensors([value for value in state if isinstance(value, kind)], param.home)
+
+
 @torch.compiler.disable
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     stepped = _stepped_by(optimizer)
@@ -58,7 +72,9 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                 "nothing. Build it after fully_shard, while no backward is pending."
             )
     has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+    times_parked = 0
     for group in stepped.groups():
+        times_parked += group.times_parked
         group.unit.scheduler.recover()
         group.refuse_if_parked()
         if group.has_pending_gradients and not has_closure:
@@ -69,6 +85,9 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if group.epoch is not None and not group.users:
             group.release()
         group.wait_for_upload()
+    if times_parked != stepped.times_parked and not is_swap_optimizer(optimizer):
+        stepped.times_parked = times_parked
+        _bring_state_home(optimizer, stepped.params)
     if not getattr(optimizer, "supports_main_grad", False):
         for param in stepped.with_main_grad:
             grad = param.sharded_param.grad

@@ -144,7 +144,7 @@ class CheckedUnit:
 
     @torch.inference_mode(False)
     def shard(self) -> None:
-        classes = [sharded_class(type(top)) for top in self.tops]
+        classes = [sharded_class(top.__class__) for top in self.tops]  # type: ignore[arg-type]
         made = [
             HSDPParamV2(name, original, distribution, self.settings.storage, color)
             for original, (name, distribution, color) in self.fresh.items()

@@ -54,17 +54,17 @@ def on_backward_inputs(translate: Callable[[Sequence[Any], bool], Sequence[Any]]
             args = (*args[:4], tuple(inputs), *args[5:])
         return original(*args, **kwargs)
 
-    torch.autograd._engine_run_backward = run  # type: ignore[assignment]
+    torch.autograd._engine_run_backward = run
 
 
 def on_unscale(share: Callable[[list[DTensor], torch.Tensor], None]) -> None:
     """Let `share` spread GradScaler's verdict on a list of DTensors, which it edits in place."""
     unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
-    def handler(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def handler(op_call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         grads, found_inf, inverse_scale = args
         local = [grad._local_tensor if isinstance(grad, DTensor) else grad for grad in grads]
-        op(local, found_inf, inverse_scale)
+        op_call(local, found_inf, inverse_scale)
         share([grad for grad in grads if isinstance(grad, DTensor)], found_inf)
 
     DTensor._op_dispatcher._custom_op_handlers[unscale] = handler

@@ -18,7 +18,7 @@ CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
     """Exchange two storages' memory, one of them empty. Needs `CAN_SWAP_MEMORY`."""
-    first._swap_data_ptr_(second)
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
 
 
 def storage_id(tensor: torch.Tensor) -> int | None:

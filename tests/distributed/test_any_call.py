@@ -64,7 +64,7 @@ def test_evaluation_at_any_point(device):
 
 @on_ranks(2, devices=ALL_DEVICES)
 def test_edits_to_the_shards_reach_the_next_forward(device):
-    bf16 = {"mp_policy": hp.MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.float32)}
+    bf16 = {"mp_policy": hp.MixedPrecisionPolicy(torch.bfloat16)}
     for options in {}, {"offload_policy": OFFLOADS[1]}, {"offload_policy": OFFLOADS[1], **bf16}:
         twins = Twins(tolerance=0.03).sharded(
             mesh_of(device), reshard_after_forward=False, **options
@@ -73,7 +73,7 @@ def test_edits_to_the_shards_reach_the_next_forward(device):
         with no_races(device):
             for mode in torch.no_grad, torch.enable_grad, torch.no_grad:
                 with mode():
-                    same_output(twins)
+                    same_output(twins, lambda net, x: net(x).float())
                 assert shows_shards(twins.model)  # the graph is gone, so no backward is pending
                 with torch.no_grad():
                     for param in (*shards[0], *shards[1]):

@@ -1,6 +1,6 @@
 """Generated models, options and call sequences, each compared with the plain model.
 
-`HP_EXAMPLES=500` runs that many examples for each world and device, not the few that CI has time for.
+`HP_EXAMPLES=500` runs that many examples for each world and device; CI runs a few.
 """
 
 import contextlib

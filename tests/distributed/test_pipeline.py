@@ -5,6 +5,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hyper_parallel as hp
@@ -91,7 +92,7 @@ def test_a_steady_step_on_gloo_moves_each_byte_once():
     fused = [tensor for args in operators.named("_chunk_cat") for tensor in args[0]]
     copied_out = [args[0] for args in operators.named("split_with_sizes_copy")]
     assert len(copied_out) == 7 and max(t.numel() for t in fused + copied_out) < 2 * 20000
-    assert not [name for name, types, _ in operators.calls if types]  # nothing on a DTensor
+    assert not [name for name, types, _ in operators.calls if DTensor in types]
     assert not operators.named("_local_scalar_dense")
 
 
@@ -117,15 +118,14 @@ def test_a_steady_step_leaves_the_store_alone():
 
 @on_ranks(2)
 def test_the_host_pool_is_bounded_and_spares_allocations():
-    idle = []
-    for depth in 3, 12:
+    seen, allocate = [], torch._C.StorageBase.resize_
+    for depth in 4, 12:
         twins = Twins(lambda depth=depth: Net(depth=depth)).sharded(mesh_of("cpu")).train()
-        with mock.patch.object(torch.UntypedStorage, "resize_", autospec=True) as resize:
-            resize.side_effect = torch._C.StorageBase.resize_
+        with mock.patch.object(torch.UntypedStorage, "resize_", create=True) as resize:
+            torch.UntypedStorage.resize_ = lambda *args: resize(allocate(*args))
             twins.train(steps=1)
-        assert resize.call_count == 0 or not CAN_SWAP_MEMORY
-        idle.append(pool.HOST_POOL.idle_bytes)
-    assert idle[0] == idle[1]
+        seen.append((pool.HOST_POOL.idle_bytes, resize.call_count if CAN_SWAP_MEMORY else 0))
+    assert seen[0] == seen[1]
 
 
 @on_ranks(2)

@@ -185,7 +185,7 @@ def test_units_need_no_sharded_root():
 def test_bfloat16_equals_the_plain_model_run_in_bfloat16(device, shape):
     cast_on_device = hp.CPUOffloadPolicy(cast_on_device=True)
     unpinned = hp.CPUOffloadPolicy(pin_memory=False)
-    policy = hp.MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.float32)
+    policy = hp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     for offload, way in zip([*OFFLOADS, cast_on_device, unpinned], (2, 1, 3, 2), strict=True):
         twins = Twins().sharded(mesh_of(device, shape), mp_policy=policy, offload_policy=offload)
         model, low = twins.model, Net().to(device, torch.bfloat16)
@@ -195,7 +195,7 @@ def test_bfloat16_equals_the_plain_model_run_in_bfloat16(device, shape):
             for micro in range(2):
                 before(micro == 1)
                 with no_races(device):
-                    assert model(batch(step, 0, model)).dtype == torch.float32
+                    assert model(batch(step, 0, model)).dtype == torch.bfloat16
                     squares(model, micro, twins.rank).backward()
                 for rank in range(4):
                     loss = low(batch(micro, rank, model).bfloat16()).float().square().mean()
@@ -260,3 +260,13 @@ def test_within_hccls_limits(monkeypatch):
             if want.grad is not None:
                 part = want.grad.chunk(2)[dist.get_rank() % 2]
                 twins.close(name, got.grad.to_local(), part)
+
+
+@on_ranks(1)
+def test_inputs_and_outputs_are_cast_as_the_policy_says():
+    policy = hp.MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.float64)
+    layer = hp.fully_shard(nn.Linear(DIM, 2), mp_policy=policy)
+    assert layer(input=torch.ones(DIM)).dtype == torch.float64
+    policy = hp.MixedPrecisionPolicy(torch.bfloat16, cast_forward_inputs=False)
+    with pytest.raises(RuntimeError, match="same dtype"):
+        hp.fully_shard(nn.Linear(DIM, 2), mp_policy=policy)(torch.ones(1, DIM))
