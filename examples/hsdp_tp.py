@@ -77,7 +77,7 @@ def main() -> None:
     # Tensor parallelism first, then sharding over the other two dimensions.
     model = build_model()
     plan = {name: ColwiseParallel() for name in ("query", "key", "value", "up")}
-    for block in model[1:-1]:
+    for block in list(model)[1:-1]:
         parallelize_module(
             block, mesh["tp"], {**plan, "out": RowwiseParallel(), "down": RowwiseParallel()}
         )

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
@@ -15,7 +16,11 @@ from hyper_parallel.checkpoint.consolidate import (
     load_consolidated_optimizer_state,
 )
 from hyper_parallel.checkpoint.names import listing, parameter_names
-from hyper_parallel.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from hyper_parallel.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
 from hyper_parallel.checkpoint.together import together
 from hyper_parallel.integrations.common import (
     any_sharded,
@@ -23,7 +28,6 @@ from hyper_parallel.integrations.common import (
     params_of,
     replace_method,
     roll_call,
-    whole_state,
 )
 from hyper_parallel.optim.clip import clip_grad_norm_
 from hyper_parallel.sharding import registry
@@ -109,7 +113,9 @@ def _get_state_dict(original: Method, self: Any, model: nn.Module, unwrap: bool 
             "gathers. Save to a folder that all hosts share."
         )
     roll_call(model, "accelerate's get_state_dict, save_model or save_state")
-    return whole_state(model)
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    # accelerate drops the aliases of tied weights, which safetensors refuses, only from this type.
+    return OrderedDict(get_model_state_dict(model, options=options))
 
 
 def _steps_shards(optimizer: Any) -> bool:

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from hyper_parallel.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from hyper_parallel.checkpoint.together import Team
 from hyper_parallel.comm.groups import is_fake
 from hyper_parallel.sharding import registry
@@ -83,9 +82,3 @@ def roll_call(model: nn.Module, method: str) -> Team:
             "it on every rank; only the first one writes."
         ) from error
     return team
-
-
-def whole_state(model: nn.Module) -> dict[str, Any]:
-    """On the host of the first rank. The others get an empty dict."""
-    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-    return get_model_state_dict(model, options=options)

@@ -1,6 +1,7 @@
 """`save_pretrained`, of transformers and of peft, writes what it would for the plain model."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -13,7 +14,8 @@ from hyper_parallel.checkpoint.names import parameter_names
 from hyper_parallel.checkpoint.state_dict import get_model_state_dict
 from hyper_parallel.checkpoint.together import Team, this_rank, together
 from hyper_parallel.checkpoint.transfer import gather_nested
-from hyper_parallel.integrations.common import is_sharded, replace_method, roll_call, whole_state
+from hyper_parallel.device.discovery import HOST
+from hyper_parallel.integrations.common import is_sharded, replace_method, roll_call
 
 State = dict[str, Any]
 
@@ -35,18 +37,6 @@ def _frozen_base_weights(model: Any) -> set[str]:
     }
 
 
-def state_to_save(model: Any, team: Team) -> State | None:
-    """Whole tensors on the ranks that need them, without the base model beneath peft's adapters."""
-    peft = sys.modules.get("peft.peft_model")
-    if peft is None or not isinstance(model, peft.PeftModel):
-        return whole_state(model)
-    state, left_out = get_model_state_dict(model), _frozen_base_weights(model)
-    wanted = {name: value for name, value in state.items() if name not in left_out}
-    # Saving a prompt runs its encoder, which takes every rank.
-    on_all = any(config.is_prompt_learning for config in model.peft_config.values())
-    return gather_nested(wanted, None if on_all else team.ranks[0], team=team)
-
-
 def _with_ties(model: Any, state: State) -> State:
     """The aliases of one shard as one object, so that they come out as one tensor."""
     state = dict(state)
@@ -56,27 +46,48 @@ def _with_ties(model: Any, state: State) -> State:
     return state
 
 
+def _placeholder(value: Any) -> Any:
+    if not isinstance(value, DTensor):
+        return value
+    return torch.zeros((), dtype=value.dtype, device=HOST).expand(value.shape)
+
+
+def prepare_to_save(
+    model: Any, team: Team, folder: str | os.PathLike[str], shards: State | None = None
+) -> State:
+    """Make the folder, and return the state dict for this rank to save with, or an empty one.
+
+    The first rank gets whole tensors. Under peft the others get placeholders and must go through
+    the save as well, because it may run a prompt encoder, which takes every rank.
+    """
+    with together(team.groups):
+        if this_rank() == team.ranks[0]:
+            os.makedirs(folder, exist_ok=True)
+    shards = _with_ties(model, get_model_state_dict(model) if shards is None else shards)
+    peft = sys.modules.get("peft.peft_model")
+    if peft is None or not isinstance(model, peft.PeftModel):
+        return gather_nested(shards, team.ranks[0], team=team) or {}
+    left_out = _frozen_base_weights(model)
+    wanted = {name: value for name, value in shards.items() if name not in left_out}
+    wholes = gather_nested(wanted, team.ranks[0], team=team)
+    return wholes or {name: _placeholder(value) for name, value in wanted.items()}
+
+
 def _save(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> None:
     call = inspect.signature(original).bind(model, *args, **kwargs)
-    # peft takes the state dict among its **kwargs.
-    named = "state_dict" in call.signature.parameters
     call.apply_defaults()
-    holder = call.arguments if named else call.arguments["kwargs"]
+    arguments = call.arguments
+    holder = arguments if "state_dict" in arguments else arguments["kwargs"]  # the latter in peft
     given = holder.get("state_dict")
     if given is not None and not any(isinstance(value, DTensor) for value in given.values()):
         if given:  # gathering leaves all ranks but one an empty dict
             original(*call.args, **call.kwargs)
         return
     team = roll_call(model, "save_pretrained")
-    first = team.ranks[0]
-    if given is None:
-        state = state_to_save(model, team)
-    else:
-        state = gather_nested(_with_ties(model, given), first, team=team)
-    holder["state_dict"] = state
-    call.arguments["is_main_process"] = call.arguments["is_main_process"] and this_rank() == first
+    holder["state_dict"] = prepare_to_save(model, team, arguments["save_directory"], given)
+    arguments["is_main_process"] = arguments["is_main_process"] and this_rank() == team.ranks[0]
     with together(team.groups):
-        if state:
+        if holder["state_dict"]:
             original(*call.args, **call.kwargs)
 
 

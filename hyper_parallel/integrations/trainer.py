@@ -17,7 +17,7 @@ from hyper_parallel.checkpoint.pretrained import load_pretrained
 from hyper_parallel.checkpoint.together import check_same, together
 from hyper_parallel.integrations.accelerator import bare, check_setup
 from hyper_parallel.integrations.common import is_sharded, replace_method, roll_call, team_of
-from hyper_parallel.integrations.pretrained import state_to_save
+from hyper_parallel.integrations.pretrained import prepare_to_save
 
 Method = Callable[..., Any]
 OPTIMIZER_FILE, SCHEDULER_FILE = "optimizer.pt", "scheduler.pt"
@@ -54,13 +54,16 @@ def _save_model(
     original: Method, self: Any, output_dir: str | None = None, _internal_call: bool = False
 ) -> None:
     team = roll_call(self.model, "Trainer.save_model")
-    state = state_to_save(self.model, team) or {}
+    output_dir = self.args.output_dir if output_dir is None else output_dir
+    state = prepare_to_save(self.model, team, output_dir)
     if not hasattr(self.model, "save_pretrained"):  # safetensors refuses one tensor under two names
         tied = {name for _, *others in parameter_names(self.model).values() for name in others}
         state = {name: value for name, value in state.items() if name not in tied}
     with together(team.groups):
         if self.args.should_save:
             self._save(output_dir, state_dict=state)
+        elif state:
+            self.model.save_pretrained(output_dir, state_dict=state, is_main_process=False)
     if self.args.push_to_hub and not _internal_call:
         self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 

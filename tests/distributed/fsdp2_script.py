@@ -1,4 +1,4 @@
-"""A training script written for torch's FSDP2. test_drop_in.py changes only where it imports from."""
+"""A training script written for torch's FSDP2. test_drop_in.py changes only its imports."""
 
 import torch
 import torch.distributed as dist

@@ -79,10 +79,10 @@ def test_gradient_checkpointing(reentrant):
         net.gradient_checkpointing_enable({"use_reentrant": reentrant})
 
     for name in MODELS:
-        twins_of(name, enable).train(loss_of(name))
+        twins_of(name, enable).train(loss_of(name), steps=2)
     after_sharding = twins_of("llama")
     after_sharding.both(enable)
-    after_sharding.train(loss_of("llama"))
+    after_sharding.train(loss_of("llama"), steps=1)
 
 
 @on_ranks(2)

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from examples import hsdp_tp
 from tests.distributed.hub_models import MODELS, check_same_files, transformers
@@ -63,9 +64,11 @@ def test_trainer_resumes_to_where_an_unbroken_run_ends(model_folder, tmp_path, m
         arguments = (f"--model={model_folder}", f"--output={tmp_path / folder}", f"--steps={steps}")
         return losses(run(trainer, monkeypatch, *arguments))
 
-    unbroken, first, second = train("unbroken", 4), train("broken", 2), train("broken", 4)
+    unbroken, first, steps = train("unbroken", 4), train("broken", 2), []
+    register_optimizer_step_post_hook(lambda *_: steps.append(None))
+    second = train("broken", 4)
+    assert len(steps) == 2
     check_same_files(tmp_path / "broken/final", tmp_path / "unbroken/final")
-    assert (tmp_path / "broken/checkpoint-2").is_dir()
     if dist.get_rank() == 0:
         assert second == unbroken < first
 

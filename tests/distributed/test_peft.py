@@ -53,6 +53,7 @@ def test_training_generation_and_saving_the_adapter(method, tmp_path):
     twins.both(lambda net: net.eval())
     assert torch.equal(*twins.both(lambda net: generate(net, "llama", twins.rank)))
     check_saves(twins, tmp_path)
+    twins.train(loss_of("llama"), steps=1)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

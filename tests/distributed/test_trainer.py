@@ -15,6 +15,7 @@ from tests.ranks import on_ranks
 accelerate = pytest.importorskip("accelerate")
 peft = pytest.importorskip("peft")
 Trainer, TrainingArguments = transformers.Trainer, transformers.TrainingArguments
+Seq2SeqTrainer = transformers.Seq2SeqTrainer
 
 
 def rows(count, seed):
@@ -98,6 +99,28 @@ def test_trainer_with_checkpointing_loads_its_best_model(tmp_path):
     assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoint-1")
     best = transformers.MixtralForCausalLM.from_pretrained(tmp_path / "checkpoint-1")
     torch.testing.assert_close(weights(trainer.model), weights(best), atol=0, rtol=0)
+
+
+@on_ranks(2)
+def test_trainer_saves_a_prompt_whose_encoder_needs_every_rank(tmp_path):
+    sizes = {"num_virtual_tokens": 3, "encoder_hidden_size": 5}
+    for run, prepare in {"plain": lambda model: model, "sharded": hp.auto_shard}.items():
+        config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", **sizes)
+        model = prepare(peft.get_peft_model(build("llama"), config))
+        trainer_for(model, tmp_path / run, max_steps=2).train()
+    check_same_files(tmp_path / "sharded/checkpoint-2", tmp_path / "plain/checkpoint-2")
+
+
+@on_ranks(2)
+def test_seq2seq_trainer_predicts_by_generating(tmp_path):
+    settings = {"predict_with_generate": True, "generation_max_length": 6, "use_cpu": True}
+    arguments = transformers.Seq2SeqTrainingArguments(tmp_path, **settings)
+    got, want = (
+        Seq2SeqTrainer(model, arguments).predict(rows(7, 1))
+        for model in (hp.auto_shard(build("t5")), build("t5"))
+    )
+    assert got.predictions.tolist() == want.predictions.tolist()
+    assert got.metrics["test_loss"] == pytest.approx(want.metrics["test_loss"])
 
 
 class Regression(Net):
