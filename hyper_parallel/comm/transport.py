@@ -160,11 +160,9 @@ class CustomTransport(Transport):
     def _call(
         self, out: torch.Tensor, staged: torch.Tensor, source: torch.Tensor, **op: Any
     ) -> None:
-        request = self._comm(
+        self._comm(
             output_tensor=staged, input_tensor=source, group=self.group, async_op=False, **op
         )
-        if request is not None:
-            request.wait()
         out.copy_(staged)
 
     def plan_gather(self, outputs: Tensors) -> Issue:

@@ -70,8 +70,7 @@ class Lane:
             self._stream = module.Stream(self._device, priority=-1)
         self._stream.wait_stream(module.current_stream(self._device))
         with module.stream(self._stream):
-            for request in issue() or ():
-                request.wait()
+            issue()  # on a stream nothing is left to await: all of it is in stream order
             if then is not None:
                 then()
             return InFlight(hold, event=self._stream.record_event())

@@ -43,6 +43,15 @@ def _next_block_size(remaining: int, largest: int, total: int) -> int:
 
 def pack(buffers: Sequence[Sequence[int]]) -> Packing:
     """Place buffers, each a list of piece sizes in bytes. A buffer is cut only between pieces."""
+    halving = _pack(buffers, None)
+    if sum(halving.block_sizes) <= (1 + 2 * _TOLERATED_WASTE) * sum(map(sum, buffers)):
+        return halving
+    # Large pieces leave holes in every block, so it may pay to round up once and stop.
+    stopping = (_pack(buffers, last) for last in range(min(len(halving.block_sizes), 8)))
+    return min(halving, *stopping, key=lambda packing: sum(packing.block_sizes))
+
+
+def _pack(buffers: Sequence[Sequence[int]], last_block: int | None) -> Packing:
     total = sum(map(sum, buffers))
     waiting = {index: list(range(len(pieces))) for index, pieces in enumerate(buffers) if pieces}
     runs: list[list[Run]] = [[] for _ in buffers]
@@ -52,6 +61,8 @@ def pack(buffers: Sequence[Sequence[int]]) -> Packing:
         remaining = sum(buffers[b][piece] for b, pieces in waiting.items() for piece in pieces)
         size = _next_block_size(remaining, max(largest.values()), total)
         block, used = len(block_sizes), 0
+        if block == last_block:
+            size = _power_at_least(remaining)
         block_sizes.append(size)
         # Blocks shrink as we go, so the pieces that need a large one come first.
         for b in sorted(waiting, key=lambda b: -largest[b]):

@@ -12,6 +12,7 @@ from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.sharding import parking, registry
+from hyper_parallel.sharding.blank_buffers import converting_buffers
 from hyper_parallel.sharding.host_memory import place_on_host
 from hyper_parallel.sharding.scan import STATE, state_of
 from hyper_parallel.sharding.state import HSDPStateV2
@@ -230,7 +231,8 @@ class HSDPModule(fsdp.FSDPModule):
             group.refuse_if_parked()
         unit.detach_from_shards()
         try:
-            return _plain(self)._apply(*args, **kwargs)
+            with converting_buffers(unit.own_modules):
+                return _plain(self)._apply(*args, **kwargs)
         finally:
             unit.resync(keep_ties=True)
 

@@ -238,7 +238,6 @@ class HSDPParamGroup:
         self._join()
         known, self._versions = self._versions, []
         if known and known != (now := list(map(version_of, self.leaves))):
-            self.wait_for_upload()
             for param, before, after in zip(self.params, known, now, strict=True):
                 if before != after:
                     write_back(param)

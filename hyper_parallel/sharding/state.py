@@ -10,6 +10,7 @@ from torch import nn
 
 from hyper_parallel.comm.mesh import DataParallel
 from hyper_parallel.sharding import membership
+from hyper_parallel.sharding.blank_buffers import converting_buffers
 from hyper_parallel.sharding.containers import cast_floats, map_tensors
 from hyper_parallel.sharding.guard import Guard
 from hyper_parallel.sharding.param import HSDPParamV2, Slot
@@ -157,12 +158,13 @@ class HSDPStateV2:
         if self.buffers_parked:
             return
         device, moved = self.parallel.device, {}
-        for table in map(own_buffers, self.own_modules):
-            for name, buffer in table.items():
-                if buffer is not None and buffer.device != device and not buffer.is_meta:
-                    if id(buffer) not in moved:
-                        moved[id(buffer)] = (buffer, buffer.to(device))
-                    table[name] = moved[id(buffer)][1]
+        with converting_buffers(self.own_modules):
+            for table in map(own_buffers, self.own_modules):
+                for name, buffer in table.items():
+                    if buffer is not None and buffer.device != device and not buffer.is_meta:
+                        if id(buffer) not in moved:
+                            moved[id(buffer)] = (buffer, buffer.to(device))
+                        table[name] = moved[id(buffer)][1]
 
     def detach_from_shards(self) -> None:
         self.scheduler.recover()

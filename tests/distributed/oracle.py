@@ -28,6 +28,15 @@ def whole(tensor):
     return tensor.cpu()
 
 
+def own_chunk(plain, sharded):
+    placement, mesh = sharded.placements[-1], sharded.device_mesh
+    if placement.is_replicate():
+        return plain
+    chunks = plain.chunk(mesh.size(mesh.ndim - 1), placement.dim)
+    rank = mesh.get_coordinate()[-1]
+    return chunks[rank] if rank < len(chunks) else plain.narrow(placement.dim, 0, 0)
+
+
 def mlp(hidden=11):
     return nn.Sequential(nn.Linear(DIM, hidden), nn.Tanh(), nn.Linear(hidden, DIM))
 
@@ -96,13 +105,14 @@ class Twins:
         (sum(losses) / self.ranks).backward(**options)
 
     def close(self, name, got, want):
-        torch.testing.assert_close(
-            whole(got),
-            want.detach().to_dense(),
-            atol=self.tolerance,
-            rtol=self.tolerance,
-            msg=lambda text: f"{name}: {text}",
-        )
+        got, want = got.detach(), want.detach().to_dense()
+        assert got.shape == want.shape, name
+        if isinstance(got, DTensor) and (got.device_mesh.mesh_dim_names or "?")[-1] == "shard":
+            got, want = got.to_local(), own_chunk(want, got)  # far quicker than gathering
+        got, limit = whole(got), self.tolerance
+        assert (got.shape, got.dtype) == (want.shape, want.dtype), name
+        if not torch.allclose(got, want, limit, limit):
+            raise AssertionError(f"{name} is off by {(got - want).abs().max()}")
 
     def pairs(self):
         for name, want in self.plain.named_parameters(remove_duplicate=False):

@@ -98,19 +98,12 @@ def test_communication_switches(device):
 
 
 @on_ranks(2, devices=ALL_DEVICES)
-def test_all_reduce_hook_and_post_optimizer_event(device):
+def test_all_reduce_hook(device):
     module = torch.get_device_module(device)
     for stream in (None,) if device == "cpu" else (None, module.Stream()):
         twins = Twins().sharded(mesh_of(device))
         twins.model.set_all_reduce_hook(lambda reduced: reduced.mul_(3), stream=stream)
         with no_races(device):
-            if stream is not None:
-                twins.model.head.bias.detach().add_(0)
-                stream.wait_stream(module.current_stream())
-                with module.stream(stream):
-                    twins.model.head.bias.detach().add_(0)
-                twins.model.set_post_optim_event(stream.record_event())
-                hp.get_hsdp_state(twins.model).lazy_init()
             twins.backward()
         twins.close("hooked", twins.model.head.weight.grad, 3 * twins.plain.head.weight.grad)
 

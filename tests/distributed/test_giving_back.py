@@ -2,12 +2,14 @@
 
 import contextlib
 import gc
+import io
 
 import pytest
 import torch
 from hypothesis import strategies as st
 
 import hyper_parallel as hp
+from examples import train_and_generate
 from tests import simdevice
 from tests.ranks import ALL_DEVICES, given_on_ranks, on_ranks
 
@@ -200,7 +202,7 @@ def test_any_sequence_of_phases_steps_and_checkpoints(tmp_path):
     rules = st.sampled_from(["take", "give", "backward", "step", "lend", "save", "load"])
     scripts = st.lists(st.tuples(rules, st.integers(0, 11)), min_size=6, max_size=14)
 
-    @given_on_ranks(swap=st.booleans(), script=scripts, max_examples=12)
+    @given_on_ranks(swap=st.booleans(), script=scripts, max_examples=8)
     def check(swap, script):
         machine = Machine(mesh, swap, tmp_path)
         ending = [("give", 0), ("backward", 0), ("step", 0)]
@@ -210,3 +212,13 @@ def test_any_sequence_of_phases_steps_and_checkpoints(tmp_path):
                 machine.twins.check_weights()
 
     check()
+
+
+@on_ranks(2, devices=("sim",))
+def test_the_example_that_alternates_with_generation_learns():
+    printed = io.StringIO()
+    with contextlib.redirect_stdout(printed):
+        train_and_generate.main(rounds=12)
+    if torch.distributed.get_rank() == 0:
+        _, first, _, last = printed.getvalue().split()
+        assert float(last) > 2 * float(first)

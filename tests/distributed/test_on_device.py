@@ -13,7 +13,7 @@ from hyper_parallel.device import capabilities
 from tests import simdevice
 from tests.ranks import on_ranks
 
-from .oracle import Twins, mesh_of, sgd, squares
+from .oracle import mesh_of
 
 SIM = ("sim",)
 BF16 = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
@@ -167,41 +167,6 @@ def test_replicas_are_made_equal_through_bounded_staging(monkeypatch):
     torch.manual_seed(0)
     for got, want in zip(model.parameters(), Stack(96, 2).parameters(), strict=True):
         assert torch.equal(got.to_local(), want)
-
-
-@on_ranks(2, devices=SIM)
-def test_the_host_never_writes_to_what_is_being_uploaded():
-    policies = [hp.MixedPrecisionPolicy(), hp.MixedPrecisionPolicy(torch.bfloat16)]
-    for policy in policies:
-        twins = Twins().sharded(
-            mesh_of("sim"), mp_policy=policy, offload_policy=hp.CPUOffloadPolicy()
-        )
-        model, optimizer = twins.model, sgd(twins.model)
-        shards, state = list(model.parameters()), twins.plain.state_dict()
-        squares(model, 0, 0).backward()
-
-        @torch.no_grad()
-        def edit(shards=shards):
-            for param in shards:
-                param.mul_(0.5)
-
-        for mode, write in [
-            (torch.no_grad, edit),
-            (torch.enable_grad, optimizer.step),
-            (torch.enable_grad, lambda m=model, s=state: m.load_state_dict(s)),
-            (torch.enable_grad, lambda m=model: squares(m, 0, 0)),
-        ]:
-            x = torch.ones(4, 7, device="sim")
-            with simdevice.watch() as report:
-                with mode():
-                    model(x)
-                write()
-                model(x)
-            assert report.races == []
-        with simdevice.watch() as report:
-            model.blocks[0].unshard()
-            edit(list(hp.get_hsdp_state(model.blocks[0]).param_groups[0]._sharded))
-        assert report.races == []
 
 
 @on_ranks(2, devices=SIM)

@@ -1,0 +1,56 @@
+"""Remembers which buffers `to_empty` left uninitialised, so that loading can tell."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import nn
+
+from hyper_parallel.torch_internals.modules import own_buffers
+from hyper_parallel.torch_internals.tensors import version_of
+
+_Mark = tuple[int, int]
+"""A buffer's id and version. A weak reference would stop `Module.to` from swapping it."""
+_marks: weakref.WeakKeyDictionary[nn.Module, dict[str, _Mark]] = weakref.WeakKeyDictionary()
+
+
+def _is_blank(module: nn.Module, name: str) -> bool:
+    buffer, mark = own_buffers(module).get(name), _marks.get(module, {}).get(name)
+    if (
+        buffer is None
+        or mark is None
+        or buffer.is_inference()
+        or mark != (id(buffer), version_of(buffer))
+    ):
+        return False
+    # A write through `.data` leaves the version alone, but not the NaNs.
+    return not buffer.is_floating_point() or bool(buffer.isnan().any())
+
+
+@contextlib.contextmanager
+def converting_buffers(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Around anything that replaces buffers. Those that leave the meta device become NaN."""
+    blank = [
+        (module, name, buffer.is_meta)
+        for module in modules
+        for name, buffer in own_buffers(module).items()
+        if buffer is not None and (buffer.is_meta or _is_blank(module, name))
+    ]
+    yield
+    for module, name, was_meta in blank:
+        buffer = own_buffers(module)[name]
+        if not (buffer.is_meta or buffer.is_inference()):
+            if was_meta and buffer.is_floating_point():
+                buffer.detach().fill_(torch.nan)
+            _marks.setdefault(module, {})[name] = (id(buffer), version_of(buffer))
+
+
+def blank_buffers(model: nn.Module) -> list[str]:
+    """The buffers that came from the meta device, and that nobody has written or replaced since."""
+    return [
+        f"{path}.{name}" if path else name
+        for path, module in model.named_modules()
+        for name in own_buffers(module)
+        if _is_blank(module, name)
+    ]
