@@ -105,7 +105,7 @@ def test_all_reduce_hook(device):
         twins.model.set_all_reduce_hook(lambda reduced: reduced.mul_(3), stream=stream)
         with no_races(device):
             twins.backward()
-        twins.close("hooked", twins.model.head.weight.grad, 3 * twins.plain.head.weight.grad)
+            twins.close("hooked", twins.model.head.weight.grad, 3 * twins.plain.head.weight.grad)
 
 
 @on_ranks(2)

@@ -1,5 +1,6 @@
 """Situations in which a missing wait shows, as a race report or as wrong numbers."""
 
+import pytest
 import torch
 
 import hyper_parallel as hp
@@ -62,7 +63,16 @@ def test_training_does_not_depend_on_the_host_workers_speed(monkeypatch):
     policy = hp.MixedPrecisionPolicy(torch.float64)
     twins = Twins().sharded(mesh_of("sim"), mp_policy=policy, offload_policy=OFFLOAD)
     with no_races("sim"):
+        twins.train(steps=1)
         twins.train(steps=2, micro_batches=2)
+
+        squares(twins.model, 8, 0).backward()
+        x = torch.ones(4, DIM, device="sim", requires_grad=True)
+        x.register_hook(lambda grad: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            twins.model(x).sum().backward()
+        twins.model.zero_grad(set_to_none=False)
+        twins.train(steps=1)
 
 
 @on_ranks(2, devices=SIM)
