@@ -47,15 +47,18 @@ def lines_to_paste(
     lines += _build(source) if source else []
     if checkpointing:
         lines.append(f"model.{checkpointing}()")
-    shape = (choice.replicate, choice.shard)
-    offload = ", offload_policy=hp.CPUOffloadPolicy()" if choice.offload == "all" else ""
     lines += [
         "accelerator = torch.accelerator.current_accelerator(check_available=True)",
         'device = accelerator.type if accelerator else "cpu"',
-        f'mesh = hp.init_device_mesh(device, {shape}, mesh_dim_names=("replicate", "shard"))',
-        f"precision = {_policy(policy)}",
-        f"hp.auto_shard(model, mesh, mp_policy=precision{offload})",
     ]
+    shape, arguments = (choice.replicate, choice.shard), ["model", "mp_policy=precision"]
+    if shape != (1, 1):  # one device needs no mesh, and so no launcher
+        names = '("replicate", "shard")'
+        lines.append(f"mesh = hp.init_device_mesh(device, {shape}, mesh_dim_names={names})")
+        arguments.insert(1, "mesh")
+    if choice.offload == "all":
+        arguments.append("offload_policy=hp.CPUOffloadPolicy()")
+    lines += [f"precision = {_policy(policy)}", f"hp.auto_shard({', '.join(arguments)})"]
     if source is not None and source.weights is not None:
         lines.append(f"hp.load_pretrained(model, {source.weights!r})")
     elif source is not None:

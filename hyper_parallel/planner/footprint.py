@@ -44,6 +44,8 @@ def footprint(group: Group, world: int, splits_units: bool) -> Footprint:
     gradients = plan_layout(trained, world, own_bucket, flags=True)
 
     inputs = copying = extra = _staged(gradients) * reduce
+    if not splits_units:  # only CUDA has a kernel that fuses uneven gradients without padding each
+        copying += sum(split.slot * world * compute for split in trained if split.length % world)
     for bucket in gradients.buckets:
         if bucket.in_place and world > 1:  # a gradient of its own is copied only to cast or pad it
             numel, padded = trained[bucket.members[0]].numel, bucket.size * world

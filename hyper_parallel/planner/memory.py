@@ -4,6 +4,7 @@
 When they change, tests/distributed/test_planner_accuracy.py says whether this must.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from hyper_parallel.layout.pinning import pack
 from hyper_parallel.planner.footprint import Footprint
 from hyper_parallel.planner.inventory import Inventory
 from hyper_parallel.planner.timeline import Event, Load
+from hyper_parallel.sharding.pipeline import _ALL_REDUCES_IN_FLIGHT, _OVERLAPPED_SHARE
 from hyper_parallel.swapping.batches import StateSize, plan_batches
 from hyper_parallel.swapping.config import SwapOptimizerConfig
 
@@ -58,6 +60,8 @@ class Step:
         self._arriving: set[int] = set()
         self._whole: set[int] = set()
         self._scattering: list[Footprint] = []
+        self._scattered: list[Footprint] = []
+        self._room = math.inf
         self._all_reducing: deque[int] = deque()
         self._replay(timeline)
         self._held |= {"gathered": 0, "activations": 0}
@@ -91,12 +95,17 @@ class Step:
                 queue.popleft()
                 self._gather(groups)
                 self._request(self._units[queue[0]] if queue else ())
+            elif event.action == "gradient":
+                self._room -= event.numel
+                if self._room < 0:
+                    self._wait_for_scatter()
             elif event.action == "close":
                 self._release(event.complete)
                 self._reduce([self._sizes[g] for g in event.complete if self._sizes[g].reduced])
             elif event.unit:  # the root stays whole, and so does what it shares
                 self._release([group for group in groups if group not in self._units[""]])
-        self._all_reduce(self._wait_for_scatter())
+        self._wait_for_scatter()
+        self._all_reduce()
 
     def _full(self, size: Footprint) -> int:
         same = size.group.dtype == size.group.compute_dtype
@@ -128,7 +137,8 @@ class Step:
     def _reduce(self, sizes: list[Footprint]) -> None:
         if not sizes:
             return
-        scattered, self._scattering = self._wait_for_scatter(), sizes
+        self._wait_for_scatter()
+        self._scattering = sizes
         for size in sizes:
             self.reductions.append(size)
             # Parameters that the batch did not use have no gradient to give up.
@@ -139,16 +149,21 @@ class Step:
             self._hold(size.reduced)
             if self._setup.replicate == 1:
                 self._hold(-self._deliver(size))
-        self._all_reduce(scattered + (self._wait_for_scatter() if self._setup.shard == 1 else []))
+        if self._setup.shard == 1:
+            self._wait_for_scatter()
+        self._all_reduce()
+        sent = sum(size.gradient_layout.numel for size in sizes) * self._setup.shard
+        self._room = _OVERLAPPED_SHARE * sent
 
-    def _wait_for_scatter(self) -> list[Footprint]:
-        done, self._scattering = self._scattering, []
-        self._hold(-sum(size.reduce_inputs for size in done))
-        return done
+    def _wait_for_scatter(self) -> None:
+        self._hold(-sum(size.reduce_inputs for size in self._scattering))
+        self._scattered += self._scattering
+        self._scattering, self._room = [], math.inf
 
-    def _all_reduce(self, sizes: list[Footprint]) -> None:
+    def _all_reduce(self) -> None:
+        sizes, self._scattered = self._scattered, []
         if sizes and self._setup.replicate > 1:
-            if len(self._all_reducing) == 2:
+            if len(self._all_reducing) == _ALL_REDUCES_IN_FLIGHT:
                 self._hold(-self._all_reducing.popleft())
             self._all_reducing.append(sum(map(self._deliver, sizes)))
 

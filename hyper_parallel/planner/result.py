@@ -71,7 +71,9 @@ class Plan:
         if self.best is None:
             return "\n".join([*lines, "", "Nothing fits.", *self.advice])
         mesh, offload = _mesh(self.best), _OFFLOAD_NAMES[self.best.offload]
-        verdict = f"The fastest that fits is mesh {mesh} (replicate x shard), offload {offload}:"
+        verdict = f"The fastest that fits is mesh {mesh} (replicate x shard), offload {offload}."
+        if self.devices > 1:
+            verdict += " Under torchrun:"
         return "\n".join([*lines, "", verdict, "", self.code or ""])
 
     def _row(self, choice: Choice) -> list[str]:

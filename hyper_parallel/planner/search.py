@@ -102,7 +102,7 @@ def plan(
         | asdict(links),
         choices=tuple(choices),
         best=best,
-        code=best and lines_to_paste(best, origin, mp_policy, checkpointing),
+        code=lines_to_paste(best, origin, mp_policy, checkpointing) if best else None,
         advice=() if best else search.advice(choices, reserve, suggest_checkpointing),
     )
 

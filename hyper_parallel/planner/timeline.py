@@ -15,8 +15,8 @@ from hyper_parallel.sharding.containers import cast_floats, collect_tensors, map
 from hyper_parallel.sharding.forward import hook_nodes
 from hyper_parallel.torch_internals.meta_run import MetaRun, accelerator_kernels
 
-Action = Literal["enter", "exit", "open", "close"]
-"""A unit's forward starts and ends; its backward starts and ends."""
+Action = Literal["enter", "exit", "open", "close", "gradient"]
+"""A unit's forward starts and ends; its backward starts and ends; a parameter has its gradient."""
 
 
 class Load(NamedTuple):
@@ -30,8 +30,10 @@ class Event(NamedTuple):
     peak: Load
     """The most that was held since the event before."""
     now: Load
-    complete: tuple[int, ...]
-    """The groups whose gradients are final, and go to be reduced."""
+    complete: tuple[int, ...] = ()
+    """At a close, the groups that go to be reduced."""
+    numel: int = 0
+    """Of a gradient."""
 
 
 class _Recorder:
@@ -54,6 +56,10 @@ class _Recorder:
         self._peak = Load(0, 0)
         return complete
 
+    def mark_gradient(self, param: torch.Tensor) -> None:
+        self.events.append(Event("gradient", "", self._peak, self._now, numel=param.numel()))
+        self._peak = Load(0, 0)
+
     def mark_backward_of(self, place: int) -> tuple[int, ...]:
         event = self.events[place]
         return self.mark("open" if event.action == "exit" else "close", event.unit)
@@ -63,7 +69,8 @@ def from_structure(
     model: nn.Module, inventory: Inventory, policy: fsdp.MixedPrecisionPolicy
 ) -> list[Event]:
     """Without a batch: modules run in the order of their registration, and make no activations."""
-    recorder, steps = _Recorder(inventory), []
+    recorder = _Recorder(inventory)
+    steps: list[int | nn.Parameter] = []  # an event's place, or the use of a parameter
     paths = {module: name for name, module in model.named_modules()}
 
     def forward(module: nn.Module) -> None:
@@ -79,7 +86,9 @@ def from_structure(
             recorder.mark("exit", paths[module])
 
     forward(model)
-    params, held = dict(model.named_parameters()), {}
+    params = dict(model.named_parameters())
+    held: dict[nn.Parameter, int] = {}
+    uses_to_come = Counter(step for step in steps if not isinstance(step, int))
     for step in reversed(steps):
         if isinstance(step, int):
             for group in recorder.mark_backward_of(step):
@@ -93,6 +102,9 @@ def from_structure(
         else:
             held[step] = nbytes
             recorder.change(whole_gradients=nbytes)
+        uses_to_come[step] -= 1
+        if not uses_to_come[step]:
+            recorder.mark_gradient(step)
     return recorder.events
 
 
@@ -138,6 +150,7 @@ class _Trace:
         if param not in self._with_gradient:
             self._with_gradient.add(param)
             self.recorder.change(-param.nbytes, param.nbytes)
+        self.recorder.mark_gradient(param)
 
     def _walk_to(self, place: int) -> None:
         while self._cursor is not None and self._cursor > place:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-_MOST_KNOWN_VALUES = 1 << 22
+_MOST_KNOWN_INTEGERS, _MOST_KNOWN_FLOATS = 1 << 22, 1 << 17
 
 
 def _each(change: Callable[[Any], Any], value: Any) -> Any:
@@ -36,8 +36,8 @@ def _to_meta(value: Any) -> Any:
 class MetaRun(TorchDispatchMode):
     """Tells `on_change` of each meta storage's bytes as it comes and goes.
 
-    Integer and boolean tensors that follow from the inputs alone are also computed on the host,
-    because models branch on their masks and positions.
+    Small tensors that follow from the inputs alone are also computed on the host, because models
+    branch on their masks and positions.
     """
 
     def __init__(self, on_change: Callable[[int], None]) -> None:
@@ -56,14 +56,16 @@ class MetaRun(TorchDispatchMode):
 
     @staticmethod
     def _is_worth_knowing(tensor: Any) -> bool:
-        if not isinstance(tensor, Tensor) or tensor.is_floating_point() or tensor.is_complex():
+        if not isinstance(tensor, Tensor):
             return False
-        return tensor.numel() <= _MOST_KNOWN_VALUES
+        limit = _MOST_KNOWN_FLOATS if tensor.is_floating_point() else _MOST_KNOWN_INTEGERS
+        return tensor.numel() <= limit
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        given: list[Tensor] = []
-        _each(lambda x: isinstance(x, Tensor) and given.append(x), (args, [*kwargs.values()]))
+        values: list[Any] = []
+        _each(values.append, (args, [*kwargs.values()]))
+        given = [value for value in values if isinstance(value, Tensor)]
         device = kwargs.get("device")
         if not any(t.is_meta for t in given) and getattr(device, "type", None) != "meta":
             return op(*args, **kwargs)

@@ -130,15 +130,20 @@ def test_attention_is_fused_while_planning_only(config):
 
 
 class Branching(nn.Linear):
-    def forward(self, values, mask):
-        return super().forward(values) * (2 if (mask + 1).all() else 1)
+    def forward(self, values, mask=None):
+        output = super().forward(values)
+        return output.repeat(1000) if (output if mask is None else mask * 2).all() else output
 
 
-def test_branches_follow_known_integers_and_refuse_computed_values():
-    question = {"model": Branching(4, 4), "devices": 1, "memory": "1GB"}
-    assert hp.plan(**question, batch=(torch.ones(4), torch.ones(4, dtype=torch.long))).best
+def test_branches_follow_the_inputs_and_refuse_computed_values():
+    def activations(**batch):
+        batch["values"] = torch.ones(4)
+        plan = hp.plan(Branching(4, 4), devices=1, memory="1GB", batch=batch)
+        return plan.choices[0].activations
+
+    assert activations(mask=torch.ones(4)) >= 8000 > activations(mask=torch.zeros(4))
     with pytest.raises(ValueError, match="leave the batch out"):
-        hp.plan(**question, batch={"values": torch.ones(4), "mask": torch.ones(4)})
+        activations()
 
 
 @pytest.mark.parametrize(
