@@ -8,10 +8,13 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.checkpoint.regions import region_of
 from hyper_parallel.checkpoint.skeleton import skeleton
 from hyper_parallel.checkpoint.transformers_models import initialiser, is_transformers_model
 from hyper_parallel.device.discovery import HOST, current_device
+from hyper_parallel.sharding.blank_buffers import blank_buffers
 from hyper_parallel.torch_internals.checkpoint import non_persistent_buffer_names, own_tensors
+from hyper_parallel.torch_internals.dtensor import local_or_self
 
 Place = tuple[nn.Module, str]
 
@@ -19,36 +22,42 @@ Place = tuple[nn.Module, str]
 def recompute_buffers(model: nn.Module) -> dict[Place, torch.Tensor]:
     """Values for the non-persistent buffers that need them. The model is not changed.
 
-    Those of a transformers model are always computed, as in `from_pretrained`, since nothing tells
-    that `to_empty` has left garbage in them. Other models' are computed only if they are on meta.
+    Those of a transformers model are always computed, as in `from_pretrained`, since only a
+    sharded model tells what `to_empty` has left. Other models' are computed if they have no values.
     """
     from_transformers = any(map(is_transformers_model, model.modules()))
-    wanted = {
+    blank = set(blank_buffers(model))
+    every = {
         (module, name): f"{prefix}.{name}".lstrip(".")
         for prefix, module in model.named_modules()
         for name in sorted(non_persistent_buffer_names(module))
-        if (buffer := own_tensors(module)[1].get(name)) is not None
-        and (buffer.is_meta or (from_transformers and not isinstance(buffer, DTensor)))
+        if own_tensors(module)[1].get(name) is not None
+    }
+    empty = {place for place, name in every.items() if getattr(*place).is_meta or name in blank}
+    wanted = {
+        place: name
+        for place, name in every.items()
+        if place in empty or (from_transformers and not isinstance(getattr(*place), DTensor))
     }
     if not wanted:
         return {}
     # What comes out the same from two different beginnings was really written.
-    first, second = (_initialise(model, list(wanted), fill) for fill in (0, 1))
+    first, second = (_initialise(model, list(wanted), fill, bool(empty)) for fill in (0, 1))
     computed, lost, changed = {}, [], []
     for place, name in wanted.items():
         value, current = first[place], getattr(*place)
-        if value.is_meta or not torch.equal(value, second[place]):
-            lost += [name] if current.is_meta else []
-        elif current.is_meta:
+        if value.is_meta or value.shape != current.shape or not torch.equal(value, second[place]):
+            lost += [name] if place in empty else []
+        elif place in empty:
             computed[place] = value
-        elif value.shape == current.shape and not _close(current.to(HOST), value):
+        elif not _close(current.to(HOST), value):
             computed[place] = value
             changed.append(name)
     if lost:
         raise ValueError(
-            f"These buffers are on the meta device, and no checkpoint holds them: {', '.join(lost)}"
-            ". Give them values before loading, fill them in their module's reset_parameters(), "
-            "or register them with persistent=True."
+            "These buffers have had no values since they were built on the meta device, and no "
+            f"checkpoint holds them: {', '.join(lost)}. Give them values before loading, fill them "
+            "in their module's reset_parameters(), or register them with persistent=True."
         )
     if changed:
         warnings.warn(
@@ -67,7 +76,9 @@ def _close(current: torch.Tensor, value: torch.Tensor) -> bool:
 
 
 @torch.no_grad()
-def _initialise(model: nn.Module, places: list[Place], fill: int) -> dict[Place, torch.Tensor]:
+def _initialise(
+    model: nn.Module, places: list[Place], fill: int, may_reset: bool
+) -> dict[Place, torch.Tensor]:
     root, copies = skeleton(model)
     for module, name in places:
         buffers = own_tensors(copies[module])[1]
@@ -85,7 +96,7 @@ def _initialise(model: nn.Module, places: list[Place], fill: int) -> dict[Place,
         return False
 
     def reset(module: nn.Module) -> None:
-        if any(getattr(*place).is_meta for place in places):
+        if may_reset:
             getattr(module, "reset_parameters", lambda: None)()
 
     with torch.random.fork_rng(devices=[]), HOST:
@@ -109,4 +120,5 @@ def place_buffers(model: nn.Module, computed: dict[Place, torch.Tensor]) -> None
                     made[buffer] = torch.empty_like(buffer, device=device)
                 buffers[name] = made[buffer]
     for place, value in computed.items():
-        getattr(*place).copy_(value)
+        buffer = getattr(*place)
+        local_or_self(buffer).copy_(region_of(buffer).of(value))

@@ -7,10 +7,11 @@ from torch import nn
 
 from hyper_parallel.checkpoint import hub_files, transformers_models
 from hyper_parallel.checkpoint.filling import ModelFill
-from hyper_parallel.checkpoint.names import listing
+from hyper_parallel.checkpoint.names import canonical_name, listing
 from hyper_parallel.checkpoint.skeleton import skeleton
 from hyper_parallel.checkpoint.tensor_files import StoredTensor
 from hyper_parallel.checkpoint.together import together
+from hyper_parallel.sharding.blank_buffers import blank_buffers
 from hyper_parallel.sharding.tree import showing_shards
 
 
@@ -57,6 +58,12 @@ def _match(
         raise ValueError(
             f"{origin} lacks {listing(without_values)}, and they are on the meta device. Give "
             "them values before sharding: build their modules on a real device."
+        )
+    blank = {canonical_name(model, name) for name in blank_buffers(model)}
+    if without_values := [name for name in missing if name in blank]:
+        raise ValueError(
+            f"{origin} lacks {listing(without_values)}, which to_empty() left without values. "
+            "Initialise them before loading."
         )
     if unexpected:
         warnings.warn(f"Leaving out {listing(unexpected)} of {origin}.", stacklevel=3)

@@ -21,15 +21,14 @@ from hyper_parallel.checkpoint import values
 from hyper_parallel.checkpoint.names import Member, canonical_name, members_of, parameter_names
 from hyper_parallel.checkpoint.optimizer_reading import read_optimizer
 from hyper_parallel.checkpoint.regions import check_layout, is_first_replica, region_of
+from hyper_parallel.checkpoint.staging import Staging
 from hyper_parallel.checkpoint.store import HeldPiece, Record
 from hyper_parallel.checkpoint.tensor_files import byte_blocks
 from hyper_parallel.checkpoint.together import Team, this_rank, together, world_size
-from hyper_parallel.device.pinned import allocate_host
 from hyper_parallel.sharding.tree import showing_shards
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 _FILE_OF = {"model": "model", "state": "optimizer", "optimizer": "optimizer", "extra": "extra"}
-_ALIGNMENT = 64
 
 
 @dataclass(eq=False)
@@ -51,6 +50,7 @@ class Snapshot:
         self._repeated: list[HeldPiece] = []
         """Shards on a mesh that leaves out some ranks, which may hold the same box."""
         self._digests: dict[Any, bytes] = {}
+        self._staging = Staging()
         self.sharded_sizes: dict[str, int] = {}
         self.facts: list[str] = []
         """What has to be the same on all ranks."""
@@ -71,7 +71,7 @@ class Snapshot:
                     snapshot._add_optimizer(optimizer, members, state)
                 if copy:
                     plain = (piece for e in snapshot._unique_entries() for _, piece in e.plain)
-                    _copy_to_host([*(piece for _, piece in snapshot._shards), *plain])
+                    snapshot._staging.copy([*(piece for _, piece in snapshot._shards), *plain])
         return snapshot
 
     def _add_model(self, model: nn.Module, names: dict[torch.Tensor, list[str]]) -> None:
@@ -178,6 +178,7 @@ class Snapshot:
     def release(self) -> None:
         for held in (self._entries, self._shards, self._repeated):
             held.clear()
+        self._staging.release()
 
 
 def _check_savable(tensor: torch.Tensor, name: str, may_be_sharded: bool) -> None:
@@ -201,24 +202,3 @@ def _digest(text: str, pieces: list[HeldPiece]) -> bytes:
         for block in byte_blocks(piece.data):
             digest.update(block)
     return digest.digest()
-
-
-def _copy_to_host(pieces: list[HeldPiece]) -> None:
-    """Rebind each piece to a copy that training cannot change."""
-    by_device = defaultdict(list)
-    for piece in pieces:
-        if piece.data.is_cpu:
-            piece.data = piece.data.clone()
-        else:
-            by_device[piece.data.device].append(piece)
-    for device, group in by_device.items():
-        sizes = [max(1, -(-piece.data.nbytes // _ALIGNMENT)) * _ALIGNMENT for piece in group]
-        (runs,) = allocate_host([sizes], pin=True)
-        slots = [
-            s for run in runs for s in run.tensor(torch.uint8).split(sizes[run.first : run.stop])
-        ]
-        for piece, slot in zip(group, slots, strict=True):
-            source = piece.data.contiguous()
-            piece.data = slot[: source.nbytes].view(source.dtype).view(source.shape)
-            piece.data.copy_(source, non_blocking=True)
-        torch.get_device_module(device.type).current_stream(device).synchronize()

@@ -95,7 +95,7 @@ class Save:
                 raise ValueError("its format or version is unknown")
             if self.version > VERSION:
                 raise NewerFormatError(
-                    f"{path} is in checkpoint format version {self.version}, and this release "
+                    f"{file} is in checkpoint format version {self.version}, and this release "
                     f"reads up to version {VERSION}. Upgrade hyper-parallel."
                 )
             self.files: dict[str, tuple[int, int]] = {

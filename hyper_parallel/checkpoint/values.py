@@ -49,6 +49,8 @@ def _encode(value: Any, where: str, store: StoreTensor) -> Any:
     cls, kind = type(value), _KINDS.get(type(value), "")
     if value is None or cls in (bool, int, str):
         return value
+    if cls is type(torch.__version__):
+        return str(value)
     if cls is float:
         return value if math.isfinite(value) else {"float": repr(value)}
     if isinstance(value, torch.Tensor):

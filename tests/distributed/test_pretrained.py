@@ -9,10 +9,12 @@ import torch
 import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
+from torch import nn
 from torch.distributed.tensor import Shard
 
 import hyper_parallel as hp
 from hyper_parallel.checkpoint import export, hub_files, tensor_files
+from hyper_parallel.sharding.blank_buffers import blank_buffers
 from tests.distributed.state_twins import assert_same, assert_same_weights, mesh_of, twins
 from tests.ranks import ALL_DEVICES, on_ranks
 
@@ -87,6 +89,54 @@ def test_a_meta_model_comes_out_whole(device, tmp_path, monkeypatch, offload):
     assert model.lm_head.weight.to_local().device.type == ("cpu" if offload else device)
     assert model.model.rotary_emb.inv_freq.device.type == device
     assert_same_logits(model, plain, device)
+
+
+class Tables(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(3, 3)
+        self.register_buffer("count", torch.tensor(7))
+        self.register_buffer("angles", torch.arange(3.0), persistent=False)
+        self.register_buffer("order", torch.tensor([2, 0, 1]), persistent=False)
+
+    def reset_parameters(self):
+        self.angles = torch.arange(3.0)
+
+    def forward(self, x):
+        return (self.linear(x) + self.angles)[self.order] * self.count
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_what_to_empty_leaves_is_rebuilt_or_named(device, tmp_path):
+    def emptied():
+        with torch.device("meta"):
+            model = Tables()
+        return hp.fully_shard(model, mesh=mesh_of(device)).to_empty(device=device)
+
+    torch.manual_seed(0)
+    plain, x = Tables(), torch.ones(3)
+    hp.save_checkpoint(tmp_path / "saves", plain)
+    hp.export_safetensors(plain, tmp_path / "export")
+    for load, name in ((hp.load_checkpoint, "saves"), (hp.load_pretrained, "export")):
+        model = emptied()
+        arguments = (tmp_path / name, model)[:: 1 if name == "saves" else -1]
+        with pytest.raises(ValueError, match=r"no checkpoint holds them: order\."):
+            load(*arguments)
+        model.order.copy_(plain.order)
+        load(*arguments)
+        assert blank_buffers(model) == []
+        torch.testing.assert_close(model(x.to(device)).cpu(), plain(x))
+
+    del plain.count
+    hp.export_safetensors(plain, tmp_path / "export")
+    model = emptied()
+    model.order.zero_()
+    model.angles.fill_(5)
+    with pytest.raises(ValueError, match=r"lacks 'count', which to_empty"):
+        hp.load_pretrained(model, tmp_path / "export", strict=False)
+    model.count.zero_()
+    hp.load_pretrained(model, tmp_path / "export", strict=False)
+    assert model.angles.tolist() == [5] * 3
 
 
 @on_ranks(3)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import hyper_parallel as hp
-from hyper_parallel.checkpoint import tensor_files
+from hyper_parallel.checkpoint import staging, tensor_files
 from hyper_parallel.checkpoint.tensor_files import read_header
 from hyper_parallel.torch_internals import checkpoint as internals
 
@@ -60,6 +60,40 @@ def test_tensors_of_any_dtype_and_strides(tmp_path, monkeypatch, blocking):
     (file,) = tmp_path.glob("*/*.safetensors")
     assert torch.equal(load_file(file)["extra.strided"], tensors["strided"])
     assert read_header(file)[0]["extra.scalar"].nbytes == 4  # not the storage that it views
+
+
+def test_what_training_loops_put_in_extra(tmp_path):
+    optimizer, kinds = torch.optim.SGD(nn.Linear(1, 1).parameters()), torch.optim.lr_scheduler
+    schedulers = [
+        kinds.SequentialLR(
+            optimizer, [kinds.LinearLR(optimizer), kinds.MultiStepLR(optimizer, [3])], [2]
+        ),
+        kinds.LambdaLR(optimizer, lambda step: 1),
+        kinds.OneCycleLR(optimizer, 0.1, 10),
+        kinds.CyclicLR(optimizer, 0.1, 0.2),
+        kinds.CosineAnnealingWarmRestarts(optimizer, 4),
+        kinds.ReduceLROnPlateau(optimizer),
+    ]
+    extra = {
+        "states": [each.state_dict() for each in (*schedulers, torch.amp.GradScaler("cpu"))],
+        "numpy": np.random.default_rng(0).bit_generator.state,
+        "version": torch.__version__,
+    }
+    loaded = round_trip(tmp_path, {**extra, "rng": torch.get_rng_state()})
+    assert torch.equal(
+        torch.Generator().set_state(loaded.pop("rng")).get_state(), torch.get_rng_state()
+    )
+    assert loaded == extra
+
+
+def test_non_blocking_saves_share_their_host_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(staging, "_spare", [])
+    memories = []
+    for step, size in enumerate((4000, 4001, 10, 9000)):
+        tensor = torch.arange(size) + step
+        assert torch.equal(round_trip(tmp_path, tensor), tensor)
+        memories += staging._spare
+    assert [memory is memories[0] for memory in memories] == [True, True, True, False]
 
 
 looped = []

@@ -1,0 +1,66 @@
+"""The host copy from which a non-blocking save is written.
+
+Note [Warm staging]
+Copying into fresh memory costs many times the copy itself, in page faults. So the memory of one
+save serves the next. In between it is marked free: the kernel takes it if it runs short. Pinned
+memory needs none of this, since torch caches it.
+"""
+
+import contextlib
+import mmap
+from collections import defaultdict
+
+import torch
+
+from hyper_parallel.checkpoint.store import HeldPiece
+from hyper_parallel.device.pinned import allocate_host
+
+_ALIGNMENT = 64
+_spare: list[mmap.mmap] = []
+"""At most one, which no save is using."""
+
+
+class Staging:
+    def __init__(self) -> None:
+        self._memory: mmap.mmap | None = None
+
+    def copy(self, pieces: list[HeldPiece]) -> None:
+        """Rebind each piece to a copy that training cannot change, valid until `release`."""
+        by_device = defaultdict(list)
+        for piece in pieces:
+            by_device[piece.data.device].append(piece)
+        for device, group in by_device.items():
+            on_host = device.type == "cpu"
+            sizes = [max(1, -(-piece.data.nbytes // _ALIGNMENT)) * _ALIGNMENT for piece in group]
+            slots = self._pageable_slots(sizes) if on_host else _pinned_slots(sizes)
+            for piece, slot in zip(group, slots, strict=True):
+                source = piece.data if on_host else piece.data.contiguous()
+                piece.data = slot[: source.nbytes].view(source.dtype).view(source.shape)
+                piece.data.copy_(source, non_blocking=True)
+            if not on_host:
+                torch.get_device_module(device.type).current_stream(device).synchronize()
+
+    def _pageable_slots(self, sizes: list[int]) -> list[torch.Tensor]:
+        total = sum(sizes)
+        self._memory = _spare.pop() if _spare else None
+        if self._memory is None or len(self._memory) < total:
+            self._memory = None  # the old goes before the new comes
+            # Untouched pages cost nothing, and leave room for an `extra` that grows.
+            self._memory = mmap.mmap(-1, total + total // 8, access=mmap.ACCESS_COPY)
+            _advise(self._memory, "MADV_HUGEPAGE")
+        return list(torch.frombuffer(self._memory, dtype=torch.uint8, count=total).split(sizes))
+
+    def release(self) -> None:
+        if self._memory is not None:
+            _advise(self._memory, "MADV_FREE")
+            _spare[:], self._memory = [self._memory], None
+
+
+def _pinned_slots(sizes: list[int]) -> list[torch.Tensor]:
+    (runs,) = allocate_host([sizes], pin=True)
+    return [s for run in runs for s in run.tensor(torch.uint8).split(sizes[run.first : run.stop])]
+
+
+def _advise(memory: mmap.mmap, advice: str) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # not every kernel knows it
+        memory.madvise(getattr(mmap, advice))
