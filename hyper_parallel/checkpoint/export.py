@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hyper_parallel.checkpoint import folder, hub_files, transformers_models
-from hyper_parallel.checkpoint.names import canonical_name, listing, parameter_names
+from hyper_parallel.checkpoint.names import canonical_name, check_is_model, listing, parameter_names
 from hyper_parallel.checkpoint.skeleton import skeleton
 from hyper_parallel.checkpoint.together import Team, check_same, this_rank, together
 from hyper_parallel.checkpoint.transfer import gather
@@ -23,6 +23,7 @@ def export_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
     A transformers model also gets its config, so that `from_pretrained(path)` opens it. An earlier
     export there is replaced once the new one is written. Buffers are rank 0's.
     """
+    check_is_model(model)
     writer: hub_files.WeightsWriter | None = None
     with showing_shards(model):
         team = Team.holding(model.parameters(), if_plain=Team.world())

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hyper_parallel.checkpoint.buffers import place_buffers, recompute_buffers
-from hyper_parallel.checkpoint.names import canonical_name, listing, parameter_names
+from hyper_parallel.checkpoint.names import canonical_name, check_is_model, listing, parameter_names
 from hyper_parallel.checkpoint.regions import check_layout, region_of
 from hyper_parallel.checkpoint.tensor_files import StoredTensor
 from hyper_parallel.checkpoint.together import Team
@@ -20,6 +20,7 @@ class ModelFill:
     """Call `check`, which changes nothing, then `give_storage`, then `read` while shards show."""
 
     def __init__(self, model: nn.Module) -> None:
+        check_is_model(model)
         self._model = model
         state = {canonical_name(model, key): value for key, value in model.state_dict().items()}
         self.names = list(state)

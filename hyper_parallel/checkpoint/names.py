@@ -10,6 +10,14 @@ from torch import nn
 from hyper_parallel.torch_internals.state_dicts import wrapped_child
 
 
+def check_is_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be an nn.Module, not a {type(model).__name__}. Check the order of the "
+            "arguments."
+        )
+
+
 def canonical_name(model: nn.Module, name: str, modifiers: str | None = None) -> str:
     """`name` without what DDP, `torch.compile` and checkpoint wrappers put into it.
 

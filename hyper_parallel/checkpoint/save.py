@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hyper_parallel.checkpoint import background, folder, store
+from hyper_parallel.checkpoint.names import check_is_model
 from hyper_parallel.checkpoint.snapshot import Snapshot
 from hyper_parallel.checkpoint.tensor_files import DamagedFileError, write_json
 from hyper_parallel.checkpoint.together import Team, check_same, this_rank, together
@@ -78,6 +79,7 @@ def save_checkpoint(
     groups = Team.world().groups
     with together(groups):
         background.raise_failure()
+        check_is_model(model)
         root = folder.local_path(path)
         if keep is not None and (isinstance(keep, bool) or not isinstance(keep, int) or keep < 1):
             raise ValueError(f"keep must be None or a whole number from 1 up, not {keep!r}.")

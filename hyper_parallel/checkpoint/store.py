@@ -16,7 +16,7 @@ import torch
 
 from hyper_parallel.checkpoint import tensor_files, values
 from hyper_parallel.checkpoint.folder import INDEX, MANIFEST, record_file
-from hyper_parallel.checkpoint.tensor_files import DamagedFileError, Piece, StoredTensor
+from hyper_parallel.checkpoint.tensor_files import DamagedFileError, Piece, StoredTensor, naming
 
 FORMAT = "hyper-parallel checkpoint"
 VERSION = 1
@@ -88,7 +88,8 @@ class Save:
         self.path = path
         file = path / MANIFEST
         try:
-            text = file.read_bytes()
+            with naming(file):
+                text = file.read_bytes()
             self.fingerprint, manifest = zlib.crc32(text), json.loads(text)
             self.version: int = manifest["version"]
             if manifest["format"] != FORMAT or type(self.version) is not int or self.version < 1:
@@ -143,7 +144,7 @@ class Save:
     def check(self, name: str, advance: Callable[[int], None] = lambda nbytes: None) -> None:
         self._check_size(name)
         crc, block = 0, memoryview(bytearray(min(self.files[name][0], tensor_files.BLOCK_BYTES)))
-        with open(self.path / name, "rb", buffering=0) as file:
+        with naming(self.path / name), open(self.path / name, "rb", buffering=0) as file:
             while count := file.readinto(block):
                 crc = zlib.crc32(block[:count], crc)
                 advance(count)
@@ -151,7 +152,8 @@ class Save:
 
     def _read_json(self, name: str) -> Any:
         self._check_size(name)
-        data = (self.path / name).read_bytes()
+        with naming(self.path / name):
+            data = (self.path / name).read_bytes()
         self._check_crc(name, zlib.crc32(data))
         return json.loads(data)
 

@@ -3,6 +3,7 @@
 The safetensors package needs NumPy to write, and a whole file's tensors in memory at once.
 """
 
+import contextlib
 import ctypes
 import json
 import math
@@ -51,6 +52,15 @@ class DamagedFileError(RuntimeError):
     """A file is missing or is not what was written."""
 
 
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """An error from an open file, such as a bad sector or a full disk, does not say which."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+
+
 @dataclass(frozen=True)
 class Piece:
     """A box of a tensor, lying in row-major order at `offset` in `file`."""
@@ -93,7 +103,7 @@ class StoredTensor:
             spans = zip(overlap.dest_offsets, overlap.lengths, strict=True)
             part = target.detach()[tuple(slice(first, first + n) for first, n in spans)]
             try:
-                with open(piece.file, "rb", buffering=0) as file:
+                with naming(piece.file), open(piece.file, "rb", buffering=0) as file:
                     self._read_box(file, piece.offset, piece.size, overlap.storage_offsets, part)
             except FileNotFoundError:  # which a script would take for "nothing saved yet"
                 raise DamagedFileError(f"{piece.file} vanished while it was being read") from None
@@ -178,18 +188,17 @@ class DurableFile:
         self._crc = zlib.crc32(data, self._crc)
         self._size += len(data)
         rest = memoryview(data)
-        try:
+        with naming(self.path):
             while len(rest):
                 rest = rest[self._file.write(rest) :]
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(self.path)) from None
 
     def write_tensor(self, tensor: torch.Tensor) -> None:
         for block in byte_blocks(tensor):
             self.write(block)
 
     def finish(self) -> dict[str, int]:
-        os.fsync(self._file.fileno())
+        with naming(self.path):
+            os.fsync(self._file.fileno())
         self._file.close()
         return {"bytes": self._size, "crc32": self._crc}
 

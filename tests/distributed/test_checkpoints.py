@@ -1,5 +1,6 @@
 """Saving on one mesh and resuming on another, against the plain model that never stopped."""
 
+import itertools
 import json
 
 import pytest
@@ -38,10 +39,15 @@ def go_on(model, optimizer, mesh=None):
     train(model, optimizer, steps=(2, 3), mesh=mesh)
 
 
-@pytest.mark.parametrize("name", ["adam", "momentum"])
 @on_ranks(4)
-def test_resumes_on_any_mesh(device, tmp_path, name):
-    model, optimizer, plain, reference = trained(mesh_of(device, 2, 2), name)
+def test_resumes_on_any_mesh(device, tmp_path):
+    meshes = [mesh_of(device, *shape) for shape in ((2, 2), (4,), (4, 1))]
+    for name in ("adam", "momentum"):  # in one launch, which is most of the cost
+        check_resumes(tmp_path / name, name, *meshes)
+
+
+def check_resumes(tmp_path, name, square, row, column):
+    model, optimizer, plain, reference = trained(square, name)
     for each in (optimizer, reference):
         each.param_groups[1]["lr"] = 0.003
     before = local_copy([model.state_dict(), optimizer.state_dict()])
@@ -53,7 +59,7 @@ def test_resumes_on_any_mesh(device, tmp_path, name):
     go_on(plain, reference)
 
     by_column = {"shard_placement_fn": lambda param: Shard(param.ndim - 1)}
-    for mesh, options in ((mesh_of(device, 4), {}), (mesh_of(device, 4, 1), by_column), (None, {})):
+    for mesh, options in ((row, {}), (column, by_column), (None, {})):
         model = plain_net(seed=1) if mesh is None else twins(mesh, seed=1, **options)[0]
         optimizer = OPTIMIZERS[name](two_groups(model))
         assert hp.load_checkpoint(tmp_path, model, optimizer) == {"rank": dist.get_rank()}
@@ -62,11 +68,14 @@ def test_resumes_on_any_mesh(device, tmp_path, name):
         assert_same_weights(model, plain)
 
 
-@pytest.mark.parametrize("blocking", [True, False])
-@pytest.mark.parametrize("offload", [False, True])
 @on_ranks(2, devices=ALL_DEVICES)
-def test_resume_is_exact(device, tmp_path, offload, blocking):
+def test_resume_is_exact(device, tmp_path):
     mesh = mesh_of(device)
+    for offload, blocking in itertools.product([False, True], repeat=2):
+        check_exact_resume(tmp_path / f"{offload=},{blocking=}", mesh, offload, blocking)
+
+
+def check_exact_resume(tmp_path, mesh, offload, blocking):
     model, optimizer, *_ = trained(mesh, offload=offload)
     extra = {"seen": [1], "generator": torch.full((2,), dist.get_rank())}
     hp.save_checkpoint(tmp_path, model, optimizer, extra=extra, blocking=blocking)

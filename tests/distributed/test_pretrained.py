@@ -60,15 +60,18 @@ def test_distilgpt2_from_the_hub_and_back(device, tmp_path):
     name = "distilbert/distilgpt2"
     model = sharded_on_meta(GPT2, transformers.AutoConfig.from_pretrained(name), device)
     hp.load_pretrained(model, name)
-    original = GPT2.from_pretrained(name)
-    assert_same_logits(model, original)
+    with torch.no_grad():
+        logits = model(TOKENS).logits
+        expected = [None if dist.get_rank() else GPT2.from_pretrained(name)(TOKENS).logits]
+    dist.broadcast_object_list(expected)
+    torch.testing.assert_close(logits, expected[0])
     hp.export_safetensors(model, tmp_path)
     if dist.get_rank() == 0:
         auto = transformers.AutoModelForCausalLM
         exported, report = auto.from_pretrained(tmp_path, output_loading_info=True)
         assert not any(report.values())
         assert exported.config.architectures == ["GPT2LMHeadModel"]
-        assert torch.equal(exported(TOKENS).logits, original(TOKENS).logits)
+        assert torch.equal(exported(TOKENS).logits, expected[0])
         (tmp_path / "model.safetensors").unlink()  # pytest keeps its temporary folders
 
 

@@ -147,6 +147,25 @@ def test_bad_paths_and_arguments(tmp_path, monkeypatch):
     assert load(tmp_path) == 1
 
 
+def test_a_path_in_the_place_of_the_model(tmp_path):
+    for call in (hp.save_checkpoint, hp.load_checkpoint, hp.export_safetensors, hp.load_pretrained):
+        with pytest.raises(TypeError, match=r"model must be an nn\.Module"):
+            call(tmp_path, tmp_path)
+
+
+def test_an_error_of_the_disk_names_the_file(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    save(tmp_path, 1)
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match=r"Input/output error.*model-00000"):
+        save(tmp_path, 2)
+    monkeypatch.setattr(Path, "read_bytes", fail)
+    with pytest.raises(OSError, match=r"Input/output error.*checkpoint\.json"):
+        load(tmp_path)
+
+
 def test_a_model_that_does_not_fit_is_untouched(tmp_path):
     def build(width=2):
         return nn.Sequential(nn.Linear(2, 2), nn.Linear(2, width))
