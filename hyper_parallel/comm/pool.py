@@ -16,13 +16,15 @@ class HostPool:
 
     def __init__(self) -> None:
         self._idle: dict[int, list[torch.UntypedStorage]] = {}
+        self._shells: list[torch.UntypedStorage] = []  # empty, and slow to make
         self._lent = self._most_lent = 0
         self.idle_bytes = 0
 
     def fill(self, storage: torch.UntypedStorage, nbytes: int) -> None:
         self._lent += nbytes
         if self._idle.get(nbytes):
-            swap_memory(storage, self._idle[nbytes].pop())
+            self._shells.append(self._idle[nbytes].pop())
+            swap_memory(storage, self._shells[-1])
             self.idle_bytes -= nbytes
             return
         self._most_lent = max(self._most_lent, self._lent)
@@ -36,7 +38,9 @@ class HostPool:
         self._lent -= nbytes
         blocks = self._idle.setdefault(nbytes, [])
         if len(blocks) < _KEPT_OF_A_SIZE:
-            blocks.append(torch.UntypedStorage(device="cpu"))
+            blocks.append(
+                self._shells.pop() if self._shells else torch.UntypedStorage(device="cpu")
+            )
             swap_memory(storage, blocks[-1])
             self.idle_bytes += nbytes
         else:

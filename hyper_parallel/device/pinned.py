@@ -1,11 +1,12 @@
 """Host memory that a device can copy to and from without blocking."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from hyper_parallel.layout.pinning import pack
+from hyper_parallel.torch_internals.tensors import watch_storage
 
 
 @dataclass(frozen=True)
@@ -48,3 +49,21 @@ def allocate_host(buffers: Sequence[Sequence[int]], *, pin: bool) -> list[list[H
         ]
         for runs in packing.runs
     ]
+
+
+class HostLoan:
+    """Host memory that is lent again and again, but never while the last borrower holds it."""
+
+    def __init__(self, pieces: Sequence[int], pin: bool) -> None:
+        self.pieces, self._pin = pieces, pin
+        self.runs: Sequence[HostRun] | None = None
+        """Set it to allocate several loans together."""
+        self._returned: list[Callable[[], bool]] = []
+
+    def lend(self) -> list[HostRun]:
+        if self.runs is None or not all(returned() for returned in self._returned):
+            (self.runs,) = allocate_host([self.pieces], pin=self._pin)
+        # A slice is a storage of its own, whose end tells us that no tensor is left on it.
+        lent = [HostRun(run.first, run.stop, run.storage[:]) for run in self.runs]
+        self._returned = [watch_storage(run.storage) for run in lent]
+        return lent

@@ -14,7 +14,7 @@ from hyper_parallel.layout.pinning import pack
 from hyper_parallel.planner.footprint import Footprint
 from hyper_parallel.planner.inventory import Inventory
 from hyper_parallel.planner.timeline import Event, Load
-from hyper_parallel.sharding.pipeline import _ALL_REDUCES_IN_FLIGHT, _OVERLAPPED_SHARE
+from hyper_parallel.sharding.pipeline import ALL_REDUCES_IN_FLIGHT, OVERLAPPED_SHARE
 from hyper_parallel.swapping.batches import StateSize, plan_batches
 from hyper_parallel.swapping.config import SwapOptimizerConfig
 
@@ -153,7 +153,7 @@ class Step:
             self._wait_for_scatter()
         self._all_reduce()
         sent = sum(size.gradient_layout.numel for size in sizes) * self._setup.shard
-        self._room = _OVERLAPPED_SHARE * sent
+        self._room = OVERLAPPED_SHARE * sent
 
     def _wait_for_scatter(self) -> None:
         self._hold(-sum(size.reduce_inputs for size in self._scattering))
@@ -163,7 +163,7 @@ class Step:
     def _all_reduce(self) -> None:
         sizes, self._scattered = self._scattered, []
         if sizes and self._setup.replicate > 1:
-            if len(self._all_reducing) == _ALL_REDUCES_IN_FLIGHT:
+            if len(self._all_reducing) == ALL_REDUCES_IN_FLIGHT:
                 self._hold(-self._all_reducing.popleft())
             self._all_reducing.append(sum(map(self._deliver, sizes)))
 

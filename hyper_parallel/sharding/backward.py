@@ -179,10 +179,13 @@ class Backward:
             self._begin(last_tape)  # the other ranks' gradients may have gone further than ours
         self._walk_to(0)
         self._unpin()
-        for tape in self.walked:
-            if tape.second_order and not self._retains:
+        for tape in () if self._retains else self.walked:
+            self._scheduler.open_tapes.discard(tape.serial)
+            if tape.second_order:
                 for group in tape.first_call:
                     self._let_go(tape, group)
+        if self.reduces:  # also those that only an earlier micro-batch used
+            self.dirty.update((g, None) for g in self._scheduler.groups() if g.is_due_for_sync())
         late = sorted(self.dirty, key=lambda group: (group.unit.serial, group.params[0].name))
         for group in dict.fromkeys([*self._postponed, *late]):
             self._reduce([group])

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 
 def _is_dataclass_instance(value: Any) -> bool:
@@ -35,7 +36,9 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> A
     if isinstance(value, torch.Tensor):
         return change(value)
     items: Any
-    if isinstance(value, (tuple, list)):
+    if isinstance(value, PackedSequence):  # its batch sizes have to stay on the host
+        items = [(index, item) for index, item in enumerate(value) if item is not value.batch_sizes]
+    elif isinstance(value, (tuple, list)):
         items = enumerate(value)
     elif isinstance(value, (dict, UserDict)):
         items = value.items()

@@ -7,39 +7,16 @@ from concurrent.futures import Future
 import torch
 
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.device.pinned import HostRun, allocate_host
+from hyper_parallel.device.pinned import HostLoan
 from hyper_parallel.device.worker import on_host_after, record_event
 from hyper_parallel.sharding.flat import Flat
 from hyper_parallel.sharding.gradient_plan import GradientPlan
 from hyper_parallel.sharding.param import HSDPParamV2
 from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
 from hyper_parallel.torch_internals.dtensor import local_tensor, wrap
-from hyper_parallel.torch_internals.tensors import add_each, watch_storage
+from hyper_parallel.torch_internals.tensors import add_each
 
 _STAGING_BUFFERS = 2
-
-
-class HostGradients:
-    """Host memory for one plan's gradients, used again unless the user still holds the last."""
-
-    def __init__(self, plan: GradientPlan) -> None:
-        self.plan = plan
-        self.runs: Sequence[HostRun] | None = None
-        self._returned = [lambda: True]
-
-    @staticmethod
-    def pieces(plan: GradientPlan) -> list[int]:
-        return plan.layout.piece_bytes(plan.grad_dtype.itemsize)
-
-    def lend(self) -> Flat:
-        plan = self.plan
-        if self.runs is None or not all(returned() for returned in self._returned):
-            pin = plan.params[0].storage.pin_memory
-            (self.runs,) = allocate_host([self.pieces(plan)], pin=pin)
-        # A slice is a storage of its own, whose end tells us that no gradient is left on it.
-        lent = [HostRun(run.first, run.stop, run.storage[:]) for run in self.runs]
-        self._returned = [watch_storage(run.storage) for run in lent]
-        return Flat.on_host(plan.layout, lent, plan.grad_dtype)
 
 
 def _install(plan: GradientPlan, index: int, local: torch.Tensor) -> None:
@@ -71,7 +48,7 @@ class Delivery:
         self._staging: deque[tuple[torch.Tensor, Future[None]]] = deque()
 
     def deliver(
-        self, plan: GradientPlan, flat: torch.Tensor, missing: set[int], host: HostGradients | None
+        self, plan: GradientPlan, flat: torch.Tensor, missing: set[int], host: HostLoan | None
     ) -> None:
         """Runs on the lane that reduced `flat`."""
         grads = [sharded.grad for sharded in plan.sharded]
@@ -81,7 +58,9 @@ class Delivery:
         first = all(grad is None for grad in grads)
         if host is None or first:
             flat = flat.to(plan.grad_dtype)
-        if any(map(gradient_hooks, plan.sharded)):
+        if sum(map(len, filter(None, map(gradient_hooks, plan.sharded)))) > len(
+            grads
+        ):  # one is ours
             self._run_gradient_hooks(plan, flat)
         reduced = Flat([(0, flat)])
         if host is not None:
@@ -89,7 +68,7 @@ class Delivery:
             if not first:
                 self._add_on_host(plan, flat, grads)
                 return
-            on_device, reduced = reduced, host.lend()
+            on_device, reduced = reduced, Flat.on_host(plan.layout, host.lend(), plan.grad_dtype)
             reduced.copy_from(on_device, non_blocking=True)
         totals, terms = [], []
         for index, view in enumerate(reduced.views(plan.layout, plan.params)):
@@ -119,7 +98,7 @@ class Delivery:
     def _run_gradient_hooks(self, plan: GradientPlan, flat: torch.Tensor) -> None:
         views = Flat([(0, flat)]).views(plan.layout, plan.params)
         for param, view in zip(plan.params, views, strict=True):
-            for hook in tuple((gradient_hooks(param.sharded_param) or {}).values()):
+            for hook in param.user_hooks():
                 if (changed := hook(wrap(view, param.spec(view.dtype)))) is not None:
                     view.copy_(local_tensor(changed))
 
@@ -174,6 +153,9 @@ class Delivery:
                     for hook in tuple((accumulation_hooks(sharded) or {}).values()):
                         hook(sharded)
         return waited
+
+    def confirm(self, param: HSDPParamV2) -> None:
+        self._unconfirmed.pop(param, None)
 
     def forget(self) -> None:
         self._unconfirmed, self._delivered = {}, {}

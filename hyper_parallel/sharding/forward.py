@@ -106,7 +106,7 @@ class Forward:
             self.tape.enter(call)
             reached = functools.partial(self._scheduler.input_reached, self._ticket, call.entered)
             self._last_hooked = hook_nodes(inputs, reached, self._last_hooked)
-            if self._reshards(call) is not False and autograd.saved_tensor_hooks_allowed():
+            if autograd.saved_tensor_hooks_allowed():
                 watch = SavedTensorWatch(self._ticket, call, self._scheduler.need)
         self._watches.append(watch)
 
@@ -130,6 +130,7 @@ class Forward:
             watch.stop()
         for group in call.groups:
             group.users -= 1
+            group.held = group.unsharded_by_user  # a prefetch is good for one forward
         output = self._unalias(call, output)
         if recorded:
             self.tape.exit(call)
@@ -171,6 +172,7 @@ class Forward:
         entry = self._entry
         for group in self._touched:
             group.release_if_idle()
+            group.keep_edits()
             if self.tape.serial not in group.keepers:
                 group.show_shards_if_idle()
         entry.parallel.order.announce(f"ends the forward of {entry.name}\0{entry.serial}")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from hyper_parallel.comm.pool import Buffer
+from hyper_parallel.device.pinned import HostLoan
 from hyper_parallel.layout.buckets import Bucket, plan_layout
 from hyper_parallel.sharding.param import HSDPParamV2
 from hyper_parallel.sharding.slots import matching_parts
@@ -41,6 +42,10 @@ class GradientPlan:
     def is_current(self) -> bool:
         """False once a parameter has been replaced, as by `load_state_dict(assign=True)`."""
         return all(p.sharded_param is s for p, s in zip(self.params, self.sharded, strict=True))
+
+    def host_loan(self) -> HostLoan:
+        pieces = self.layout.piece_bytes(self.grad_dtype.itemsize)
+        return HostLoan(pieces, self.params[0].storage.pin_memory)
 
     def _dense(self, index: int, grads: Gradients, dtype: torch.dtype) -> torch.Tensor:
         """Take a gradient out of `grads`, so that it is freed as soon as it has been copied."""

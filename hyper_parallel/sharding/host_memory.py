@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from hyper_parallel.device.pinned import HostRun, allocate_host
-from hyper_parallel.sharding.delivery import HostGradients
+from hyper_parallel.device.pinned import HostLoan, HostRun, allocate_host
 from hyper_parallel.sharding.flat import Flat
 from hyper_parallel.sharding.host_mirror import HostMirror
 from hyper_parallel.sharding.param_group import HSDPParamGroup
@@ -24,7 +23,7 @@ def _set_mirror(group: HSDPParamGroup, buffers: Buffers) -> None:
     group.mirror = HostMirror(Flat.on_host(group.layout, buffers[0], group.compute_dtype))
 
 
-def _set_gradients(gradients: HostGradients, buffers: Buffers) -> None:
+def _set_gradients(gradients: HostLoan, buffers: Buffers) -> None:
     gradients.runs = buffers[0]
 
 
@@ -38,7 +37,10 @@ def _requests(group: HSDPParamGroup, pin: bool, for_training: bool) -> Iterable[
         yield [pieces], functools.partial(_set_mirror, group)
     plan = group.gradient_plan() if torch.is_grad_enabled() else None
     if plan is not None and group.host_gradients and group.host_gradients.runs is None:
-        yield [HostGradients.pieces(plan)], functools.partial(_set_gradients, group.host_gradients)
+        yield (
+            [list(group.host_gradients.pieces)],
+            functools.partial(_set_gradients, group.host_gradients),
+        )
 
 
 def place_on_host(groups: Iterable[HSDPParamGroup], *, for_training: bool) -> None:

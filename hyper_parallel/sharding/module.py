@@ -245,8 +245,7 @@ class HSDPModule(fsdp.FSDPModule):
             return _plain(self).state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        unit = _unit_of(self)
-        unit.detach_from_shards()
+        _unit_of(self).before_loading()
         for name, tensor in cast(nn.Module, self).named_parameters(remove_duplicate=False):
             param, value = registry.param_of(tensor), state_dict.get(prefix + name)
             whole = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)

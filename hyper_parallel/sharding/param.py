@@ -15,7 +15,7 @@ from hyper_parallel.sharding.policies import Storage
 from hyper_parallel.torch_internals import dtensor
 from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
 from hyper_parallel.torch_internals.modules import own_parameters
-from hyper_parallel.torch_internals.patches import set_wrapper_data
+from hyper_parallel.torch_internals.patches import get_data, set_data, set_wrapper_data
 
 if TYPE_CHECKING:
     from hyper_parallel.sharding.param_group import HSDPParamGroup
@@ -39,6 +39,23 @@ def _got_gradient(reference: "weakref.ref[HSDPParamV2]", leaf: torch.Tensor) -> 
     scheduler.pipeline.room -= param.split.numel
     if scheduler.pipeline.room < 0:
         scheduler.make_room()
+
+
+def explain_use_of_shard(error: BaseException) -> None:
+    """Raise a better error than torch's for a shard that was used as if it were whole."""
+    if isinstance(error, RuntimeError) and "got mixed torch.Tensor and DTensor" in str(error):
+        raise RuntimeError(
+            "A DTensor met a plain tensor, most likely because a sharded parameter was used "
+            "outside the calls of its own unit. Leave its module in the unit that reads it, "
+            "register the method with register_fsdp_forward_method, or call full_tensor() on "
+            f"what is computed from it. torch said: {str(error).partition(':')[0]}."
+        ) from error
+
+
+def _before_direct_gradient(reference: "weakref.ref[HSDPParamV2]", grad: torch.Tensor) -> None:
+    """Autograd is about to add to the shard's `grad` itself, as for a penalty on the shard."""
+    if (param := reference()) is not None:
+        param.group.unit.scheduler.pipeline.before_direct_gradient(param)
 
 
 class HSDPParamV2:
@@ -80,6 +97,8 @@ class HSDPParamV2:
         self.unsynced: torch.Tensor | None = None
         """Whole gradients of earlier micro-batches, where they are wider than the leaf."""
         self.replicas_equal = False
+        hook = functools.partial(_before_direct_gradient, weakref.ref(self))
+        self._own_hook = torch.utils.hooks.unserializable_hook(hook)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HSDPParamV2":
         twin = memo[id(self)] = object.__new__(HSDPParamV2)
@@ -151,6 +170,15 @@ class HSDPParamV2:
         if self.storage.main_grad and sharded.is_floating_point():
             vars(sharded).setdefault("main_grad", None)
         registry.register(sharded, self)
+        differentiable = sharded.is_floating_point() or sharded.is_complex()
+        if differentiable and self._own_hook not in (gradient_hooks(sharded) or {}).values():
+            trainable = sharded.requires_grad
+            sharded.requires_grad_(True).register_hook(self._own_hook)
+            sharded.requires_grad_(trainable)
+
+    def user_hooks(self) -> list[Any]:
+        hooks = gradient_hooks(self.sharded_param) or {}
+        return [hook for hook in hooks.values() if hook is not self._own_hook]
 
     def move_to(self, local: torch.Tensor) -> None:
         """Rebind the shard. Whoever holds the old memory, such as a state dict, keeps it."""
@@ -161,7 +189,7 @@ class HSDPParamV2:
         """Point the gathered form at `full`. It has a version counter of its own."""
         source, leaf = self.distribution.source, self.leaf
         if type(full) is torch.Tensor:
-            full = full.data
+            full = get_data(full)
         if source is not None:
             full = dtensor.wrap(
                 full, dtensor.make_spec(*source, self.distribution.shape, full.dtype)
@@ -171,7 +199,7 @@ class HSDPParamV2:
                 set_wrapper_data(leaf, full)
                 return
             if type(full) is torch.Tensor:
-                leaf.data = full
+                set_data(leaf, full)
                 return
         trainable = self.sharded_param.requires_grad
         self.leaf = nn.Parameter(full, trainable)
@@ -181,6 +209,11 @@ class HSDPParamV2:
             hook = functools.partial(_got_gradient, weakref.ref(self))
             self.leaf.requires_grad_(True).register_post_accumulate_grad_hook(hook)
             self.leaf.requires_grad_(trainable)
+
+    def note_changed(self) -> None:
+        """A backward through an earlier forward must now fail, as it would without sharding."""
+        if self.leaf is not None and self.group.epoch is None:
+            torch.autograd.graph.increment_version(self.leaf)
 
     def show(self, tensor: torch.Tensor) -> None:
         for module, name in self.slots:
@@ -206,7 +239,7 @@ class HSDPParamV2:
         return grad.to_dense() if grad.is_sparse else grad
 
     def take_gradient(self) -> torch.Tensor | None:
-        """The whole gradient since the last reduction, which the caller may overwrite."""
+        """The whole gradient since the last reduction."""
         grad, earlier, self.unsynced = self._leaf_gradient(), self.unsynced, None
         if earlier is None:
             return grad

@@ -8,10 +8,10 @@ import torch
 
 from hyper_parallel.comm.transport import CustomTransport, Transport
 from hyper_parallel.device.lanes import InFlight, lanes_of
+from hyper_parallel.device.pinned import HostLoan
 from hyper_parallel.layout.buckets import own_bucket_size, plan_layout
 from hyper_parallel.sharding.all_reduce import AllReduceParamGroup
-from hyper_parallel.sharding.delivery import HostGradients
-from hyper_parallel.sharding.edits import write_back
+from hyper_parallel.sharding.edits import Edits
 from hyper_parallel.sharding.flat import Flat
 from hyper_parallel.sharding.gather import FlatGather, Gather
 from hyper_parallel.sharding.gradient_plan import GradientPlan
@@ -21,7 +21,6 @@ from hyper_parallel.sharding.shards import Shards
 from hyper_parallel.sharding.subclass_gather import SubclassGather
 from hyper_parallel.sharding.tracing import traced
 from hyper_parallel.torch_internals.modules import own_parameters
-from hyper_parallel.torch_internals.tensors import version_of
 
 if TYPE_CHECKING:
     from hyper_parallel.sharding.state import HSDPStateV2
@@ -58,7 +57,7 @@ class HSDPParamGroup:
         self.layout = plan_layout(splits, self.parallel.shard_count, self._own_bucket)
         self.shards = Shards(params, self.layout, settings.zero_copy)
         self.mirror: HostMirror | None = None
-        self.host_gradients: HostGradients | None = None
+        self.host_gradients: HostLoan | None = None
         replicas = self.parallel.replicas
         self.all_reduce = AllReduceParamGroup(replicas, device) if replicas else None
         self._lane = lanes_of(device).gather
@@ -70,7 +69,7 @@ class HSDPParamGroup:
         """The outermost forward whose values are gathered or on their way."""
         self._in_flight: InFlight | None = None
         self._arriving = self.shows_full = False
-        self._versions: list[int] = []
+        self.edits: Edits | None = None
         self.last_upload: Any = None
         self.users = 0
         """Calls that are running, forwards or backwards."""
@@ -82,7 +81,7 @@ class HSDPParamGroup:
         self._dropped: set[HSDPParamV2] = set()
         self.parked: dict[str, None] = {}
         """While the shards' device memory is given back, the calls that restore it."""
-        self.parking: Flat | None = None
+        self.parking: HostLoan | None = None
         self.times_parked = 0
         for param in params:
             param.group = self
@@ -226,7 +225,7 @@ class HSDPParamGroup:
             self.sync_requires_grad()
             if self.shows_full:
                 self._show(self._slot_leaves)
-        self._versions = list(map(version_of, self.leaves))
+        self.edits = Edits(self.params, self.leaves)
 
     def _join(self) -> None:
         in_flight, self._in_flight, self._arriving = self._in_flight, None, False
@@ -236,13 +235,15 @@ class HSDPParamGroup:
     def _settle(self) -> None:
         """Make it safe to overwrite or free the gathered values."""
         self._join()
-        known, self._versions = self._versions, []
-        if known and known != (now := list(map(version_of, self.leaves))):
-            for param, before, after in zip(self.params, known, now, strict=True):
-                if before != after:
-                    write_back(param)
-            if self.mirror is not None:
-                self.mirror.invalidate()
+        try:
+            self.keep_edits()
+        finally:
+            self.edits = None
+
+    def keep_edits(self, *, together: bool = True) -> None:
+        edited = self.edits is not None and self.edits.write_back(together=together)
+        if edited and self.mirror is not None:
+            self.mirror.invalidate()
 
     def release(self, keep_on: int | None = None) -> None:
         """Free the gathered values, but for a share if `keep_on` ranks are to hold them."""
@@ -267,13 +268,11 @@ class HSDPParamGroup:
         if not (self.users or self.keepers or self.held) and self.epoch is not None:
             self.release()
 
-    def note_shards_changed(self) -> None:
-        """A backward through an earlier forward must now fail, as it would without sharding."""
-        if not self.users:
-            if self.epoch is not None:
-                self.release()
-            self.drop_share()
-            torch.autograd.graph.increment_version(self.leaves)
+    def before_shards_change(self) -> None:
+        if self.epoch is not None and not self.users:
+            self.release()
+        self.drop_share()
+        self.wait_for_upload()
 
     def wait_for_upload(self) -> None:
         """Call before the host writes to offloaded shards, which the device may be reading."""
@@ -294,6 +293,10 @@ class HSDPParamGroup:
         """Whether earlier micro-batches left gradients that no `grad` shows yet."""
         partial = self.all_reduce is not None and self.all_reduce.partial is not None
         return partial or self.has_unsynced_gradients
+
+    def is_due_for_sync(self) -> bool:
+        settings = self.unit.settings
+        return self.has_pending_gradients and settings.sync_gradients and settings.all_reduce
 
     def pending_gradients(self) -> list[torch.Tensor]:
         found = [param.unsynced for param in self.params] + [leaf.grad for leaf in self.leaves]
@@ -326,7 +329,7 @@ class HSDPParamGroup:
             if self._plan is None or self._plan.params != params or not self._plan.is_current():
                 plan = GradientPlan(params, self._own_bucket, self.reduce_dtype) if params else None
                 self._plan = plan
-                self.host_gradients = HostGradients(plan) if plan and self.offloaded else None
+                self.host_gradients = plan.host_loan() if plan and self.offloaded else None
                 frozen = [param.name for param in self.params if param not in params]
                 self._frozen_note = f" (without {', '.join(frozen)})" if frozen else ""
         return self._plan

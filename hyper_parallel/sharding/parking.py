@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.pool import HOST_POOL
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.device.pinned import allocate_host, flat_tensor
+from hyper_parallel.device.pinned import HostLoan, allocate_host, flat_tensor
 from hyper_parallel.device.worker import record_event, return_cached_memory
 from hyper_parallel.sharding.flat import Flat
 from hyper_parallel.sharding.param_group import HSDPParamGroup
@@ -50,16 +50,19 @@ def park(units: Sequence[HSDPStateV2], remedy: str, color: str | None = None) ->
     leaving = [group for group in groups if not group.parked and _on_device(group)]
     roomless = [group for group in leaving if group.parking is None and group.shards.is_plain]
     pieces = [group.layout.piece_bytes(group.dtype.itemsize) for group in roomless]
-    for group, runs in zip(roomless, allocate_host(pieces, pin=True), strict=True):
-        group.parking = Flat.on_host(group.layout, runs, group.dtype)
+    for group, sizes, runs in zip(roomless, pieces, allocate_host(pieces, pin=True), strict=True):
+        group.parking = HostLoan(sizes, pin=True)
+        group.parking.runs = runs
     for group in groups:
         group.detach_from_shards()
+    copies = {}
     for group in leaving:
         if group.parking is not None and group.shards.flat is not None:
-            group.parking.copy_from(group.shards.flat, non_blocking=True)
+            copies[group] = Flat.on_host(group.layout, group.parking.lend(), group.dtype)
+            copies[group].copy_from(group.shards.flat, non_blocking=True)
     _wait_for_copies(leaving)
     for group in leaving:
-        group.shards.leave_for(group.parking)
+        group.shards.leave_for(copies.get(group))
         group.times_parked += 1
     for group in groups:
         group.parked[remedy] = None

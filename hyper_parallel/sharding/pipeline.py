@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import Sequence
 
 from hyper_parallel.sharding.delivery import Delivery
+from hyper_parallel.sharding.param import HSDPParamV2
 from hyper_parallel.sharding.param_group import HSDPParamGroup
 from hyper_parallel.sharding.reduction import Reduction
 
-_ALL_REDUCES_IN_FLIGHT = 2
-_OVERLAPPED_SHARE = 0.45
+ALL_REDUCES_IN_FLIGHT = 2
+OVERLAPPED_SHARE = 0.45
 
 
 class Pipeline:
@@ -43,7 +44,7 @@ class Pipeline:
         self._start_all_reduces()
         if limit == 1:
             sent = sum(plan.layout.numel * plan.layout.world for _, plan in plans)
-            self.room = _OVERLAPPED_SHARE * sent
+            self.room = OVERLAPPED_SHARE * sent
 
     def make_room(self) -> None:
         """Free the last unit's gradients before this one's are all there, which lowers the peak.
@@ -61,7 +62,7 @@ class Pipeline:
 
     def _start_all_reduces(self) -> None:
         if self._scattered:
-            self._wait_for_all_reduces(_ALL_REDUCES_IN_FLIGHT - 1)
+            self._wait_for_all_reduces(ALL_REDUCES_IN_FLIGHT - 1)
             self._all_reducing.append(self._scattered)
             self._scattered = []
             for reduction in self._all_reducing[-1]:
@@ -72,6 +73,13 @@ class Pipeline:
             for reduction in self._all_reducing[0]:
                 reduction.wait_for_all_reduce()
             self._all_reducing.popleft()
+
+    def before_direct_gradient(self, param: HSDPParamV2) -> None:
+        """Let what has been delivered arrive, and keep this gradient even if no forward used it."""
+        self._wait_for_scatters(0)
+        self._wait_for_all_reduces(0)
+        self.delivery.wait_for_host()
+        self.delivery.confirm(param)
 
     def drain(self) -> bool:
         """Returns whether the host has waited for the device."""

@@ -55,7 +55,7 @@ class Reduction:
                 )
         return self._flat
 
-    def _choose_op(self, transport: Transport, inputs: Sequence[torch.Tensor]) -> Any:
+    def _choose_op(self, transport: Transport, inputs: list[torch.Tensor]) -> Any:
         if transport.capabilities.averages and not self.group.unit.settings.force_sum:
             self._scale *= transport.size
             return dist.ReduceOp.AVG
@@ -63,8 +63,10 @@ class Reduction:
             # Divide first, or the sum could overflow where the mean fits. A power of two is exact.
             headroom = 1 << (transport.size - 1).bit_length()
             self._scale *= headroom
-            for whole in inputs:
-                whole.div_(headroom)
+            for index, bucket in enumerate(self._plan.layout.buckets):
+                # A large gradient may be a view of one that autograd is still passing on.
+                whole = inputs[index]
+                inputs[index] = whole / headroom if bucket.in_place else whole.div_(headroom)
         return dist.ReduceOp.SUM
 
     def _scatter(self, transport: Transport, inputs: list[torch.Tensor]) -> InFlight:

@@ -4,6 +4,7 @@ A gradient need not pass through the unit's outputs: an auxiliary loss may have 
 module. But no node can use a freed parameter without unpacking a saved tensor first.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,27 @@ import torch
 from hyper_parallel.sharding.tape import Call, Ticket
 from hyper_parallel.torch_internals import autograd
 from hyper_parallel.torch_internals.dtensor import local_or_self
+from hyper_parallel.torch_internals.modules import frame_not_compiled
 from hyper_parallel.torch_internals.tensors import storage_id, version_of
+
+_aside = threading.local()
+
+
+def _watch_of(hooks: autograd.Hooks | None) -> "SavedTensorWatch | None":
+    owner = getattr(hooks[0], "__self__", None) if hooks else None
+    return owner if isinstance(owner, SavedTensorWatch) else None
+
+
+def step_aside() -> None:
+    """Take our hooks off this thread's stack, until `step_back`."""
+    while (hooks := autograd.current_saved_tensor_hooks()) and _watch_of(hooks):
+        vars(_aside).setdefault("hooks", []).append(hooks)
+        autograd.pop_saved_tensor_hooks()
+
+
+def step_back() -> None:
+    for hooks in reversed(vars(_aside).pop("hooks", [])):
+        autograd.push_saved_tensor_hooks(*hooks)
 
 
 class SavedTensorWatch:
@@ -23,8 +44,8 @@ class SavedTensorWatch:
     def __init__(self, ticket: Ticket, call: Call, need: Callable[[Ticket, Call], None]) -> None:
         self._ticket, self._call, self._need = ticket, call, need
         outer = autograd.current_saved_tensor_hooks()
-        enclosing = getattr(outer[0], "__self__", None) if outer else None
-        if isinstance(enclosing, SavedTensorWatch) and enclosing._ticket is ticket:
+        enclosing = _watch_of(outer)
+        if enclosing is not None and enclosing._ticket is ticket:
             outer = enclosing._outer  # reaching an inner call opens those around it anyway
         self._outer: autograd.Hooks | None = outer
         if outer is None and call.unit.settings.unshard_in_backward:
@@ -35,10 +56,12 @@ class SavedTensorWatch:
     def stop(self) -> None:
         autograd.pop_saved_tensor_hooks()
 
+    @frame_not_compiled
     def _pack(self, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
         # Detached, or an output would keep its own node alive for ever.
         return tensor.detach(), version_of(tensor)
 
+    @frame_not_compiled
     def _unpack(self, packed: tuple[torch.Tensor, int]) -> torch.Tensor:
         if not self._call.is_open:
             self._need(self._ticket, self._call)
@@ -52,9 +75,11 @@ class SavedTensorWatch:
             )
         return tensor
 
+    @frame_not_compiled
     def _pack_chained(self, tensor: torch.Tensor) -> Any:
         return self._pack(tensor) if self._outer is None else self._outer[0](tensor)
 
+    @frame_not_compiled
     def _unpack_chained(self, packed: Any) -> torch.Tensor:
         call = self._call
         if not call.is_open:

@@ -65,6 +65,8 @@ class Scheduler:
         self.inputs_selected = False
         """The coming backward has some of these parameters among its `inputs`."""
         self.wait_before_forward: Any = None
+        self.open_tapes: set[int] = set()
+        """The forwards whose backward can still come."""
         self._entry_key = 0
         self._habits: dict[int, dict[Visit, Visit]] = {}
         self._recent: deque[Tape] = deque(maxlen=_MOST_RECENT_TAPES)
@@ -189,6 +191,7 @@ class Scheduler:
             self.backward.recomputed.append(tape)
         elif tape.events:
             self._recent.append(tape)
+            self.open_tapes.add(tape.serial)
             self._last_tape = tape
         else:
             self._end_cycle()
@@ -203,6 +206,7 @@ class Scheduler:
 
     def graph_dropped(self, tape: Tape) -> None:
         """When this happens differs between ranks, so it must not change what is gathered."""
+        self.open_tapes.discard(tape.serial)
         for group in tape.first_call:
             if tape.serial in group.keepers:
                 group.keepers[tape.serial] = False

@@ -13,7 +13,7 @@ from hyper_parallel.sharding import membership
 from hyper_parallel.sharding.blank_buffers import converting_buffers
 from hyper_parallel.sharding.containers import cast_floats, map_tensors
 from hyper_parallel.sharding.guard import Guard
-from hyper_parallel.sharding.param import HSDPParamV2, Slot
+from hyper_parallel.sharding.param import HSDPParamV2, Slot, explain_use_of_shard
 from hyper_parallel.sharding.param_group import HSDPParamGroup
 from hyper_parallel.sharding.policies import Settings
 from hyper_parallel.sharding.scan import slot_name
@@ -148,7 +148,8 @@ class HSDPStateV2:
     def refresh(self) -> bool:
         """Runs before each outermost forward. Returns whether the unit needs validating again."""
         assert self._structure is not None
-        if not (self._structure.untouched() and all(g.untouched() for g in self.param_groups)):
+        untouched = self._structure.untouched() and all(g.untouched() for g in self.param_groups)
+        if self.strays or not untouched:
             self.resync()
         for group in self.param_groups:
             group.sync_requires_grad()
@@ -170,6 +171,11 @@ class HSDPStateV2:
         self.scheduler.recover()
         for group in self.param_groups:
             group.detach_from_shards()
+
+    def before_loading(self) -> None:
+        self.detach_from_shards()
+        for param in self.hsdp_params:
+            param.note_changed()
 
     def groups_to_gather(self) -> list[HSDPParamGroup]:
         """Its own, and those of the conditional units inside it."""
@@ -224,7 +230,8 @@ class HSDPStateV2:
         call, (args, kwargs) = self.scheduler.enter(self, module, (args, kwargs), via_submodule)
         try:
             output = function(*args, **kwargs)
-        except BaseException:
+        except BaseException as error:
             self.scheduler.exit(call, None, True)
+            explain_use_of_shard(error)
             raise
         return self.scheduler.exit(call, output, False)

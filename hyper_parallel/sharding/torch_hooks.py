@@ -3,6 +3,8 @@
 import functools
 import weakref
 from collections.abc import Iterable, Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,8 +18,8 @@ from torch.optim.optimizer import (
 
 from hyper_parallel import integrations
 from hyper_parallel.comm.groups import carrier
-from hyper_parallel.sharding import registry
-from hyper_parallel.sharding.param import HSDPParamV2
+from hyper_parallel.sharding import registry, saved_tensors
+from hyper_parallel.sharding.param import HSDPParamV2, explain_use_of_shard
 from hyper_parallel.sharding.param_group import HSDPParamGroup
 from hyper_parallel.sharding.parking import move_tensors
 from hyper_parallel.swapping import is_swap_optimizer
@@ -37,26 +39,28 @@ class _Stepped:
         self.times_parked = 0
 
     def groups(self) -> Iterable[HSDPParamGroup]:
-        return {param.group: None for param in self.params}
+        return dict.fromkeys(map(attrgetter("group"), self.params))
 
 
 _stepped: weakref.WeakKeyDictionary[Optimizer, _Stepped] = weakref.WeakKeyDictionary()
 
 
 def _stepped_by(optimizer: Optimizer) -> _Stepped:
-    tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    tensors = list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
     known = _stepped.get(optimizer)
     if known is None or known.ids != list(map(id, tensors)):
         known = _stepped[optimizer] = _Stepped(tensors)
     return known
 
 
+def _has_closure(args: Any, kwargs: Any) -> bool:
+    return any(map(callable, (*args[1:], *kwargs.values())))
+
+
 def _bring_state_home(optimizer: Optimizer, params: Sequence[HSDPParamV2]) -> None:
     """State that was loaded while its parameter was parked has followed it to the host."""
-    if optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"):
-        kind: type = torch.Tensor  # step counters too
-    else:
-        kind = DTensor
+    counters_too = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
+    kind = torch.Tensor if counters_too else DTensor
     for param in params:
         state = optimizer.state.get(param.sharded_param, {}).values()
         move_tensors([value for value in state if isinstance(value, kind)], param.home)
@@ -71,20 +75,23 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                 f"The optimizer holds an unsharded form of {param.name}, so it would train "
                 "nothing. Build it after fully_shard, while no backward is pending."
             )
-    has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-    times_parked = 0
+    times_parked, scheduler, graph_is_pending = 0, None, False
     for group in stepped.groups():
         times_parked += group.times_parked
-        group.unit.scheduler.recover()
+        if group.unit.scheduler is not scheduler:
+            scheduler = group.unit.scheduler
+            scheduler.recover()
+            graph_is_pending |= bool(scheduler.open_tapes)
         group.refuse_if_parked()
-        if group.has_pending_gradients and not has_closure:
+        if group.has_pending_gradients and not _has_closure(args, kwargs):
             raise RuntimeError(
                 f"The gradients of {group.name} have not been reduced, so this step would leave "
                 "them out. Call set_requires_gradient_sync(True) before the last backward."
             )
-        if group.epoch is not None and not group.users:
-            group.release()
-        group.wait_for_upload()
+        group.before_shards_change()
+    for param in stepped.params if graph_is_pending else ():
+        if param.sharded_param.grad is not None:
+            param.note_changed()
     if times_parked != stepped.times_parked and not is_swap_optimizer(optimizer):
         stepped.times_parked = times_parked
         _bring_state_home(optimizer, stepped.params)
@@ -101,8 +108,9 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 @torch.compiler.disable
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for group in _stepped_by(optimizer).groups():
-        group.note_shards_changed()
+    if _has_closure(args, kwargs):  # which has gathered the old values again
+        for group in _stepped_by(optimizer).groups():
+            group.before_shards_change()
 
 
 def before_zero_grad(params: Sequence[HSDPParamV2], set_to_none: bool) -> None:
@@ -122,10 +130,33 @@ def _before_optimizer_zero_grad(optimizer: Optimizer, set_to_none: bool) -> None
     before_zero_grad(_stepped_by(optimizer).params, set_to_none)
 
 
-def _assign_data(tensor: DTensor, value: torch.Tensor) -> bool:
+def _gathered_data(tensor: torch.Tensor) -> torch.Tensor:
+    param, alias = registry.param_of(tensor), patches.get_data(tensor)
+    if param is not None and tensor is param.leaf and param.group.edits is not None:
+        param.group.edits.watch_alias(param, alias)
+    return alias
+
+
+def _assign_gathered_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """The gathered form has to stay on the memory that is gathered into."""
+    param = registry.param_of(tensor)
+    if param is None or tensor is not param.leaf:
+        patches.set_data(tensor, value)
+    elif not param.group.is_gathered or value.shape != tensor.shape:
+        raise RuntimeError(
+            f"The whole form of {param.name} takes new data only while it is gathered, and in "
+            f"its own shape, {tuple(tensor.shape)}. Assign to the sharded parameter instead."
+        )
+    else:
+        with torch.inference_mode(False):
+            _gathered_data(tensor).copy_(value.detach())
+
+
+def _assign_sharded_data(tensor: DTensor, value: torch.Tensor) -> None:
     param = registry.param_of(tensor)
     if param is None or tensor is not param.sharded_param:
-        return False
+        _assign_gathered_data(tensor, value)
+        return
     if isinstance(value, DTensor) and not param.fits(value):
         value = value.redistribute(placements=tensor.placements)
     local = local_or_self(value).detach()
@@ -137,7 +168,6 @@ def _assign_data(tensor: DTensor, value: torch.Tensor) -> bool:
             f"be whole, {param.split.shape}, or this rank's shard, {param.local_shape}."
         )
     param.move_to(local)
-    return True
 
 
 def _with_gathered_forms(inputs: Sequence[Any], accumulates: bool) -> Sequence[Any]:
@@ -180,6 +210,8 @@ def install() -> None:
     register_optimizer_step_post_hook(_after_step)
     patches.let_views_be_pickled()
     patches.on_zero_grad(_before_optimizer_zero_grad)
-    patches.on_data_assignment(_assign_data)
-    patches.on_backward_inputs(_with_gathered_forms)
+    patches.on_data(torch.nn.Parameter, _gathered_data, _assign_gathered_data)
+    patches.on_data(DTensor, _gathered_data, _assign_sharded_data)
+    patches.on_backward(_with_gathered_forms, explain_use_of_shard)
+    patches.around_disabled_saved_tensor_hooks(saved_tensors.step_aside, saved_tensors.step_back)
     patches.on_unscale(_share_found_inf)

@@ -39,7 +39,7 @@ def showing_shards(model: nn.Module, *, writing: bool = False) -> Iterator[None]
             unit.lazy_init()
     if writing:
         for unit in units:
-            unit.detach_from_shards()
+            unit.before_loading()
     with shards_shown(units):
         yield
 
@@ -49,6 +49,7 @@ def shards_shown(units: Iterable[HSDPStateV2]) -> Iterator[None]:
     """Changes nothing that is gathered, so one rank may do it alone."""
     shown = [group for unit in units for group in unit.param_groups if group.shows_full]
     for group in shown:
+        group.keep_edits(together=False)
         group.show_shards()
     try:
         yield

@@ -237,6 +237,7 @@ def test_unshard_prefetch_and_reshard(device):
     twins.close("weight", block[0].weight, plain[0].weight)
     with torch.no_grad():
         twins.both(lambda net: net.blocks[0][0].weight.mul_(2))
+    twins.close("edited", block.state_dict()["0.weight"], plain[0].weight)
     block.reshard()
     assert state.is_shard and block[0].weight is state.hsdp_params[0].sharded_param
     twins.check_weights()
@@ -309,3 +310,13 @@ def test_main_grad(device):
                     optimizer.step()
             optimizer.zero_grad()
             assert layer.weight.main_grad is None
+
+
+@on_ranks(2)
+def test_a_prefetch_is_good_for_one_forward():
+    twins = Twins().sharded(mesh_of("cpu"))
+    with torch.no_grad():
+        twins.model.prefetch()
+        same_output(twins)
+        twins.both(lambda net: net.stem.weight.mul_(0.5))
+        same_output(twins)

@@ -7,12 +7,13 @@ import types
 import pytest
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import hyper_parallel as hp
 from tests.ranks import ALL_DEVICES, on_ranks
 
-from .oracle import DIM, Net, Twins, batch, mesh_of, mlp, squares
+from .oracle import DIM, Net, Twins, batch, mesh_of, mlp, sgd, squares
 from .record import logged, units
 from .test_same_numbers import no_races
 
@@ -254,3 +255,57 @@ def test_autograds_version_checks_still_hold():
     twins.train(steps=1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
+
+    stale = squares(twins.model, 0, 0)
+    twins.model.load_state_dict(twins.plain.state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+@on_ranks(2)
+def test_one_forward_with_a_backward_and_an_optimizer_for_each_head():
+    class ActorCritic(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.actor, self.critic = mlp(), mlp()
+
+        def forward(self, x):
+            return torch.distributions.Normal(self.actor(x), 1.0), self.critic(x)
+
+    twins = Twins(ActorCritic)
+    hp.fully_shard(twins.model, mesh_of("cpu"))
+    for net in twins.model, twins.plain:
+        actor, critic = sgd(net.actor), sgd(net.critic)
+        policy, value = net(batch(0, 0, net))
+        value.square().mean().backward()
+        critic.step()
+        policy.log_prob(torch.zeros(4, DIM)).mean().backward()
+        actor.step()
+    twins.check_weights()
+
+
+@on_ranks(2)
+def test_torch_func_inside_a_unit():
+    class Slope(nn.Sequential):
+        def forward(self, x):
+            return torch.func.grad(lambda x: nn.Sequential.forward(self, x).sum())(x)
+
+    Twins(lambda: Net(lambda: Slope(*mlp()))).sharded(mesh_of("cpu")).train(steps=2)
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_a_penalty_on_the_shards(device):
+    def with_spare():
+        net = Net()
+        net.blocks[2][0].spare = nn.Parameter(torch.randn(6))
+        return net
+
+    def loss(net, step, rank):
+        sums = [param.square().sum() for param in net.parameters()]
+        decay = sum(each.full_tensor() if isinstance(each, DTensor) else each for each in sums)
+        return 0.1 * decay + squares(net, step, rank)
+
+    with no_races(device):
+        twins = Twins(with_spare).sharded(mesh_of(device)).train(loss, steps=2)
+    with pytest.raises(RuntimeError, match=r"call full_tensor\(\)"):
+        (twins.model.head.bias.sum() + squares(twins.model, 0, 0)).backward()

@@ -1,5 +1,7 @@
 """If it trains in one process, it trains the same sharded: odd parameters and uneven work."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -187,24 +189,6 @@ def test_frozen_parameters_are_not_sent_in_reductions():
     assert units(lines, "reduce-scatter") == ["blocks.2", "blocks.0", "Net"]
 
 
-@on_ranks(2, devices=ALL_DEVICES)
-def test_a_forward_may_clamp_its_weights(device):
-    class Clamped(nn.Linear):
-        def forward(self, x):
-            with torch.no_grad():
-                self.weight.clamp_(-0.2, 0.2)
-            return super().forward(x)
-
-    for offload in OFFLOADS:
-        twins = Twins(lambda: Net(lambda: Clamped(DIM, DIM)))
-        twins.sharded(mesh_of(device), offload_policy=offload)
-        for step in range(2):
-            squares(twins.model, step, twins.rank).backward()
-            for rank in range(2):
-                (squares(twins.plain, step, rank) / 2).backward()
-            twins.step()
-
-
 @on_ranks(2)
 def test_ranks_that_edit_a_weight_differently_get_an_error():
     table = hp.fully_shard(nn.Embedding(4, DIM, max_norm=0.1), mesh_of("cpu"))
@@ -229,3 +213,85 @@ def test_hooks_on_parameters_see_reduced_gradients(device):
     twins.backward()
     twins.check_gradients()
     twins.close("head.bias", *seen, twins.plain.head.bias.grad)
+
+
+def clamp_in_place(weight):
+    with torch.no_grad():
+        weight.clamp_(-0.2, 0.2)
+
+
+def clamp_through_data(weight):
+    weight.data.clamp_(-0.2, 0.2)
+
+
+def clamp_by_rebinding(weight):
+    weight.data = weight.data.clamp(-0.2, 0.2)
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_a_forward_may_change_its_weights(device):
+    class Clamped(nn.Linear):
+        def forward(self, x):
+            self.clamp(self.weight)
+            return super().forward(x)
+
+    for clamp, offload in itertools.product(
+        (clamp_in_place, clamp_through_data, clamp_by_rebinding), OFFLOADS
+    ):
+        Clamped.clamp = staticmethod(clamp)
+        twins = Twins(lambda: Net(lambda: Clamped(DIM, DIM), 2))
+        twins.sharded(mesh_of(device), offload_policy=offload)
+        for step in range(2):
+            squares(twins.model, step, twins.rank).backward()
+            for rank in range(2):
+                (squares(twins.plain, step, rank) / 2).backward()
+            twins.step()
+
+
+@on_ranks(2)
+def test_a_forwards_change_does_not_undo_a_later_one():
+    twins = Twins().sharded(mesh_of("cpu"))
+    for net in twins.model, twins.plain:
+        net.register_forward_pre_hook(lambda net, args: clamp_in_place(net.stem.weight))
+        squares(net, 0, 0).item()
+        nn.init.constant_(net.stem.weight, 0.05)
+        squares(net, 0, 0).item()
+    twins.check_weights()
+
+
+@on_ranks(2)
+def test_a_unit_that_only_an_earlier_micro_batch_used():
+    def loss(net, step, rank):
+        return net(batch(step, rank, net), step % 2 == 0).square().mean()
+
+    for shape, way in ((2,), 2), ((2, 1), 3):
+        twins, mesh = Twins(Multimodal), mesh_of("cpu", shape)
+        hp.fully_shard(twins.model.vision, mesh)
+        twins.sharded(mesh).train(loss, 2, 2, accumulations(twins.model)[way])
+
+
+@on_ranks(2)
+def test_float16_headroom_leaves_flowing_gradients_alone():
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(torch.randn(4 * DIM))
+
+        def forward(self, x):
+            return x * 1 + self.table.view(4, DIM)
+
+    twins = Twins(lambda: nn.Sequential(*(Positions() for _ in range(3))).half(), tolerance=0.02)
+    for module in *twins.model, twins.model:
+        hp.fully_shard(module, mesh_of("cpu"), comm_fusion=False)
+    twins.backward(lambda n, s, r: n(batch(s, r, n).half()).float().square().sum())
+    twins.check_gradients()
+
+
+@on_ranks(1, devices=("sim",))
+def test_a_packed_sequence_keeps_its_sizes_on_the_host(device):
+    class Reading(nn.Linear):
+        def forward(self, packed):
+            return packed.batch_sizes.device.type, packed.data.device.type
+
+    layer = hp.fully_shard(Reading(3, 3), mesh_of(device))
+    assert layer(nn.utils.rnn.pack_sequence([torch.ones(2, 3)])) == ("cpu", device)

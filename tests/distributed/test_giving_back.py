@@ -222,3 +222,13 @@ def test_the_example_that_alternates_with_generation_learns():
     if torch.distributed.get_rank() == 0:
         _, first, _, last = printed.getvalue().split()
         assert float(last) > 2 * float(first)
+
+
+@on_ranks(2, devices=("sim",))
+def test_a_state_dict_read_while_offloaded_is_not_overwritten():
+    twins = Twins().sharded(mesh_of("sim"))
+    with hp.offloaded(twins.model):
+        kept = twins.model.state_dict()["stem.weight"]
+    values = twins.plain.stem.weight.clone()
+    with hp.offloaded(twins.train(steps=1).model):
+        twins.close("kept", kept, values)
