@@ -6,8 +6,9 @@ from functools import cached_property
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from hyper_parallel.comm.direct import transport_for
 from hyper_parallel.comm.order import order_of
-from hyper_parallel.comm.transport import Transport, transport_for
+from hyper_parallel.comm.transport import Transport
 from hyper_parallel.device.discovery import current_device
 
 _subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, dist.ProcessGroup]]

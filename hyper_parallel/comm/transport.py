@@ -15,7 +15,6 @@ from hyper_parallel.torch_internals import distributed
 Tensors = Sequence[torch.Tensor]
 Issue = Callable[[], Sequence[Waitable]]
 
-_GATHER_TAG, _REDUCE_TAG = 0x4850_0001, 0x4850_0002
 _UNIVERSAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -92,61 +91,6 @@ class Transport:
         return self._pending([dist.all_reduce(tensor, op, self.group, self._asynchronous)])
 
 
-class _Sums:
-    """The arithmetic of a direct reduce-scatter, awaited after its messages."""
-
-    def __init__(self) -> None:
-        self.terms: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def wait(self) -> None:
-        for total, term in self.terms:
-            total.add_(term)
-
-
-class DirectTransport(Transport):
-    """Sends and receives straight into place, since gloo's own collectives copy internally."""
-
-    needs_padding = False
-
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        super().__init__(group, device)
-        # Each rank starts with a different peer, so that none is everyone's first.
-        self._peers = [(self.rank + step) % self.size for step in range(1, self.size)]
-
-    def plan_gather(self, outputs: Tensors) -> Issue:
-        rows = [output.view(self.size, -1).unbind() for output in outputs]
-        receives = [([row[peer]], peer, _GATHER_TAG) for row in rows for peer in self._peers]
-        sends = [([row[self.rank]], peer, _GATHER_TAG) for row in rows for peer in self._peers]
-        receive, send = self.group.recv, self.group.send
-        return lambda: [receive(*args) for args in receives] + [send(*args) for args in sends]
-
-    def scratch_size(self, output_size: int) -> int:
-        return (self.size - 2) * output_size
-
-    def reduce_scatter(
-        self, outputs: Tensors, inputs: Tensors, op: Any, scratch: torch.Tensor | None
-    ) -> list[Waitable]:
-        requests: list[Waitable] = []
-        sends, sums, used = [], _Sums(), 0
-        for out, whole in zip(outputs, inputs, strict=True):
-            chunks = whole.split(out.numel())
-            sends += [([chunks[peer]], peer) for peer in self._peers if peer < len(chunks)]
-            if self.rank >= len(chunks):
-                continue
-            own = chunks[self.rank]
-            count = own.numel()
-            total = out if count == out.numel() else out[:count]
-            requests.append(self.group.recv([total], self._peers[0], _REDUCE_TAG))
-            sums.terms.append((total, own))
-            for peer in self._peers[1:]:
-                assert scratch is not None
-                term, used = scratch[used : used + count], used + count
-                requests.append(self.group.recv([term], peer, _REDUCE_TAG))
-                sums.terms.append((total, term))
-        requests += [self.group.send(chunk, peer, _REDUCE_TAG) for chunk, peer in sends]
-        return [*requests, sums]
-
-
 class CustomTransport(Transport):
     """A user's `AllGather` or `ReduceScatter`, on buffers from its own `allocate`."""
 
@@ -181,8 +125,3 @@ class CustomTransport(Transport):
         for out, whole in zip(outputs, inputs, strict=True):
             self._call(out, self._like(out), self._like(whole).copy_(whole), op=op)
         return []
-
-
-def transport_for(group: dist.ProcessGroup, device: torch.device) -> Transport:
-    standard = Transport(group, device)
-    return DirectTransport(group, device) if standard.capabilities.direct_exchange else standard

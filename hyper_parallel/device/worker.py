@@ -1,6 +1,7 @@
-"""The host's dealings with a device: waiting for it off the launching thread, and its cache."""
+"""The host's side of training: its worker threads, and its dealings with a device."""
 
 import functools
+import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -9,8 +10,13 @@ import torch
 
 
 @functools.cache
-def _executor() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, thread_name_prefix="hyper_parallel-host")
+def worker(job: str) -> ThreadPoolExecutor:
+    """The one thread that does this kind of job, in the order given."""
+    return ThreadPoolExecutor(1, thread_name_prefix=f"hyper_parallel-{job}")
+
+
+if hasattr(os, "register_at_fork"):  # a forked child has none of the threads
+    os.register_at_fork(after_in_child=worker.cache_clear)
 
 
 def on_host_after(event: Any, job: Callable[[], None]) -> Future[None]:
@@ -21,7 +27,7 @@ def on_host_after(event: Any, job: Callable[[], None]) -> Future[None]:
             event.synchronize()
         job()
 
-    return _executor().submit(run)
+    return worker("arithmetic").submit(run)
 
 
 def record_event(device: torch.device) -> Any:

@@ -1,5 +1,6 @@
 """What a steady step issues, in what order, and how much of it."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -9,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hyper_parallel as hp
-from hyper_parallel.comm import order, pool, transport
+from hyper_parallel.comm import direct, order, pool
 from hyper_parallel.torch_internals.tensors import CAN_SWAP_MEMORY
 from tests.ranks import ALL_DEVICES, on_ranks
 
@@ -75,7 +76,8 @@ class Operators(TorchDispatchMode):
 
 def steady_step(twins):
     twins.train(steps=2)
-    with Operators() as operators:
+    here = SimpleNamespace(submit=lambda job: mock.Mock(**{"result.return_value": job()}))
+    with Operators() as operators, mock.patch.object(direct, "worker", lambda job: here):
         squares(twins.model, 0, 0).backward()
     return operators
 
@@ -131,9 +133,7 @@ def test_the_host_pool_is_bounded_and_spares_allocations():
 @on_ranks(2)
 def test_fusion_decides_the_messages():
     for fusion, buckets in (True, 1), (False, 4):
-        with mock.patch.object(
-            transport.DirectTransport, "plan_gather", autospec=True
-        ) as plan_gather:
+        with mock.patch.object(direct.DirectTransport, "plan_gather", autospec=True) as plan_gather:
             plan_gather.return_value = list
             hp.fully_shard(mlp(), mesh_of("cpu"), comm_fusion=fusion).unshard()
         assert len(plan_gather.call_args.args[1]) == buckets

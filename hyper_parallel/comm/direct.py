@@ -1,0 +1,88 @@
+"""Sends and receives straight into place, since gloo's own collectives copy internally."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hyper_parallel.comm.transport import Issue, Tensors, Transport
+from hyper_parallel.device.lanes import Waitable
+from hyper_parallel.device.worker import worker
+
+Messages = Sequence[tuple[torch.Tensor, int]]
+"""Each with the peer that it goes to or comes from."""
+
+_GATHER_TAG, _REDUCE_TAG = 0x4850_0001, 0x4850_0002
+
+
+class _Exchange:
+    """Messages on their way, and the sums to do once they are in.
+
+    gloo writes to the socket in the thread that posts a message, under a lock that its receiving
+    thread also wants, which stalls the computation. So one other thread posts them all, in order.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        tag: int,
+        sends: Messages,
+        receives: Messages,
+        sums: Sequence[tuple[torch.Tensor, torch.Tensor]] = (),
+    ) -> None:
+        def post() -> list[dist.Work]:
+            sent = [group.send([tensor], peer, tag) for tensor, peer in sends]
+            return sent + [group.recv([tensor], peer, tag) for tensor, peer in receives]
+
+        self._posted, self._sums = worker("messages").submit(post), sums
+
+    def wait(self) -> None:
+        for request in self._posted.result():
+            request.wait()
+        for total, term in self._sums:
+            total.add_(term)
+
+
+class DirectTransport(Transport):
+    needs_padding = False
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
+        # Each rank starts with a different peer, so that none is everyone's first.
+        self._peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def plan_gather(self, outputs: Tensors) -> Issue:
+        rows = [output.view(self.size, -1).unbind() for output in outputs]
+        sends = [(row[self.rank], peer) for row in rows for peer in self._peers]
+        receives = [(row[peer], peer) for row in rows for peer in self._peers]
+        return lambda: [_Exchange(self.group, _GATHER_TAG, sends, receives)]
+
+    def scratch_size(self, output_size: int) -> int:
+        return (self.size - 2) * output_size
+
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: Tensors, op: Any, scratch: torch.Tensor | None
+    ) -> list[Waitable]:
+        sends, receives, sums, used = [], [], [], 0
+        for out, whole in zip(outputs, inputs, strict=True):
+            chunks = whole.split(out.numel())
+            sends += [(chunks[peer], peer) for peer in self._peers if peer < len(chunks)]
+            if self.rank >= len(chunks):
+                continue
+            own = chunks[self.rank]
+            count = own.numel()
+            total = out if count == out.numel() else out[:count]
+            receives.append((total, self._peers[0]))
+            sums.append((total, own))
+            for peer in self._peers[1:]:
+                assert scratch is not None
+                term, used = scratch[used : used + count], used + count
+                receives.append((term, peer))
+                sums.append((total, term))
+        return [_Exchange(self.group, _REDUCE_TAG, sends, receives, sums)]
+
+
+def transport_for(group: dist.ProcessGroup, device: torch.device) -> Transport:
+    standard = Transport(group, device)
+    return DirectTransport(group, device) if standard.capabilities.direct_exchange else standard
