@@ -37,7 +37,6 @@ class Backward:
         self._used_earlier: set[HSDPParamGroup] = set()
         self._touched: dict[HSDPParamGroup, None] = {}
         self._open: list[Call] = []
-        self._pinned: list[HSDPParamGroup] = []
 
     def reach(self, tape: Tape, place: int) -> None:
         if tape is not self.tape:
@@ -141,23 +140,6 @@ class Backward:
         if groups:
             self._scheduler.pipeline.push(groups)
 
-    def need(self, tape: Tape, call: Call) -> None:
-        """A node of `call` is about to run."""
-        if call.exited < 0:
-            tape.second_order |= torch.is_grad_enabled()
-            return
-        self.reach(tape, call.exited)
-        if not call.is_open and call.unit.settings.unshard_in_backward:
-            # Passed already: the engine's threads for different devices keep no common order.
-            self._pin(call.groups)
-
-    def _pin(self, groups: Sequence[HSDPParamGroup]) -> None:
-        self._show(groups)
-        for group in groups:
-            if group not in self._pinned:
-                self._pinned.append(group)
-                group.users += 1
-
     def replay(self, unit: "HSDPStateV2") -> Call | None:
         """Ready `unit` for a checkpoint's second forward. Returns the call that it repeats.
 
@@ -178,9 +160,8 @@ class Backward:
         if self.dirty and not self.walked and self.reduces and last_tape is not None:
             self._begin(last_tape)  # the other ranks' gradients may have gone further than ours
         self._walk_to(0)
-        self._unpin()
         for tape in () if self._retains else self.walked:
-            self._scheduler.open_tapes.discard(tape.serial)
+            self._scheduler.close_tape(tape)
             if tape.second_order:
                 for group in tape.first_call:
                     self._let_go(tape, group)
@@ -201,13 +182,7 @@ class Backward:
             group.release_if_idle()
             group.show_shards_if_idle()
 
-    def _unpin(self) -> None:
-        pinned, self._pinned = self._pinned, []
-        for group in pinned:
-            group.users -= 1
-
     def unwind(self) -> None:
         """Leave every call, without communicating."""
         while self._open:
             self._leave(self._open.pop())
-        self._unpin()

@@ -8,7 +8,6 @@ import torch
 
 from hyper_parallel.sharding.containers import collect_tensors, map_tensors
 from hyper_parallel.sharding.param_group import HSDPParamGroup
-from hyper_parallel.sharding.saved_tensors import SavedTensorWatch
 from hyper_parallel.sharding.tape import Call, Tape, Ticket
 from hyper_parallel.torch_internals import autograd
 from hyper_parallel.torch_internals.dtensor import local_or_self
@@ -51,12 +50,12 @@ class Forward:
         self._visit: Visit | None = None
         self._touched: dict[HSDPParamGroup, None] = {}
         self._guessed: Sequence[HSDPParamGroup] = ()
-        self._watches: list[SavedTensorWatch | None] = []
+        self._depth = 0
         self._last_hooked = -1
 
     @property
     def is_running(self) -> bool:
-        return bool(self._watches)
+        return self._depth > 0
 
     def start_casts(self) -> None:
         """In the order of use, so that the worker stays ahead of the uploads."""
@@ -101,14 +100,11 @@ class Forward:
             group.users += 1
             group.show_full()
 
-        watch = None
         if records:
             self.tape.enter(call)
             reached = functools.partial(self._scheduler.input_reached, self._ticket, call.entered)
             self._last_hooked = hook_nodes(inputs, reached, self._last_hooked)
-            if autograd.saved_tensor_hooks_allowed():
-                watch = SavedTensorWatch(self._ticket, call, self._scheduler.need)
-        self._watches.append(watch)
+        self._depth += 1
 
     def _prefetch(self, unit: "HSDPStateV2", visit: Visit) -> None:
         self._guessed = ()
@@ -125,9 +121,8 @@ class Forward:
                 self._request(groups)
 
     def exit(self, call: Call, output: Any, *, failed: bool = False) -> Any:
-        watch, recorded = self._watches.pop(), call.entered >= 0
-        if watch is not None:
-            watch.stop()
+        self._depth -= 1
+        recorded = call.entered >= 0
         for group in call.groups:
             group.users -= 1
             group.held = group.unsharded_by_user  # a prefetch is good for one forward
@@ -135,7 +130,7 @@ class Forward:
         if recorded:
             self.tape.exit(call)
             reached = functools.partial(self._scheduler.output_reached, self._ticket, call.exited)
-            self._last_hooked = hook_nodes(output, reached)
+            self._last_hooked = call.hooked_node = hook_nodes(output, reached)
         policy = self._reshards(call)
         if failed:
             return output

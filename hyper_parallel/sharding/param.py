@@ -50,6 +50,12 @@ def explain_use_of_shard(error: BaseException) -> None:
             "register the method with register_fsdp_forward_method, or call full_tensor() on "
             f"what is computed from it. torch said: {str(error).partition(':')[0]}."
         ) from error
+    if isinstance(error, RuntimeError) and "out of bounds for storage of size 0" in str(error):
+        raise RuntimeError(
+            "A tensor's memory has been freed, most likely because it is a view of a parameter "
+            "whose unit has resharded. Clone what you keep of a parameter, and use "
+            "set_unshard_in_backward(False) only where backward does not need the parameters."
+        ) from error
 
 
 def _before_direct_gradient(reference: "weakref.ref[HSDPParamV2]", grad: torch.Tensor) -> None:

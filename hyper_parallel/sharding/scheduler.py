@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from hyper_parallel.comm.order import Order
-from hyper_parallel.sharding import first_use
+from hyper_parallel.sharding import entrances, first_use
 from hyper_parallel.sharding.backward import Backward
 from hyper_parallel.sharding.containers import cast_floats
 from hyper_parallel.sharding.forward import Forward, Visit, hook_nodes
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _MOST_RECENT_TAPES = 256
+_MOST_CLOSED_TAPES = 64
 
 
 def communicates(method: _Method) -> _Method:
@@ -65,8 +66,9 @@ class Scheduler:
         self.inputs_selected = False
         """The coming backward has some of these parameters among its `inputs`."""
         self.wait_before_forward: Any = None
-        self.open_tapes: set[int] = set()
+        self.open_tapes: dict[Tape, None] = {}
         """The forwards whose backward can still come."""
+        self._closed_tapes: deque[Tape] = deque(maxlen=_MOST_CLOSED_TAPES)
         self._entry_key = 0
         self._habits: dict[int, dict[Visit, Visit]] = {}
         self._recent: deque[Tape] = deque(maxlen=_MOST_RECENT_TAPES)
@@ -139,6 +141,7 @@ class Scheduler:
             if self.wait_before_forward is not None:
                 self.wait_before_forward.wait()
                 self.wait_before_forward = None
+            entrances.SCHEDULERS.add(self)
             self._entry_key = id(module)
             tape = Tape(self.tapes_made + 1, unit.name)
             self.forward = Forward(self, unit, tape, self._habits.get(self._entry_key, {}))
@@ -159,7 +162,7 @@ class Scheduler:
             output = cast_floats(dtype, output)
         if call.is_passive:
             if call.exited >= 0 and self.backward is not None and self.backward.tape is not None:
-                ticket = Ticket(self.backward.tape, self.graph_dropped)
+                ticket = Ticket(self.backward.tape, lambda tape: None)
                 hook_nodes(output, functools.partial(self.input_reached, ticket, call.exited))
             return output
         assert forward is not None
@@ -191,7 +194,7 @@ class Scheduler:
             self.backward.recomputed.append(tape)
         elif tape.events:
             self._recent.append(tape)
-            self.open_tapes.add(tape.serial)
+            self.open_tapes[tape] = None
             self._last_tape = tape
         else:
             self._end_cycle()
@@ -206,12 +209,28 @@ class Scheduler:
 
     def graph_dropped(self, tape: Tape) -> None:
         """When this happens differs between ranks, so it must not change what is gathered."""
-        self.open_tapes.discard(tape.serial)
+        self.close_tape(tape)
         for group in tape.first_call:
             if tape.serial in group.keepers:
                 group.keepers[tape.serial] = False
                 if not any(group.keepers.values()):
                     group.show_shards_if_idle()
+
+    def close_tape(self, tape: Tape) -> None:
+        """Its outputs are used or gone, but a loss left on a module may still lead into it."""
+        if tape in self.open_tapes:
+            del self.open_tapes[tape]
+            self._closed_tapes.append(tape)
+
+    def tapes_in_reach(self, builds_graph: bool) -> list[Tape]:
+        """Those that a backward which is about to start may enter."""
+        if autograd.in_backward():  # its thread may number nodes apart from the forward's
+            return [] if self.backward is None else self.backward.recomputed
+        tapes = [*self.open_tapes, *self._closed_tapes]
+        if self.forward is not None:
+            self.forward.tape.second_order |= builds_graph
+            tapes.append(self.forward.tape)
+        return tapes
 
     def running_backward(self) -> Backward:
         """Only from inside a backward. A nested one belongs to the one around it."""
@@ -241,9 +260,8 @@ class Scheduler:
             self.backward.reach(ticket.tape, place)
 
     @communicates
-    def need(self, ticket: Ticket, call: Call) -> None:
-        if autograd.in_backward():
-            self.running_backward().need(ticket.tape, call)
+    def entrance_reached(self, tape: Tape, place: int, gradients: Any) -> None:
+        self.running_backward().reach(tape, place)
 
     def notice_gradient(self, group: HSDPParamGroup) -> None:
         self.running_backward().dirty[group] = None

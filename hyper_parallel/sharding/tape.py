@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from hyper_parallel.sharding.param_group import HSDPParamGroup
+from hyper_parallel.torch_internals.autograd import next_node_id
 
 if TYPE_CHECKING:
     from hyper_parallel.sharding.state import HSDPStateV2
@@ -12,13 +13,14 @@ if TYPE_CHECKING:
 class Call:
     """One run of a unit. `entered` and `exited` are its places on the tape."""
 
-    __slots__ = ("entered", "exited", "groups", "is_open", "is_passive", "unit", "via_submodule")
-
     def __init__(
         self, unit: "HSDPStateV2", groups: Sequence[HSDPParamGroup], via_submodule: bool
     ) -> None:
         self.unit, self.groups, self.via_submodule = unit, groups, via_submodule
         self.entered = self.exited = -1
+        self.nodes = range(0)
+        """The numbers of the autograd nodes that it made."""
+        self.hooked_node = -1
         self.is_open = False
         """Whether the running backward is inside it."""
         self.is_passive = False
@@ -37,13 +39,20 @@ class Tape:
 
     def enter(self, call: Call) -> None:
         call.entered = len(self.events)
+        call.nodes = range(next_node_id(), 0)
         self.events.append(call)
         for group in call.groups:
             self.first_call.setdefault(group, call)
 
     def exit(self, call: Call) -> None:
         call.exited = len(self.events)
+        call.nodes = range(call.nodes.start, next_node_id())
         self.events.append(call)
+
+    def nodes(self) -> range:
+        """Covers the nodes of all the calls that have exited."""
+        last = self.exit_before(len(self.events))
+        return range(self.events[0].nodes.start, last.nodes.stop) if last else range(0)
 
     def exit_before(self, place: int, unit: "HSDPStateV2 | None" = None) -> Call | None:
         """The call, of `unit` if one is given, that backward opens next after `place`."""

@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 
 from hyper_parallel import integrations
 from hyper_parallel.comm.groups import carrier
-from hyper_parallel.sharding import registry, saved_tensors
+from hyper_parallel.sharding import entrances, registry
 from hyper_parallel.sharding.param import HSDPParamV2, explain_use_of_shard
 from hyper_parallel.sharding.param_group import HSDPParamGroup
 from hyper_parallel.sharding.parking import move_tensors
@@ -212,6 +212,6 @@ def install() -> None:
     patches.on_zero_grad(_before_optimizer_zero_grad)
     patches.on_data(torch.nn.Parameter, _gathered_data, _assign_gathered_data)
     patches.on_data(DTensor, _gathered_data, _assign_sharded_data)
-    patches.on_backward(_with_gathered_forms, explain_use_of_shard)
-    patches.around_disabled_saved_tensor_hooks(saved_tensors.step_aside, saved_tensors.step_back)
+    hook_entrances = torch.compiler.disable(entrances.hook_entrances)
+    patches.on_backward(hook_entrances, _with_gathered_forms, explain_use_of_shard)
     patches.on_unscale(_share_found_inf)

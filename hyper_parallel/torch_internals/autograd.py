@@ -6,21 +6,13 @@ from typing import Any
 
 import torch
 
-Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
-
-push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
-pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
-saved_tensor_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+next_node_id = torch._C._autograd._get_sequence_nr
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 gradient_hooks: Callable[[torch.Tensor], dict[int, Any] | None] = attrgetter("_backward_hooks")
 accumulation_hooks: Callable[[torch.Tensor], dict[int, Any] | None] = attrgetter(
     "_post_accumulate_grad_hooks"
 )
-
-
-def current_saved_tensor_hooks() -> Hooks | None:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def in_backward() -> bool:

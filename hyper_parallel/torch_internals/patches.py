@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.torch_internals.modules import frame_not_compiled
+
 _plain_data: Any = torch._C.TensorBase.__dict__["data"]
 
 
@@ -30,29 +32,6 @@ def on_data(
     kind.data = property(get, assign)
 
 
-def around_disabled_saved_tensor_hooks(
-    before: Callable[[], None], after: Callable[[], None]
-) -> None:
-    """`torch.func` refuses to start while saved-tensor hooks are active, so ours step aside."""
-    engine = torch._C._autograd
-    disable, enable = engine._saved_tensors_hooks_disable, engine._saved_tensors_hooks_enable
-
-    def disable_after_stepping_aside(*args: Any) -> None:
-        before()
-        try:
-            disable(*args)
-        except RuntimeError:  # the user's own hooks are active
-            after()
-            raise
-
-    def enable_and_return() -> None:
-        enable()
-        after()
-
-    engine._saved_tensors_hooks_disable = disable_after_stepping_aside  # type: ignore[assignment]
-    engine._saved_tensors_hooks_enable = enable_and_return
-
-
 def let_views_be_pickled() -> None:
     """torch knows a wrapper by its null `data_ptr`, which a local tensor's offset spoils."""
     DTensor.data_ptr = lambda self: 0  # type: ignore[method-assign]
@@ -71,26 +50,31 @@ def on_zero_grad(callback: Callable[[torch.optim.Optimizer, bool], None]) -> Non
 
 
 def on_backward(
+    prepare: Callable[[Sequence[Any], bool], None],
     translate: Callable[[Sequence[Any], bool], Sequence[Any]],
     explain: Callable[[BaseException], None],
 ) -> None:
-    """Pass the `inputs` of `backward` (True) and of `autograd.grad` (False) through `translate`.
+    """Step in wherever `backward` and `autograd.grad` start the engine.
 
-    `explain` sees any error first, and may raise a better one.
+    `prepare` gets the roots and `create_graph`. `translate` gets the `inputs`, and whether they
+    are to be accumulated into. `explain` sees any error first, and may raise a better one.
     """
     original = torch.autograd._engine_run_backward
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if len(args) > 4 and args[4]:
-            inputs = translate(args[4], kwargs.get("accumulate_grad", False))
-            args = (*args[:4], tuple(inputs), *args[5:])
+    @frame_not_compiled
+    def run(
+        roots: Any, grads: Any, retain: bool, create: bool, inputs: Any, *rest: Any, **more: Any
+    ) -> Any:
+        prepare(roots, create)
+        if inputs:
+            inputs = tuple(translate(inputs, more.get("accumulate_grad", False)))
         try:
-            return original(*args, **kwargs)
+            return original(roots, grads, retain, create, inputs, *rest, **more)
         except RuntimeError as error:
             explain(error)
             raise
 
-    torch.autograd._engine_run_backward = run
+    torch.autograd._engine_run_backward = run  # type: ignore[assignment]
 
 
 def on_unscale(share: Callable[[list[DTensor], torch.Tensor], None]) -> None:

@@ -122,7 +122,7 @@ def test_no_gather_in_backward():
 
     model = shard(Net(), mesh_of("cpu"))
     model.blocks[1].set_unshard_in_backward(False)
-    with pytest.raises(RuntimeError, match=r"blocks\.1 needs its parameters"):
+    with pytest.raises(RuntimeError, match=r"set_unshard_in_backward\(False\) only where"):
         squares(model, 0, 0).backward()
 
 

@@ -73,16 +73,10 @@ def test_a_reentrant_checkpoint_is_told_from_no_grad():
     assert seen == [True, False, False, False]
 
 
-def test_the_stack_of_saved_tensor_hooks():
-    hooks = (lambda tensor: tensor, lambda tensor: tensor)
-    autograd.push_saved_tensor_hooks(*hooks)
-    try:
-        assert autograd.current_saved_tensor_hooks() == hooks
-    finally:
-        autograd.pop_saved_tensor_hooks()
-    assert autograd.current_saved_tensor_hooks() is None and autograd.saved_tensor_hooks_allowed()
-    with torch.autograd.graph.disable_saved_tensors_hooks("no"):
-        assert not autograd.saved_tensor_hooks_allowed()
+def test_nodes_are_numbered_as_they_are_made():
+    first = autograd.next_node_id()
+    result = torch.ones(1, requires_grad=True).exp().sin()
+    assert (autograd.node_id(result.grad_fn), autograd.next_node_id()) == (first + 1, first + 2)
 
 
 def test_a_tensors_hooks_can_be_read():
