@@ -129,7 +129,7 @@ def train(args: argparse.Namespace, model: Any, data: torch.Tensor, held_out: to
     if args.replicas > 1:
         shape = (args.replicas, args.ranks // args.replicas)
         mesh = hp.init_device_mesh(device, shape, mesh_dim_names=("replicate", "shard"))
-    options = {
+    options: dict[str, Any] = {
         "mp_policy": hp.MixedPrecisionPolicy(param_dtype=torch.bfloat16 if args.bf16 else None),
         "offload_policy": hp.CPUOffloadPolicy() if args.offload else hp.OffloadPolicy(),
     }

@@ -1,5 +1,9 @@
+import ast
 import subprocess
 import sys
+from pathlib import Path
+
+import hyper_parallel
 
 PROGRAM = """
 import sys
@@ -30,3 +34,11 @@ assert not torch.distributed.is_initialized()
 def test_importing_loads_no_optional_dependency_and_touches_no_device():
     result = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_type_checkers_see_exactly_the_public_names():
+    stub = ast.parse(Path(hyper_parallel.__file__).with_suffix(".pyi").read_text())
+    imports = [node for node in stub.body if isinstance(node, ast.ImportFrom)]
+    declared = {alias.name for node in imports for alias in node.names}
+    assert declared == {*hyper_parallel.__all__, "optim"}
+    assert all(getattr(hyper_parallel, name) is not None for name in declared)
