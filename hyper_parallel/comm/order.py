@@ -52,6 +52,19 @@ def _conflict(first: tuple[object, str], second: tuple[object, str]) -> str:
     )
 
 
+def _break_connections(group: dist.ProcessGroup, device: torch.device) -> None:
+    if backend_name(group, device.type) != "gloo":
+        with contextlib.suppress(RuntimeError):
+            group.abort()
+        return
+    # gloo ignores abort, but a timeout closes all its sockets. A peer that has closed its own
+    # already gives an error instead of a timeout, so each is tried.
+    for peer in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):
+            request = group.recv([torch.empty(1, device="cpu")], peer, _UNANSWERED_TAG)
+            request.wait(timedelta(milliseconds=1))
+
+
 class Order:
     """The actions of the ranks of one mesh. See Note [Agreeing on the order]."""
 
@@ -208,13 +221,7 @@ class Order:
             return
         _log.critical("%s", failure)
         for group in self._live_groups():
-            with contextlib.suppress(RuntimeError):
-                if backend_name(group, self._device.type) != "gloo":
-                    group.abort()
-                elif group.size() > 1:  # gloo ignores abort, but a timeout closes all its sockets
-                    peer = (group.rank() + 1) % group.size()
-                    request = group.recv([torch.empty(1, device="cpu")], peer, _UNANSWERED_TAG)
-                    request.wait(timedelta(milliseconds=1))
+            _break_connections(group, self._device)
         if not stop.wait(_GRACE_SECONDS) and not self._failure_raised.is_set():
             _log.critical("This rank is still stuck, so it exits. %s", failure)
             os._exit(1)

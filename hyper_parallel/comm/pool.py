@@ -6,6 +6,7 @@ every 4 KiB, so a few freed blocks are kept for the next unit.
 
 import torch
 
+from hyper_parallel.device.huge_pages import prefer_huge_pages
 from hyper_parallel.torch_internals.tensors import CAN_SWAP_MEMORY, swap_memory
 
 _KEPT_OF_A_SIZE = 2
@@ -33,6 +34,7 @@ class HostPool:
                 blocks.pop()
                 self.idle_bytes -= size
         storage.resize_(nbytes)
+        prefer_huge_pages(storage)
 
     def reclaim(self, storage: torch.UntypedStorage, nbytes: int) -> None:
         self._lent -= nbytes

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from hyper_parallel.comm.pool import Buffer
 from hyper_parallel.comm.transport import Transport
+from hyper_parallel.device.huge_pages import prefer_huge_pages
 from hyper_parallel.device.lanes import InFlight, Waitable, lanes_of
 from hyper_parallel.sharding.delivery import Delivery
 from hyper_parallel.sharding.gradient_plan import GradientPlan
@@ -53,6 +54,7 @@ class Reduction:
                 self._flat = torch.empty(
                     plan.layout.numel, dtype=plan.dtype, device=group.parallel.device
                 )
+            prefer_huge_pages(self._flat.untyped_storage())
         return self._flat
 
     def _choose_op(self, transport: Transport, inputs: list[torch.Tensor]) -> Any:
