@@ -177,5 +177,7 @@ def test_a_deleted_model_frees_its_memory():
         model.set_requires_gradient_sync(False)
         model(torch.zeros(2, dtype=torch.long, device="sim")).backward()
         del model, optimizer
+        # The device's autograd thread lets go of its last backward when it starts another.
+        torch.ones(1, device="sim", requires_grad=True).exp().sum().backward()
         gc.collect()
-        assert torch.sim.memory_allocated() == torch.sim.pinned_bytes() == 0
+        assert torch.sim.memory_allocated() <= 16 and torch.sim.pinned_bytes() == 0  # that one's
