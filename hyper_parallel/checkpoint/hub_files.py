@@ -87,7 +87,7 @@ def _download(name: str) -> Path:
     except ImportError:
         raise ImportError(
             f"There is no folder {name!r}. To download a model of that name, "
-            "pip install 'hyper-parallel[hub]'"
+            "pip install '.[hub]' in a clone of hyper_parallel"
         ) from None
     try:
         path = Path(snapshot_download(name, allow_patterns=[SINGLE_FILE, INDEX_FILE]))

@@ -34,7 +34,7 @@ def build(name_or_path: str | os.PathLike[str]) -> tuple[nn.Module, Source]:
     except ImportError:
         raise ImportError(
             "Planning from a name or a config.json needs transformers: "
-            "pip install 'hyper-parallel[hub]'"
+            "pip install '.[hub]' in a clone of hyper_parallel"
         ) from None
     name, path = os.fspath(name_or_path), Path(name_or_path).expanduser().absolute()
     local: Path | None = None
