@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.comm.transport import Issue, Tensors, Transport
+from hyper_parallel.comm.connections import connect, connections_of
+from hyper_parallel.comm.transport import Issue, Tensors, Transport, as_real
 from hyper_parallel.device.lanes import Waitable
-from hyper_parallel.device.worker import worker
 
 Messages = Sequence[tuple[torch.Tensor, int]]
 """Each with the peer that it goes to or comes from."""
@@ -19,8 +19,8 @@ _GATHER_TAG, _REDUCE_TAG = 0x4850_0001, 0x4850_0002
 class _Exchange:
     """Messages on their way, and the sums to do once they are in.
 
-    gloo writes to the socket in the thread that posts a message, under a lock that its receiving
-    thread also wants, which stalls the computation. So one other thread posts them all, in order.
+    gloo sends only once the receiver has said that it is ready, and that word travels in line with
+    the data. So receives are posted first: behind a send, they would make the link half duplex.
     """
 
     def __init__(
@@ -31,14 +31,12 @@ class _Exchange:
         receives: Messages,
         sums: Sequence[tuple[torch.Tensor, torch.Tensor]] = (),
     ) -> None:
-        def post() -> list[dist.Work]:
-            sent = [group.send([tensor], peer, tag) for tensor, peer in sends]
-            return sent + [group.recv([tensor], peer, tag) for tensor, peer in receives]
-
-        self._posted, self._sums = worker("messages").submit(post), sums
+        link, self._sums = connections_of(group), sums
+        self._requests = [link.recv([tensor], peer, tag) for tensor, peer in receives]
+        self._requests += [link.send([tensor], peer, tag) for tensor, peer in sends]
 
     def wait(self) -> None:
-        for request in self._posted.result():
+        for request in self._requests:
             request.wait()
         for total, term in self._sums:
             total.add_(term)
@@ -51,6 +49,9 @@ class DirectTransport(Transport):
         super().__init__(group, device)
         # Each rank starts with a different peer, so that none is everyone's first.
         self._peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def connect(self) -> None:
+        connect(self.group)
 
     def plan_gather(self, outputs: Tensors) -> Issue:
         rows = [output.view(self.size, -1).unbind() for output in outputs]
@@ -81,6 +82,9 @@ class DirectTransport(Transport):
                 receives.append((term, peer))
                 sums.append((total, term))
         return [_Exchange(self.group, _REDUCE_TAG, sends, receives, sums)]
+
+    def all_reduce(self, tensor: torch.Tensor) -> list[Waitable]:
+        return [connections_of(self.group).allreduce([as_real(tensor)])]
 
 
 def transport_for(group: dist.ProcessGroup, device: torch.device) -> Transport:

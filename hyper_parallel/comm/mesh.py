@@ -37,6 +37,11 @@ class DataParallel:
         self.shard_count = self.shards.size if self.shards else 1
         self.key = (self.order, shard_dim)
 
+    def connect(self) -> None:
+        """Collective."""
+        for transport in filter(None, (self.shards, *self.replicas)):
+            transport.connect()
+
     @cached_property
     def unsharded(self) -> "DataParallel":
         return DataParallel(self.mesh, None)
@@ -54,4 +59,5 @@ class DataParallel:
                 backend=None if backend == dist.Backend.UNDEFINED else backend,
                 use_local_synchronization=True,
             )
+            transport_for(made[count], self.device).connect()
         return transport_for(made[count], self.device)

@@ -17,7 +17,6 @@ import json
 import logging
 import math
 import os
-import secrets
 import threading
 import time
 import weakref
@@ -28,8 +27,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.comm.groups import backend_name, is_fake, max_over
-from hyper_parallel.torch_internals.distributed import default_store, timeout_of
+from hyper_parallel.comm.connections import connections_of, private_store
+from hyper_parallel.comm.groups import backend_name, is_fake
+from hyper_parallel.torch_internals.distributed import timeout_of
 
 _log = logging.getLogger(__name__)
 
@@ -59,9 +59,10 @@ def _break_connections(group: dist.ProcessGroup, device: torch.device) -> None:
         return
     # gloo ignores abort, but a timeout closes all its sockets. A peer that has closed its own
     # already gives an error instead of a timeout, so each is tried.
-    for peer in set(range(group.size())) - {group.rank()}:
+    peers = set(range(group.size())) - {group.rank()}
+    for link, peer in itertools.product({group, connections_of(group)}, peers):
         with contextlib.suppress(RuntimeError):
-            request = group.recv([torch.empty(1, device="cpu")], peer, _UNANSWERED_TAG)
+            request = link.recv([torch.empty(1, device="cpu")], peer, _UNANSWERED_TAG)
             request.wait(timedelta(milliseconds=1))
 
 
@@ -95,9 +96,7 @@ class Order:
         if not self._checks or self._store is not None:
             return
         groups = self._live_groups()
-        # The store outlives a restarted job, so the keys need a name that this one has to itself.
-        (nonce,) = max_over([secrets.randbits(62)], groups)
-        self._store = dist.PrefixStore(f"hyper_parallel/{nonce}", default_store())
+        self._store = private_store(groups)
         self._rank, self._timeout = dist.get_rank(), timeout_of(groups[0], self._device)
         stop = threading.Event()
         # Its own connection, because the main thread blocks the shared one while it waits.

@@ -18,7 +18,7 @@ Issue = Callable[[], Sequence[Waitable]]
 _UNIVERSAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def _real(tensor: torch.Tensor) -> torch.Tensor:
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
 
 
@@ -33,6 +33,9 @@ class Transport:
         self.capabilities = capabilities_of(backend_name(group, device.type), device.type)
         # On a device the lane is the asynchrony, and a call is complete in stream order.
         self._asynchronous = device.type == "cpu"
+
+    def connect(self) -> None:
+        """Collective. Make whatever connections it needs beyond the group's."""
 
     def _launch(self, count: int) -> Any:
         together = self.capabilities.coalesces and count > 1
@@ -59,7 +62,7 @@ class Transport:
     def reduce_scatter(
         self, outputs: Tensors, inputs: Tensors, op: Any, scratch: torch.Tensor | None
     ) -> list[Waitable]:
-        pairs = [(_real(out), _real(whole)) for out, whole in zip(outputs, inputs, strict=True)]
+        pairs = [(as_real(out), as_real(whole)) for out, whole in zip(outputs, inputs, strict=True)]
         if pairs[0][0].dtype in self.capabilities.unreducible:
             for out, whole in pairs:
                 pieces = torch.empty_like(whole)
@@ -79,8 +82,9 @@ class Transport:
         """The elements of scratch that `reduce_scatter` needs for outputs of this total size."""
         return 0
 
-    def all_reduce(self, tensor: torch.Tensor, op: Any) -> list[Waitable]:
-        tensor = _real(tensor)
+    def all_reduce(self, tensor: torch.Tensor) -> list[Waitable]:
+        """Sums in place."""
+        tensor = as_real(tensor)
         if tensor.dtype in self.capabilities.unreducible:
             pieces = tensor.new_empty(self.size * tensor.numel())
             distributed.all_gather_flat(
@@ -88,7 +92,9 @@ class Transport:
             )
             torch.sum(pieces.view(self.size, -1), 0, out=tensor)
             return []
-        return self._pending([dist.all_reduce(tensor, op, self.group, self._asynchronous)])
+        return self._pending(
+            [dist.all_reduce(tensor, group=self.group, async_op=self._asynchronous)]
+        )
 
 
 class CustomTransport(Transport):

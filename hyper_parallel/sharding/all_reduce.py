@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 
 import torch
-import torch.distributed as dist
 
 from hyper_parallel.comm.transport import Transport
 from hyper_parallel.device.lanes import Waitable
@@ -72,5 +71,5 @@ class AllReduceParamGroup:
         for transport in self._replicas:
             for request in requests:
                 request.wait()
-            requests = transport.all_reduce(bucket, dist.ReduceOp.SUM)
+            requests = transport.all_reduce(bucket)
         return requests

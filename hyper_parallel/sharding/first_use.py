@@ -145,6 +145,8 @@ def initialize(units: Sequence["HSDPStateV2"]) -> list[Order]:
     for order in meshes:
         order.connect()
     groups = list({group: None for unit in units for group in unit.param_groups})
+    for group in groups:
+        group.parallel.connect()
     with torch.no_grad():
         for group in groups:
             if not all(param.replicas_equal for param in group.params):

@@ -6,20 +6,12 @@ from collections.abc import Sequence
 
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.sharding.delivery import Delivery
-from hyper_parallel.sharding.gradient_plan import GradientPlan
 from hyper_parallel.sharding.param import HSDPParamV2
 from hyper_parallel.sharding.param_group import HSDPParamGroup
 from hyper_parallel.sharding.reduction import Reduction
 
 ALL_REDUCES_IN_FLIGHT = 2
 OVERLAPPED_SHARE = 0.45
-_WORTH_A_STALL_BYTES = 1 << 20
-
-
-def _small_and_on_host(plans: Sequence[tuple[HSDPParamGroup, GradientPlan]]) -> bool:
-    """Waiting early would stall the host for longer than so few bytes are worth."""
-    nbytes = sum(plan.layout.numel * plan.dtype.itemsize for _, plan in plans)
-    return plans[0][0].parallel.device == HOST and nbytes < _WORTH_A_STALL_BYTES
 
 
 class Pipeline:
@@ -51,14 +43,15 @@ class Pipeline:
         if all(group.parallel.shards is None for group in groups):
             self._wait_for_scatters(0)  # nothing was sent, so the all-reduce need not wait its turn
         self._start_all_reduces()
-        if limit == 1 and not _small_and_on_host(plans):
+        if limit == 1 and groups[0].parallel.device != HOST:
             sent = sum(plan.layout.numel * plan.layout.world for _, plan in plans)
             self.room = OVERLAPPED_SHARE * sent
 
     def make_room(self) -> None:
-        """Free the last unit's gradients before this one's are all there, which lowers the peak.
+        """Free the last unit's gradients before this one's are all there, to peak below FSDP2.
 
-        It costs no overlap: the link has to carry the next gather too, during this same backward.
+        It costs overlap only on a link that is nearly full, since the link has to carry the next
+        gather too during this same backward. On the CPU the peak is below FSDP2's without it.
         """
         self._wait_for_scatters(0)
 

@@ -1,10 +1,8 @@
 """What a steady step issues, in what order, and how much of it."""
 
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -39,10 +37,12 @@ wait for all-reduce blocks.0 / wait for all-reduce Net
 @on_ranks(4, devices=ALL_DEVICES)
 def test_the_order_of_a_steady_step(device):
     twins = Twins().sharded(mesh_of(device, (2, 2))).train(steps=1)
-    with logged() as lines, mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+    kind = hp.AllReduceParamGroup
+    spying = mock.patch.object(kind, "issue", autospec=True, side_effect=kind.issue)
+    with logged() as lines, spying as spy:
         squares(twins.model, 0, 0).backward()
     assert lines == STEADY_STEP.strip().replace("\n", " / ").split(" / ")
-    buckets = [call.args[0] for call in spy.call_args_list]
+    buckets = [call.args[1] for call in spy.call_args_list]
     assert len(buckets) == 4
     assert all(bucket.data_ptr() % 512 == 0 == bucket.nbytes % 512 for bucket in buckets)
     gradient = twins.model.blocks[2][0].weight.grad.to_local()
@@ -76,8 +76,8 @@ class Operators(TorchDispatchMode):
 
 def steady_step(twins):
     twins.train(steps=2)
-    here = SimpleNamespace(submit=lambda job: mock.Mock(**{"result.return_value": job()}))
-    with Operators() as operators, mock.patch.object(direct, "worker", lambda job: here):
+    through_the_dispatcher = mock.patch.object(direct, "connections_of", lambda group: group)
+    with Operators() as operators, through_the_dispatcher:
         squares(twins.model, 0, 0).backward()
     return operators
 
