@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.comm.connections import connect, connections_of
+from hyper_parallel.comm.groups import is_fake
 from hyper_parallel.comm.transport import Issue, Tensors, Transport, as_real
 from hyper_parallel.device.lanes import Waitable
+from hyper_parallel.torch_internals.distributed import all_gather_flat
 
 Messages = Sequence[tuple[torch.Tensor, int]]
 """Each with the peer that it goes to or comes from."""
@@ -85,6 +87,20 @@ class DirectTransport(Transport):
 
     def all_reduce(self, tensor: torch.Tensor) -> list[Waitable]:
         return [connections_of(self.group).allreduce([as_real(tensor)])]
+
+
+def gather_small(mine: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """Every rank's tensor, stacked, with the least delay."""
+    everyone = mine.new_empty((group.size(), *mine.shape))
+    if is_fake(group):
+        everyone.copy_(mine)
+    elif mine.is_cpu and connections_of(group) is not group:
+        # gloo's own collective would wake a worker thread, and wait to be woken by it.
+        for request in DirectTransport(group, mine.device).plan_gather([everyone.copy_(mine)])():
+            request.wait()
+    else:
+        all_gather_flat(everyone.view(-1).view(torch.uint8), mine.view(-1).view(torch.uint8), group)
+    return everyone
 
 
 def transport_for(group: dist.ProcessGroup, device: torch.device) -> Transport:

@@ -10,7 +10,13 @@ from torch import Tensor
 
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim.adamw_plan import Operands, Plan
-from hyper_parallel.optim.state import loaded_dtype, local_gradients, moved, placing_state
+from hyper_parallel.optim.state import (
+    loaded_dtype,
+    local_gradients,
+    moved,
+    placing_state,
+    states_of,
+)
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.optim import (
     fused_adamw_,
@@ -83,7 +89,7 @@ class AdamW(torch.optim.AdamW):
             params,
             local_tensors(params),
             local_gradients(params, list(compress(grads, present))),
-            list(map(self.state.__getitem__, params)),
+            states_of(self, params),
             _MOMENTS if group["amsgrad"] else _MOMENTS[:2],
         )
         launches = self._plans[index].launches(operands) if index in self._plans else None

@@ -24,10 +24,10 @@ from torch import Tensor
 from torch.distributed.tensor import Replicate
 from torch.linalg import vector_norm
 
-from hyper_parallel.comm.groups import carrier, is_fake
+from hyper_parallel.comm.direct import gather_small
+from hyper_parallel.comm.groups import carrier
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim.runs import Layout, Run, find_runs, layout_of, views
-from hyper_parallel.torch_internals.distributed import all_gather_flat
 from hyper_parallel.torch_internals.dtensor import local_or_self, sharded_dim, spec_of
 from hyper_parallel.torch_internals.optim import (
     foreach_mul_,
@@ -242,11 +242,5 @@ def _combine(mine: Tensor, order: float, groups: Sequence[dist.ProcessGroup]) ->
     total = mine
     for group in groups:
         total = total.to(carrier(group, total.device))
-        everyone = total.new_empty((group.size(), *total.shape))
-        if is_fake(group):
-            everyone.copy_(total)
-        else:
-            sent = total.view(-1).view(torch.uint8)
-            all_gather_flat(everyone.view(-1).view(torch.uint8), sent, group=group)
-        total = vector_norm(everyone, order, dim=0)
+        total = vector_norm(gather_small(total, group), order, dim=0)
     return total.to(mine.device)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
+from operator import is_
 from typing import Any
 
 import torch
@@ -46,6 +47,8 @@ def moved(value: Tensor, device: torch.device, dtype: torch.dtype | None = None)
 def local_gradients(params: Sequence[Any], grads: Sequence[Any]) -> list[Tensor]:
     """Each gradient's part for this rank's shard. Tensor parallelism may leave partial sums."""
     specs = specs_or(params, None), specs_or(grads, None)
+    if all(map(is_, *specs)):
+        return local_tensors(grads)
     wanted, found = (list(map(getattr, each, repeat("placements"), repeat(None))) for each in specs)
     if wanted != found:
         grads = [
@@ -53,6 +56,15 @@ def local_gradients(params: Sequence[Any], grads: Sequence[Any]) -> list[Tensor]
             for grad, ours, theirs in zip(grads, wanted, found, strict=True)
         ]
     return local_tensors(grads)
+
+
+def states_of(optimizer: Optimizer, params: Sequence[Tensor]) -> list[dict[str, Any]]:
+    """`optimizer.state[param]` of each, found by id: a tensor's hash is a Python call."""
+    by_id = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
+    try:
+        return list(map(by_id.__getitem__, map(id, params)))
+    except KeyError:
+        return [optimizer.state[param] for param in params]
 
 
 def loaded_dtype(optimizer: Optimizer, param: Tensor, value: Tensor) -> torch.dtype:

@@ -96,6 +96,7 @@ class HSDPParamV2:
         self.local_shape = self.split.local_shape(self.parallel.shard_rank)
         self.local_strides = dtensor.contiguous_strides(self.local_shape)
         self.home = HOST if storage.offload else self.parallel.device
+        self._specs: dict[torch.dtype, dtensor.Spec] = {}
         self.slots: list[Slot] = []
         self.units: list[HSDPStateV2] = []
         self.leaf: nn.Parameter | None = None
@@ -142,8 +143,11 @@ class HSDPParamV2:
         return tensor is self.sharded_param or tensor is self.leaf or tensor is self._original()
 
     def spec(self, dtype: torch.dtype) -> dtensor.Spec:
-        where = self.distribution
-        return dtensor.make_spec(where.mesh, where.placements, where.shape, dtype)
+        """One object for the shard and its gradients, so that comparing them costs nothing."""
+        if dtype not in self._specs:
+            where = self.distribution
+            self._specs[dtype] = dtensor.make_spec(where.mesh, where.placements, where.shape, dtype)
+        return self._specs[dtype]
 
     def own_part(self, whole: torch.Tensor) -> torch.Tensor:
         if self.split.world == 1:
