@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
         prog="scripts/bench",
         description="Times the arms of each case in turn, in one run, and prints their medians.",
         epilog="\n\n".join(
-            f"{title}:\n" + "\n".join(f"  {name:<14}{text}" for name, text in entries.items())
+            f"{title}:\n" + "\n".join(f"  {name:<23}{text}" for name, text in entries.items())
             for title, entries in sections.items()
         ),
         formatter_class=argparse.RawDescriptionHelpFormatter,

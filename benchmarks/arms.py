@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 import hyper_parallel as hp
 from benchmarks.cases import Case
 from benchmarks.models import build_model, make_batch, next_token_loss
+from benchmarks.products import multiply_in_fp32
 
 ADAMW: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
 MAX_NORM = 1.0
@@ -40,7 +41,10 @@ class Trainer:
         self.case = case
         self.batches = torch.Generator().manual_seed(dist.get_rank())
         self.losses: list[torch.Tensor] = []
-        self.model = self.wrap(build_model(case.model, case.size))
+        model = build_model(case.model, case.size)
+        if case.fp32_products:
+            multiply_in_fp32(model)
+        self.model = self.wrap(model)
         self.parameters = list(self.stepped_parameters())
         self.optimizer = self.make_optimizer()
 

@@ -17,6 +17,7 @@ class Case:
     rounds: int = 9
     threads: int = 1
     bf16_offload: bool = False
+    fp32_products: bool = False
     reshard: bool = True
     fake_peers: bool = False
     memory: bool = True

@@ -9,6 +9,9 @@ This bills all of an arm's own work, its copies and the kernel's TCP too, as exp
 so it can be negative. A second figure leaves that out, by also timing both on the unlimited link:
 
     delay hidden = 1 - (step - fast step) / (wire - fast wire)
+
+Replicas that hold the whole model have nothing to send before backward, and cannot step until it
+has arrived. For them `backward / wire` is the most that any implementation could hide.
 """
 
 import functools
@@ -41,6 +44,16 @@ def exchange(sent: torch.Tensor, received: torch.Tensor) -> None:
         work.wait()
 
 
+def backward_alone(trainer: Trainer) -> Timed:
+    losses = []
+
+    def forward() -> None:
+        trainer.model.zero_grad()
+        losses.append(trainer.forward())
+
+    return Timed(lambda: losses.pop().backward(), forward)
+
+
 def hidden_share(step: float, compute: float, wire: float) -> float:
     return 1 - (step - compute) / wire
 
@@ -53,9 +66,11 @@ def measure_slow_link(case: Case) -> Result:
         for arm, size in sent.items()
     }
     arms = {"compute": Timed(Limit(case).step)}
+    if case.mesh[-1] == 1:
+        arms["backward alone"] = backward_alone(Limit(case))
 
     def median_ms(timed: Timed) -> float:
-        return statistics.median(interleave({"": timed}, 3, case.device, warmup=1)[""])
+        return statistics.median(interleave({"": timed}, 7, case.device, warmup=1)[""])
 
     # One link for all, set by the arm that sends least, then corrected for what TCP really gets.
     leanest = min(sent, key=sent.__getitem__)
@@ -82,4 +97,7 @@ def measure_slow_link(case: Case) -> Result:
             f"{arm}: % hidden": 100 * hidden_share(ms[arm], ms["compute"], wire),
             f"{arm}: % of the link's delay hidden": 100 * delay_hidden,
         }
+        if "backward alone" in ms:
+            most = min(1, ms["backward alone"] / wire)
+            result.figures[f"{arm}: % that could be hidden"] = 100 * most
     return result

@@ -69,6 +69,10 @@ SUITES = {
         extra_arms=("ours-adamw", "ours-host-cast", "ours-device-cast"),
         settings={"bf16_offload": True},
     ),
+    "bf16-offload-emulated": Suite(
+        "the same, multiplying in fp32, for a processor without bf16 arithmetic",
+        settings={"bf16_offload": True, "fp32_products": True},
+    ),
     "no-reshard": Suite(
         "a step with reshard_after_forward=False and our AdamW",
         arms=("ours-adamw", "ddp", "fsdp2"),
@@ -110,7 +114,7 @@ SUITES = {
         models=("gpt",),
         workloads=("long",),
         meshes=((2,), (2, 1)),
-        settings={"rounds": 5},
+        settings={"rounds": 11},
         on_two_hosts=True,
     ),
 }

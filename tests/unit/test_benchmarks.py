@@ -15,6 +15,7 @@ from benchmarks.cases import Case, Result
 from benchmarks.launch import ROOT, RankFailed, launch
 from benchmarks.memory import peak_bytes
 from benchmarks.namespaces import Unavailable, two_hosts
+from benchmarks.products import multiply_in_fp32
 from benchmarks.report import as_record
 from benchmarks.slow_link import hidden_share
 from benchmarks.suites import SUITES
@@ -70,6 +71,21 @@ def test_speedups_are_ratios_of_medians():
 @pytest.mark.parametrize(("step", "hidden"), [(100, 1), (120, 0.75), (180, 0)])
 def test_the_hidden_share_runs_from_full_overlap_to_none(step, hidden):
     assert hidden_share(step, compute=100, wire=80) == hidden
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_products_in_fp32_give_a_bf16_layers_values_and_gradients(bias):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(5, 3, bias, dtype=torch.bfloat16)
+    x = torch.randn(2, 4, 5, dtype=torch.bfloat16, requires_grad=True)
+
+    def results():
+        y = layer(x)
+        return y, torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])
+
+    native = results()
+    multiply_in_fp32(layer)
+    torch.testing.assert_close(results(), native)
 
 
 def test_options_override_a_suite_and_keep_the_rest():
