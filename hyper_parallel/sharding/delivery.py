@@ -7,6 +7,7 @@ from concurrent.futures import Future
 import torch
 
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.huge_pages import prefer_huge_pages
 from hyper_parallel.device.pinned import HostLoan
 from hyper_parallel.device.worker import on_host_after, record_event
 from hyper_parallel.sharding.flat import Flat
@@ -56,11 +57,12 @@ class Delivery:
         if missing or self._unconfirmed:
             self._note_use(plan, flat, missing, grads)
         first = all(grad is None for grad in grads)
-        if host is None or first:
-            flat = flat.to(plan.grad_dtype)
-        if sum(map(len, filter(None, map(gradient_hooks, plan.sharded)))) > len(
-            grads
-        ):  # one is ours
+        if (host is None or first) and flat.dtype != plan.grad_dtype:
+            cast = torch.empty_like(flat, dtype=plan.grad_dtype)
+            prefer_huge_pages(cast.untyped_storage())
+            flat = cast.copy_(flat)
+        hooks = sum(map(len, filter(None, map(gradient_hooks, plan.sharded))))
+        if hooks > len(grads):  # one of each parameter's is ours
             self._run_gradient_hooks(plan, flat)
         reduced = Flat([(0, flat)])
         if host is not None:
