@@ -63,14 +63,16 @@ def _entry_file(path: Path) -> Path:
     raise FileNotFoundError(f"{path} has neither {SINGLE_FILE} nor {INDEX_FILE}. {advice}")
 
 
-def _read_index(path: Path) -> dict[str, Path]:
-    def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        mapping = dict(pairs)
-        for key, value in pairs:
-            if mapping[key] is not value and mapping[key] != value:
-                raise ValueError(f"it gives {key!r} twice")
-        return mapping
+def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook` for json, which alone would take the last of a repeated key."""
+    mapping = dict(pairs)
+    for key, value in pairs:
+        if mapping[key] is not value and mapping[key] != value:
+            raise ValueError(f"it gives {key!r} twice")
+    return mapping
 
+
+def _read_index(path: Path) -> dict[str, Path]:
     try:  # from bytes, json detects UTF-16 and skips a byte order mark
         index = json.loads(path.read_bytes(), object_pairs_hook=without_conflicts)
     except ValueError as error:

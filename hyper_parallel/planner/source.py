@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from hyper_parallel.checkpoint.hub_files import without_conflicts
+
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _CONFIG = "config.json"
 _ADVICE = "Build the model yourself on the meta device, and pass the module to hyper_parallel.plan."
@@ -94,10 +96,8 @@ def _download(name: str) -> Path:
 
 def _read(path: Path) -> dict[str, Any]:
     def checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        settings = dict(pairs)
+        settings = without_conflicts(pairs)
         for key, value in pairs:
-            if settings[key] is not value and settings[key] != value:
-                raise ValueError(f"it gives {key!r} twice")
             # transformers takes "owner/name" here for a kernel to download and run.
             if key.endswith("_implementation") and "/" in str(value):
                 raise ValueError(f"{key} names remote code, which is never run. Remove that key")
