@@ -12,7 +12,7 @@ from hyper_parallel.comm.order import Order
 from hyper_parallel.sharding.flat import Flat
 from hyper_parallel.sharding.host_memory import place_on_host
 from hyper_parallel.sharding.param import HSDPParamV2
-from hyper_parallel.sharding.param_group import HSDPParamGroup
+from hyper_parallel.sharding.param_group import HSDPParamGroup, groups_of
 from hyper_parallel.torch_internals.modules import without_wrappers
 
 if TYPE_CHECKING:
@@ -144,7 +144,7 @@ def initialize(units: Sequence["HSDPStateV2"]) -> list[Order]:
         raise RuntimeError(problem)
     for order in meshes:
         order.connect()
-    groups = list({group: None for unit in units for group in unit.param_groups})
+    groups = groups_of(units)
     for group in groups:
         group.parallel.connect()
     with torch.no_grad():

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from hyper_parallel.comm.pool import HOST_POOL
 from hyper_parallel.sharding.containers import collect_tensors, map_tensors
 from hyper_parallel.sharding.param_group import HSDPParamGroup
 from hyper_parallel.sharding.tape import Call, Tape, Ticket
@@ -139,6 +140,8 @@ class Forward:
         elif recorded:
             for group in call.groups:
                 group.keepers[self.tape.serial] = True
+        if recorded and not self._recomputes and self._visit not in self._habit:
+            HOST_POOL.clear()  # no unit follows, and the activations are about to peak
         return output
 
     def _unalias(self, call: Call, output: Any) -> Any:

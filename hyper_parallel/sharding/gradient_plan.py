@@ -37,6 +37,7 @@ class GradientPlan:
             self.grad_dtype = torch.promote_types(first.dtype, torch.float32)
         self.specs = [param.spec(self.grad_dtype) for param in params]
         self._staged: Buffer | None = None
+        self._scratch: Buffer | None = None
         self._rows: list[torch.Tensor] = []
 
     def is_current(self) -> bool:
@@ -108,6 +109,14 @@ class GradientPlan:
             inputs.append(whole)
         return inputs
 
+    def scratch(self, size: int) -> torch.Tensor:
+        """Lent until `release`. The buffer lasts, because a deleted one empties the host pool."""
+        if self._scratch is None:
+            self._scratch = Buffer(size, self.dtype, self._device)
+        self._scratch.acquire()
+        return self._scratch.tensor
+
     def release(self) -> None:
-        if self._staged is not None:
-            self._staged.release()
+        for buffer in self._staged, self._scratch:
+            if buffer is not None:
+                buffer.release()

@@ -1,6 +1,6 @@
 """Parameters that share a flat buffer, and so are gathered and reduced together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter, is_
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +26,11 @@ if TYPE_CHECKING:
     from hyper_parallel.sharding.state import HSDPStateV2
 
 _requires_grad = attrgetter("requires_grad")
+
+
+def groups_of(units: Iterable["HSDPStateV2"]) -> list["HSDPParamGroup"]:
+    """Each once, though a tied weight's group belongs to several units."""
+    return list({group: None for unit in units for group in unit.param_groups})
 
 
 class HSDPParamGroup:

@@ -10,7 +10,7 @@ from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import HostLoan, allocate_host, flat_tensor
 from hyper_parallel.device.worker import record_event, return_cached_memory
 from hyper_parallel.sharding.flat import Flat
-from hyper_parallel.sharding.param_group import HSDPParamGroup
+from hyper_parallel.sharding.param_group import HSDPParamGroup, groups_of
 from hyper_parallel.sharding.state import HSDPStateV2
 from hyper_parallel.torch_internals import dtensor
 from hyper_parallel.torch_internals.modules import own_buffers
@@ -18,10 +18,6 @@ from hyper_parallel.torch_internals.patches import set_wrapper_data
 from hyper_parallel.torch_internals.tensors import storage_id
 
 ONLOAD, RESET = "onload_weights()", "reset_param_storage()"
-
-
-def groups_of(units: Iterable[HSDPStateV2]) -> list[HSDPParamGroup]:
-    return list({group: None for unit in units for group in unit.param_groups})
 
 
 def _settle(units: Sequence[HSDPStateV2]) -> None:

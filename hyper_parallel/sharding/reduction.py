@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.comm.pool import Buffer
 from hyper_parallel.comm.transport import Transport
 from hyper_parallel.device.huge_pages import prefer_huge_pages
 from hyper_parallel.device.lanes import InFlight, Waitable, lanes_of
@@ -30,7 +29,6 @@ class Reduction:
         divisor = parallel.size if settings.divisor is None else settings.divisor
         self._scale = settings.scaling_factor / divisor
         self._flat: torch.Tensor | None = None
-        self._scratch: Buffer | None = None
 
         grads = [param.take_gradient() for param in plan.params]
         missing = [index for index, grad in enumerate(grads) if grad is None]
@@ -74,8 +72,8 @@ class Reduction:
     def _scatter(self, transport: Transport, inputs: list[torch.Tensor]) -> InFlight:
         plan, layout = self._plan, self._plan.layout
         op = self._choose_op(transport, inputs)
-        if size := transport.scratch_size(layout.numel):
-            self._scratch = Buffer(size, plan.dtype, self.group.parallel.device)
+        size = transport.scratch_size(layout.numel)
+        scratch = plan.scratch(size) if size else None
         # An output that becomes the gradient comes from the compute stream's pool. One that is
         # only passed on comes from the lane's, which can have it back without waiting for a join.
         lasts = self.group.host_gradients is None and plan.dtype == plan.grad_dtype
@@ -88,7 +86,6 @@ class Reduction:
             ):
                 flat[start:stop].zero_()
             outputs = [flat[bucket.start : bucket.stop] for bucket in layout.buckets]
-            scratch = None if self._scratch is None else self._scratch.tensor
             return transport.reduce_scatter(outputs, inputs, op, scratch)
 
         return self._lanes.reduce.run(issue, self._scattered, held)
@@ -114,12 +111,7 @@ class Reduction:
     def wait_for_scatter(self) -> None:
         with traced("wait for reduce-scatter", self.group.name):
             self._in_flight.wait()
-        self._release()
-
-    def _release(self) -> None:
         self._plan.release()
-        if self._scratch is not None:
-            self._scratch.release()
 
     def start_all_reduce(self) -> None:
         all_reduce, flat = self.group.all_reduce, self._output()
@@ -135,4 +127,4 @@ class Reduction:
     def abandon(self) -> None:
         self._in_flight.forget_follow_up()
         self._in_flight.wait()
-        self._release()
+        self._plan.release()

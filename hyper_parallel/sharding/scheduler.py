@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -13,7 +13,7 @@ from hyper_parallel.sharding import entrances, first_use
 from hyper_parallel.sharding.backward import Backward
 from hyper_parallel.sharding.containers import cast_floats
 from hyper_parallel.sharding.forward import Forward, Visit, hook_nodes
-from hyper_parallel.sharding.param_group import HSDPParamGroup
+from hyper_parallel.sharding.param_group import HSDPParamGroup, groups_of
 from hyper_parallel.sharding.pipeline import Pipeline
 from hyper_parallel.sharding.tape import Call, Tape, Ticket
 from hyper_parallel.torch_internals import autograd
@@ -77,8 +77,8 @@ class Scheduler:
         self._forward_failed = self._backward_failed = False
         self._interrupting = threading.RLock()
 
-    def groups(self) -> Iterator[HSDPParamGroup]:
-        return iter({group: None for unit in self.units for group in unit.param_groups})
+    def groups(self) -> list[HSDPParamGroup]:
+        return groups_of(self.units)
 
     def merge(self, other: "Scheduler") -> "Scheduler":
         if other is self:

@@ -14,7 +14,7 @@ from hyper_parallel.sharding.blank_buffers import converting_buffers
 from hyper_parallel.sharding.containers import cast_floats, map_tensors
 from hyper_parallel.sharding.guard import Guard
 from hyper_parallel.sharding.param import HSDPParamV2, Slot, explain_use_of_shard
-from hyper_parallel.sharding.param_group import HSDPParamGroup
+from hyper_parallel.sharding.param_group import HSDPParamGroup, groups_of
 from hyper_parallel.sharding.policies import Settings
 from hyper_parallel.sharding.scan import slot_name
 from hyper_parallel.sharding.scheduler import Scheduler
@@ -181,7 +181,7 @@ class HSDPStateV2:
         """Its own, and those of the conditional units inside it."""
         if not self._carried:
             return self.param_groups
-        return list({g: None for unit in (self, *self._carried) for g in unit.param_groups})
+        return groups_of([self, *self._carried])
 
     def is_carried(self) -> bool:
         """Whether a running unit around this one has gathered it already."""

@@ -1,5 +1,6 @@
 """What a steady step issues, in what order, and how much of it."""
 
+import gc
 from unittest import mock
 
 import torch
@@ -118,16 +119,27 @@ def test_a_steady_step_leaves_the_store_alone():
     assert depart.call_count == 0
 
 
-@on_ranks(2)
+@on_ranks(3)  # from three ranks, a reduction needs scratch too
 def test_the_host_pool_is_bounded_and_spares_allocations():
     seen, allocate = [], torch._C.StorageBase.resize_
     for depth in 4, 12:
-        twins = Twins(lambda depth=depth: Net(depth=depth)).sharded(mesh_of("cpu")).train()
+        twins = Twins(lambda depth=depth: Net(depth=depth)).sharded(mesh_of("cpu"))
+        gc.collect()  # the last model's buffers, which empty the pool as they go
+        twins.train()
         with mock.patch.object(torch.UntypedStorage, "resize_", create=True) as resize:
             torch.UntypedStorage.resize_ = lambda *args: resize(allocate(*args))
             twins.train(steps=1)
         seen.append((pool.HOST_POOL.idle_bytes, resize.call_count if CAN_SWAP_MEMORY else 0))
     assert seen[0] == seen[1]
+
+
+@on_ranks(3)
+def test_the_host_pool_holds_nothing_idle_when_the_activations_peak():
+    twins, idle = Twins().sharded(mesh_of("cpu")).train(), []
+    twins.model.head.register_forward_pre_hook(lambda *_: idle.append(pool.HOST_POOL.idle_bytes))
+    assert pool.HOST_POOL.idle_bytes > 0 or not CAN_SWAP_MEMORY
+    twins.train(steps=1)
+    assert idle == [0]
 
 
 @on_ranks(2)
