@@ -15,7 +15,7 @@ from hyper_parallel.torch_internals.distributed import all_gather_flat
 Messages = Sequence[tuple[torch.Tensor, int]]
 """Each with the peer that it goes to or comes from."""
 
-_GATHER_TAG, _REDUCE_TAG = 0x4850_0001, 0x4850_0002
+_GATHER_TAG, _REDUCE_TAG, _SMALL_TAG = 0x4850_0001, 0x4850_0002, 0x4850_0003
 
 
 class _Exchange:
@@ -91,13 +91,16 @@ class DirectTransport(Transport):
 
 def gather_small(mine: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
     """Every rank's tensor, stacked, with the least delay."""
-    everyone = mine.new_empty((group.size(), *mine.shape))
+    rank, size = group.rank(), group.size()
+    everyone = mine.new_empty((size, *mine.shape))
     if is_fake(group):
         everyone.copy_(mine)
     elif mine.is_cpu and connections_of(group) is not group:
         # gloo's own collective would wake a worker thread, and wait to be woken by it.
-        for request in DirectTransport(group, mine.device).plan_gather([everyone.copy_(mine)])():
-            request.wait()
+        rows = everyone.copy_(mine).view(size, -1).unbind()
+        peers = [peer for peer in range(size) if peer != rank]
+        sends = [(rows[rank], peer) for peer in peers]
+        _Exchange(group, _SMALL_TAG, sends, [(rows[peer], peer) for peer in peers]).wait()
     else:
         all_gather_flat(everyone.view(-1).view(torch.uint8), mine.view(-1).view(torch.uint8), group)
     return everyone
