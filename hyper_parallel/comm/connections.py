@@ -5,7 +5,7 @@ gloo's socket thread spins while another thread holds a connection's lock. Where
 busy it is woken by the answer to a message, takes the core from the thread that is still posting
 that message under the lock, and spins for a whole time slice. A thread under Linux's SCHED_BATCH
 gets the same share of time but never takes a core by waking up; with a core to spare, it starts at
-once as before. The user's groups keep their own threads and policy.
+once. The user's groups keep their own threads and policy.
 """
 
 import contextlib
