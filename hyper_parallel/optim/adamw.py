@@ -11,11 +11,12 @@ from torch import Tensor
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim.adamw_plan import Operands, Plan
 from hyper_parallel.optim.state import (
+    StatesOf,
     loaded_dtype,
     local_gradients,
     moved,
     placing_state,
-    states_of,
+    state_finder,
 )
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.optim import (
@@ -74,12 +75,15 @@ class AdamW(torch.optim.AdamW):
                 loss = closure()
         # With fused=True, GradScaler leaves skipping and unscaling to us.
         if not getattr(self, "found_inf", None):
+            states_of = state_finder(self)
             with torch.no_grad():
                 for index, group in enumerate(self.param_groups):
-                    self._step_group(index, group, flatten)
+                    self._step_group(index, group, states_of, flatten)
         return loss
 
-    def _step_group(self, index: int, group: dict[str, Any], flatten: bool) -> None:
+    def _step_group(
+        self, index: int, group: dict[str, Any], states_of: StatesOf, flatten: bool
+    ) -> None:
         grads = gradients(group["params"])
         present = list(map(is_not, grads, repeat(None)))
         params = list(compress(group["params"], present))
@@ -89,7 +93,7 @@ class AdamW(torch.optim.AdamW):
             params,
             local_tensors(params),
             local_gradients(params, list(compress(grads, present))),
-            states_of(self, params),
+            states_of(params),
             _MOMENTS if group["amsgrad"] else _MOMENTS[:2],
         )
         launches = self._plans[index].launches(operands) if index in self._plans else None

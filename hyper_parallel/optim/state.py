@@ -21,6 +21,8 @@ SCALAR_KEYS = {"step", "eta", "mu", "mu_product"}
 Place = Callable[[Tensor, str, Tensor], Tensor]
 """From a parameter, a key and a loaded value to the tensor that the state will hold."""
 
+StatesOf = Callable[[Sequence[Tensor]], list[dict[str, Any]]]
+
 
 def sharded_like(model: Tensor, local: Tensor) -> Tensor:
     """`local` as this rank's part of a tensor that is laid out as `model` is."""
@@ -58,13 +60,17 @@ def local_gradients(params: Sequence[Any], grads: Sequence[Any]) -> list[Tensor]
     return local_tensors(grads)
 
 
-def states_of(optimizer: Optimizer, params: Sequence[Tensor]) -> list[dict[str, Any]]:
-    """`optimizer.state[param]` of each, found by id: a tensor's hash is a Python call."""
+def state_finder(optimizer: Optimizer) -> StatesOf:
+    """For one step: `optimizer.state[param]` of each, by id. A tensor's hash is a Python call."""
     by_id = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
-    try:
-        return list(map(by_id.__getitem__, map(id, params)))
-    except KeyError:
-        return [optimizer.state[param] for param in params]
+
+    def states_of(params: Sequence[Tensor]) -> list[dict[str, Any]]:
+        try:
+            return list(map(by_id.__getitem__, map(id, params)))
+        except KeyError:
+            return [optimizer.state[param] for param in params]
+
+    return states_of
 
 
 def loaded_dtype(optimizer: Optimizer, param: Tensor, value: Tensor) -> torch.dtype:
