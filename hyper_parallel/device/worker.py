@@ -1,4 +1,4 @@
-"""The host's side of training: its worker threads, and its dealings with a device."""
+"""The host's side of training: its worker thread, and its dealings with a device."""
 
 import functools
 import os
@@ -10,9 +10,9 @@ import torch
 
 
 @functools.cache
-def worker(job: str) -> ThreadPoolExecutor:
-    """The one thread that does this kind of job, in the order given."""
-    return ThreadPoolExecutor(1, thread_name_prefix=f"hyper_parallel-{job}")
+def worker() -> ThreadPoolExecutor:
+    """The one thread that does jobs on the host, in the order given."""
+    return ThreadPoolExecutor(1, thread_name_prefix="hyper_parallel-arithmetic")
 
 
 if hasattr(os, "register_at_fork"):  # a forked child has none of the threads
@@ -27,7 +27,7 @@ def on_host_after(event: Any, job: Callable[[], None]) -> Future[None]:
             event.synchronize()
         job()
 
-    return worker("arithmetic").submit(run)
+    return worker().submit(run)
 
 
 def record_event(device: torch.device) -> Any:

@@ -25,7 +25,7 @@ def policies():
 
 @linux_only
 @on_ranks(2)
-def test_only_our_own_threads_change_policy_and_they_end_with_the_group():
+def test_only_our_threads_change_policy_and_the_connections_go_with_the_group():
     group = dist.new_group()
     before = policies()
     connections.connect(group)

@@ -59,7 +59,7 @@ class Procrastinator:
 
 @on_ranks(2, devices=SIM)
 def test_training_does_not_depend_on_the_host_workers_speed(monkeypatch):
-    monkeypatch.setattr(worker, "worker", lambda job: Procrastinator)
+    monkeypatch.setattr(worker, "worker", lambda: Procrastinator)
     policy = hp.MixedPrecisionPolicy(torch.float64)
     twins = Twins().sharded(mesh_of("sim"), mp_policy=policy, offload_policy=OFFLOAD)
     with no_races("sim"):
