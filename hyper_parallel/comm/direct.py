@@ -1,7 +1,7 @@
 """Sends and receives straight into place, since gloo's own collectives copy internally."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,29 +19,39 @@ _GATHER_TAG, _REDUCE_TAG, _SMALL_TAG = 0x4850_0001, 0x4850_0002, 0x4850_0003
 
 
 class _Exchange:
-    """Messages on their way, and the sums to do once they are in.
+    """Messages on their way.
 
     gloo sends only once the receiver has said that it is ready, and that word travels in line with
     the data. So receives are posted first: behind a send, they would make the link half duplex.
     """
 
     def __init__(
-        self,
-        group: dist.ProcessGroup,
-        tag: int,
-        sends: Messages,
-        receives: Messages,
-        sums: Sequence[tuple[torch.Tensor, torch.Tensor]] = (),
+        self, group: dist.ProcessGroup, tag: int, sends: Messages, receives: Messages
     ) -> None:
-        link, self._sums = connections_of(group), sums
+        link = connections_of(group)
         self._requests = [link.recv([tensor], peer, tag) for tensor, peer in receives]
         self._requests += [link.send([tensor], peer, tag) for tensor, peer in sends]
 
     def wait(self) -> None:
         for request in self._requests:
             request.wait()
-        for total, term in self._sums:
-            total.add_(term)
+
+
+class _Sums(NamedTuple):
+    """Once an exchange is in, each total becomes `scale` times the sum of itself and its terms."""
+
+    terms: Sequence[tuple[torch.Tensor, Tensors]]
+    scale: float
+
+    def wait(self) -> None:
+        scale = self.scale
+        for total, (first, *others) in self.terms:
+            if scale == 1:
+                total.add_(first)
+            else:  # the one kernel that scales both its operands, which saves a pass over memory
+                total[None].addr_(total.new_ones(1), first, beta=scale, alpha=scale)
+            for term in others:
+                total.add_(term, alpha=scale)
 
 
 class DirectTransport(Transport):
@@ -61,6 +71,9 @@ class DirectTransport(Transport):
         receives = [(row[peer], peer) for row in rows for peer in self._peers]
         return lambda: [_Exchange(self.group, _GATHER_TAG, sends, receives)]
 
+    def averages(self, dtype: torch.dtype) -> bool:
+        return dtype in (torch.float32, torch.float64)  # in 16 bits, the scale would be rounded
+
     def scratch_size(self, output_size: int) -> int:
         return (self.size - 2) * output_size
 
@@ -77,13 +90,15 @@ class DirectTransport(Transport):
             count = own.numel()
             total = out if count == out.numel() else out[:count]
             receives.append((total, self._peers[0]))
-            sums.append((total, own))
+            terms = [own]
             for peer in self._peers[1:]:
                 assert scratch is not None
                 term, used = scratch[used : used + count], used + count
                 receives.append((term, peer))
-                sums.append((total, term))
-        return [_Exchange(self.group, _REDUCE_TAG, sends, receives, sums)]
+                terms.append(term)
+            sums.append((total, terms))
+        scale = 1 / self.size if op == dist.ReduceOp.AVG else 1
+        return [_Exchange(self.group, _REDUCE_TAG, sends, receives), _Sums(sums, scale)]
 
     def all_reduce(self, tensor: torch.Tensor) -> list[Waitable]:
         return [connections_of(self.group).allreduce([as_real(tensor)])]

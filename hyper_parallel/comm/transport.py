@@ -78,6 +78,10 @@ class Transport:
             ]
         return self._pending(requests)
 
+    def averages(self, dtype: torch.dtype) -> bool:
+        """Whether `reduce_scatter` takes AVG, and divides before it sums."""
+        return self.capabilities.averages
+
     def scratch_size(self, output_size: int) -> int:
         """The elements of scratch that `reduce_scatter` needs for outputs of this total size."""
         return 0

@@ -56,7 +56,9 @@ class Reduction:
         return self._flat
 
     def _choose_op(self, transport: Transport, inputs: list[torch.Tensor]) -> Any:
-        if transport.capabilities.averages and not self.group.unit.settings.force_sum:
+        if self._scale == 1:
+            return dist.ReduceOp.SUM
+        if transport.averages(self._plan.dtype) and not self.group.unit.settings.force_sum:
             self._scale *= transport.size
             return dist.ReduceOp.AVG
         if self._plan.dtype == torch.float16:

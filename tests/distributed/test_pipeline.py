@@ -100,6 +100,13 @@ def test_a_steady_step_on_gloo_moves_each_byte_once():
 
 
 @on_ranks(2)
+def test_gloo_sums_and_averages_in_one_pass():
+    operators = steady_step(Twins().sharded(mesh_of("cpu")))
+    assert len(operators.named("addr_")) == 4  # a bucket for each unit
+    assert not operators.named("add_", "mul_", "div_")
+
+
+@on_ranks(2)
 def test_our_operators_do_not_grow_with_the_parameters_of_a_unit():
     ours = ("send", "recv_", "_chunk_cat", "split_with_sizes_copy", "_foreach_copy_", "empty")
     counts = [
