@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim.runs import Layout, Run, find_runs, layout_of, views
+from hyper_parallel.optim.runs import Layout, Pattern, Run, find_runs, layout_of, views
 from hyper_parallel.optim.state import sharded_like
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.optim import local_tensors
@@ -57,8 +57,8 @@ class Plan:
     """
 
     def __init__(self, operands: Operands, flatten: bool) -> None:
-        self._grad_layout = _layout_of_gradients(operands.grads)
-        layouts = [layout_of(operands.weights), self._grad_layout]
+        self._gradients = _pattern_of_gradients(operands.grads)
+        layouts = [layout_of(operands.weights), self._gradients.layout]
         _arrange_moments(operands, layouts, flatten)
         self._counts = list(map(float, operands.state("step")))
         self._counters = torch.tensor(self._counts, dtype=torch.float32, device=HOST)
@@ -80,7 +80,7 @@ class Plan:
         """The step's work, or `None` if anything has changed that the plan relies on."""
         moments = operands.moments()
         if (
-            self._grad_layout != _layout_of_gradients(operands.grads)
+            not self._gradients.fits(operands.grads)
             or self._addresses != _addresses(operands, moments)
             or self._counts != self._counters.tolist()
         ):
@@ -101,9 +101,9 @@ class Plan:
         self._counts = self._counters.add_(1).tolist()
 
 
-def _layout_of_gradients(grads: Sequence[Tensor]) -> Layout:
+def _pattern_of_gradients(grads: Sequence[Tensor]) -> Pattern:
     try:
-        return layout_of(grads)
+        return Pattern(grads)
     except NotImplementedError as error:  # a sparse tensor has no storage
         raise RuntimeError(
             "AdamW cannot take sparse gradients. Give those parameters to SparseAdam."

@@ -9,12 +9,15 @@ The ranks' norms are gathered and combined locally rather than reduced. That is 
 every rank whatever the backend's algorithm, keeps NaN in a maximum, and needs no fp64 reduction.
 """
 
+import contextlib
 import functools
 import math
 import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import compress, repeat
+from operator import is_not
 from types import GeneratorType
 from typing import Any, NamedTuple
 
@@ -27,7 +30,7 @@ from torch.linalg import vector_norm
 from hyper_parallel.comm.direct import gather_small
 from hyper_parallel.comm.groups import carrier
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim.runs import Layout, Run, find_runs, layout_of, views
+from hyper_parallel.optim.runs import Pattern, Run, find_runs, views
 from hyper_parallel.torch_internals.dtensor import local_or_self, sharded_dim, spec_of
 from hyper_parallel.torch_internals.optim import (
     foreach_mul_,
@@ -54,6 +57,34 @@ class _Kind(NamedTuple):
     shards: int
 
 
+class _Flattener:
+    """Joins gradients into runs, and remembers how for the next step. See Note [Runs]."""
+
+    def __init__(self, shards: Sequence[int]) -> None:
+        """`shards` is the number of pieces that each gradient is cut into."""
+        self._shards = shards
+        self._last: tuple[Pattern, dict[_Kind, list[Run]]] | None = None
+
+    def flatten(self, local: Sequence[Tensor]) -> dict[_Kind, list[Tensor]]:
+        if (last := self._last) is not None and last[0].fits(local):
+            with contextlib.suppress(RuntimeError):  # side by side, but no longer in one storage
+                return {kind: views(local, runs) for kind, runs in last[1].items()}
+        pattern, kinds = Pattern(local), defaultdict(list)
+        layout, shards = pattern.layout, self._shards
+        for run in find_runs([layout], shards):
+            first = run.members[0]
+            kinds[_Kind(layout.devices[first], layout.dtypes[first], shards[first])].append(run)
+        self._last = pattern, kinds
+        return {kind: views(local, runs) for kind, runs in kinds.items()}
+
+
+class _Plan(NamedTuple):
+    scaled: _Flattener
+    measured: _Flattener
+    partial: list[int]
+    """The gradients that are partial sums."""
+
+
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
@@ -78,14 +109,14 @@ def clip_grad_norm_(
         return torch.tensor(0.0, device=HOST)
     max_norm, order = float(max_norm), float(norm_type)
     maybe_grads = gradients(params)
-    grads = [grad for grad in maybe_grads if grad is not None]
-    shards, partial = _sharding(_spec_key(grads))
+    grads = list(compress(maybe_grads, map(is_not, maybe_grads, repeat(None))))
+    plan = _plan_for(_spec_key(grads))
     local = local_tensors(grads)
-    flat = measured = _flatten(local, shards)
-    if partial:
-        for index in partial:
+    flat = measured = plan.scaled.flatten(local)
+    if plan.partial:
+        for index in plan.partial:
             local[index] = _summed(grads[index])
-        measured = _flatten(local, shards)
+        measured = plan.measured.flatten(local)
 
     # What is exchanged depends on the parameters alone: ranks may differ in their gradients.
     dims, dtype = _exchange(_spec_key(params))
@@ -121,8 +152,7 @@ def _spec_key(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(maxsize=8)
-def _sharding(key: tuple[Any, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The number of shards of each gradient, and the indices of those that are partial sums."""
+def _plan_for(key: tuple[Any, ...]) -> _Plan:
     shards, partial = [1] * len(key), []
     for index, spec in enumerate(ref() for ref in key):
         if spec is not _Plain:
@@ -130,7 +160,7 @@ def _sharding(key: tuple[Any, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
                 shards[index] *= 1 if sharded_dim(placement) is None else size
             if any(placement.is_partial() for placement in spec.placements):
                 partial.append(index)
-    return tuple(shards), tuple(partial)
+    return _Plan(_Flattener(shards), _Flattener(shards), partial)
 
 
 @functools.lru_cache(maxsize=8)
@@ -160,20 +190,6 @@ def _summed(grad: Any) -> Tensor:
     """A partial gradient has no norm until it is summed, which takes a collective of its own."""
     placements = [Replicate() if each.is_partial() else each for each in grad.placements]
     return grad.redistribute(placements=placements).to_local().clone()
-
-
-@functools.lru_cache(maxsize=8)
-def _runs_by_kind(layout: Layout, shards: tuple[int, ...]) -> dict[_Kind, list[Run]]:
-    kinds = defaultdict(list)
-    for run in find_runs([layout], shards):
-        first = run.members[0]
-        kinds[_Kind(layout.devices[first], layout.dtypes[first], shards[first])].append(run)
-    return kinds
-
-
-def _flatten(local: Sequence[Tensor], shards: tuple[int, ...]) -> dict[_Kind, list[Tensor]]:
-    kinds = _runs_by_kind(layout_of(local), shards)
-    return {kind: views(local, runs) for kind, runs in kinds.items()}
 
 
 def _local_norm(

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hyper_parallel as hp
+from hyper_parallel.optim import clip
 from hyper_parallel.optim.runs import find_runs, layout_of, views
 
 
@@ -66,6 +68,39 @@ def test_runs_cover_each_element_once_and_stop_only_at_gaps(sizes, random):
         view += 1
     assert torch.equal(flat, expected)
     assert len(runs) == (expected.diff(prepend=torch.zeros(1)) == 1).sum()
+
+
+def _apart(flat):
+    storage = flat.untyped_storage()
+    return [torch.empty(0).set_(storage[start : start + 16]) for start in (0, 16, 32)]
+
+
+# Each lies at the first one's addresses or distances, so that a plan for another nearly fits.
+LOOKALIKES = [
+    lambda flat: [flat[:4], flat[4:8], flat[8:12]],
+    lambda flat: [flat[:4], flat[4:6], flat[8:12]],
+    lambda flat: [flat[:4], flat[8:12], flat[4:8]],
+    lambda flat: [flat[:4], flat[4:8], flat[8:16:2]],
+    lambda flat: [flat[:4], flat[4:8], flat[8:16].view(torch.complex64)],
+    lambda flat: [flat[:4], flat[4:8].clone(), flat[8:12]],
+    lambda flat: [flat[:4], flat[4:4], flat[8:12]],
+    _apart,
+]
+
+
+def test_a_change_of_layout_between_calls_is_seen():
+    for layouts in itertools.product(LOOKALIKES, repeat=2):
+        for layout in layouts:
+            ours, theirs = torch.arange(1.0, 17), torch.arange(1.0, 17)
+            total = hp.clip_grad_norm_(holding(*layout(ours)), 1.0)
+            expected = torch.nn.utils.clip_grad_norm_(holding(*layout(theirs)), 1.0)
+            torch.testing.assert_close((total, ours), (expected, theirs))
+
+
+def test_a_steady_call_plans_nothing(monkeypatch):
+    hp.clip_grad_norm_(holding(*torch.ones(9).split(3)), 1.0)
+    monkeypatch.setattr(clip, "Pattern", None)
+    assert hp.clip_grad_norm_(holding(*torch.ones(9).split(3)), 1.0) == 3
 
 
 def test_neighbouring_storages_are_not_one_run():
