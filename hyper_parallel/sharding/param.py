@@ -146,7 +146,9 @@ class HSDPParamV2:
         """One object for the shard and its gradients, so that comparing them costs nothing."""
         if dtype not in self._specs:
             where = self.distribution
-            self._specs[dtype] = dtensor.make_spec(where.mesh, where.placements, where.shape, dtype)
+            self._specs[dtype] = dtensor.shared_spec(
+                where.mesh, where.placements, where.shape, dtype
+            )
         return self._specs[dtype]
 
     def own_part(self, whole: torch.Tensor) -> torch.Tensor:

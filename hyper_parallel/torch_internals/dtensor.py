@@ -1,5 +1,6 @@
 """DTensor without its dispatcher."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -34,6 +35,17 @@ def make_spec(
 ) -> Spec:
     meta = TensorMeta(torch.Size(shape), contiguous_strides(shape), dtype)
     return DTensorSpec(mesh, tuple(placements), tensor_meta=meta)
+
+
+_shared_specs: "weakref.WeakValueDictionary[Any, Spec]" = weakref.WeakValueDictionary()
+
+
+def shared_spec(
+    mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype
+) -> Spec:
+    """One object for all that are alike, so that a pass over many tensors touches few specs."""
+    key = (id(mesh), tuple(placements), tuple(shape), dtype)  # equal meshes may differ in groups
+    return _shared_specs.setdefault(key, make_spec(mesh, placements, shape, dtype))
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -4,7 +4,9 @@ import gc
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -114,6 +116,20 @@ def test_our_operators_do_not_grow_with_the_parameters_of_a_unit():
         for make in (Net, lambda: Net(lambda: nn.Sequential(*(mlp() for _ in range(5)))))
     ]
     assert counts[0] == counts[1] > 0
+
+
+@on_ranks(2)
+def test_like_parameters_share_a_spec_unless_their_groups_differ():
+    def specs(mesh):
+        model = Twins().sharded(mesh).model
+        squares(model, 0, 0).backward()
+        weights = [block[0].weight for block in model.blocks]
+        return [tensor._spec for weight in weights for tensor in (weight, weight.grad)]
+
+    meshes = [DeviceMesh.from_group(dist.new_group(), "cpu") for _ in range(2)]
+    found = list(map(specs, meshes))
+    for mesh, alike in zip(meshes, found, strict=True):
+        assert all(spec is alike[0] and spec.mesh is mesh for spec in alike)
 
 
 @on_ranks(2)
