@@ -56,9 +56,8 @@ class Reduction:
         return self._flat
 
     def _choose_op(self, transport: Transport, inputs: list[torch.Tensor]) -> Any:
-        if self._scale == 1:
-            return dist.ReduceOp.SUM
-        if transport.averages(self._plan.dtype) and not self.group.unit.settings.force_sum:
+        wants_sum = self._scale == 1 or self.group.unit.settings.force_sum
+        if transport.averages(self._plan.dtype) and not wants_sum:
             self._scale *= transport.size
             return dist.ReduceOp.AVG
         if self._plan.dtype == torch.float16:

@@ -237,6 +237,18 @@ def test_float16_mean_does_not_overflow(device):
         )
 
 
+@on_ranks(3, devices=ALL_DEVICES)
+def test_float16_sum_does_not_overflow_on_the_way(device):
+    layer = nn.Linear(3, 5, bias=False)
+    hp.fully_shard(layer, mesh_of(device), mp_policy=hp.MixedPrecisionPolicy(torch.half))
+    layer.set_reduce_op_type("sum")
+    value = (60000.0, 60000.0, -60000.0)[dist.get_rank()]
+    layer(torch.full((1, 3), value, device=device)).sum().backward()
+    torch.testing.assert_close(
+        whole(layer.weight.grad), torch.full((5, 3), 60000.0), rtol=2e-3, atol=0
+    )
+
+
 @on_ranks(4, devices=("sim",))
 def test_within_hccls_limits(monkeypatch):
     monkeypatch.setitem(capabilities._TABLE, "simccl", capabilities._TABLE["hccl"])
