@@ -16,8 +16,6 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import compress, repeat
-from operator import is_not
 from types import GeneratorType
 from typing import Any, NamedTuple
 
@@ -109,7 +107,7 @@ def clip_grad_norm_(
         return torch.tensor(0.0, device=HOST)
     max_norm, order = float(max_norm), float(norm_type)
     maybe_grads = gradients(params)
-    grads = list(compress(maybe_grads, map(is_not, maybe_grads, repeat(None))))
+    grads = [grad for grad in maybe_grads if grad is not None]
     plan = _plan_for(_spec_key(grads))
     local = local_tensors(grads)
     flat = measured = plan.scaled.flatten(local)

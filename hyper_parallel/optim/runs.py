@@ -53,7 +53,7 @@ def layout_of(tensors: Sequence[Tensor]) -> Layout:
 
 
 class Pattern:
-    """Recognises a layout by the distances between addresses, in half the time of `layout_of`.
+    """Recognises a layout by the distances between addresses, which is cheaper than `layout_of`.
 
     Neighbours in different storages can fit. `views` raises a `RuntimeError` for those.
     """
