@@ -10,6 +10,7 @@ _EXPORTS = {
     "hyper_parallel.sharding.wrap": ("fully_shard",),
     "hyper_parallel.sharding.module": (
         "FSDPModule",
+        "GradientReductionHandle",
         "HSDPModule",
         "UnshardHandle",
         "register_fsdp_forward_method",

@@ -35,6 +35,7 @@ from hyper_parallel.planner import plan as plan
 from hyper_parallel.report import summary as summary
 from hyper_parallel.sharding.all_reduce import AllReduceParamGroup as AllReduceParamGroup
 from hyper_parallel.sharding.module import FSDPModule as FSDPModule
+from hyper_parallel.sharding.module import GradientReductionHandle as GradientReductionHandle
 from hyper_parallel.sharding.module import HSDPModule as HSDPModule
 from hyper_parallel.sharding.module import UnshardHandle as UnshardHandle
 from hyper_parallel.sharding.module import (

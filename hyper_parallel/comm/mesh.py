@@ -2,7 +2,9 @@
 
 import weakref
 from functools import cached_property
+from typing import cast
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -10,6 +12,7 @@ from hyper_parallel.comm.direct import transport_for
 from hyper_parallel.comm.order import order_of
 from hyper_parallel.comm.transport import Transport
 from hyper_parallel.device.discovery import current_device
+from hyper_parallel.torch_internals.distributed import new_groups_split_the_world, timeout_of
 
 _subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, dist.ProcessGroup]]
 _subgroups = weakref.WeakKeyDictionary()
@@ -46,18 +49,33 @@ class DataParallel:
     def unsharded(self) -> "DataParallel":
         return DataParallel(self.mesh, None)
 
-    def neighbours(self, count: int) -> Transport:
-        """A group of its own over this rank's run of `count` consecutive shards. Collective."""
+    def make_neighbours(self, count: int) -> None:
+        """Collective over the shards, the first time. Never call it with work in flight."""
         assert self.shards is not None
-        group, first = self.shards.group, self.shard_rank // count * count
-        made = _subgroups.setdefault(group, {})
+        made = _subgroups.setdefault(self.shards.group, {})
         if count not in made:
-            ranks = dist.get_process_group_ranks(group)[first : first + count]
-            backend = dist.get_backend(group)
-            made[count] = dist.new_group(
-                ranks,
-                backend=None if backend == dist.Backend.UNDEFINED else backend,
-                use_local_synchronization=True,
-            )
+            made[count] = _split(self.shards.group, count, self.device)
             transport_for(made[count], self.device).connect()
-        return transport_for(made[count], self.device)
+        self.order.add_group(made[count])
+
+    def neighbours(self, count: int) -> Transport:
+        """The group that `make_neighbours` made over this rank's run of `count` shards."""
+        assert self.shards is not None
+        return transport_for(_subgroups[self.shards.group][count], self.device)
+
+
+def _split(parent: dist.ProcessGroup, count: int, device: torch.device) -> dist.ProcessGroup:
+    """This rank's run of `count` ranks of `parent`, as a group. No other rank takes part."""
+    runs = [list(range(first, first + count)) for first in range(0, parent.size(), count)]
+    timeout = timeout_of(parent, device)
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)  # NCCL may deadlock if it connects beside other work
+    if new_groups_split_the_world(parent, device):
+        return cast(dist.ProcessGroup, dist.split_group(parent, runs, timeout))
+    members, backend = dist.get_process_group_ranks(parent), dist.get_backend(parent)
+    return dist.new_group(
+        [members[rank] for rank in runs[parent.rank() // count]],
+        timeout,
+        backend=None if backend == dist.Backend.UNDEFINED else backend,
+        use_local_synchronization=True,
+    )

@@ -8,6 +8,11 @@ rank has said the same. If another rank departed differently, both raise. If ano
 it is by now stuck in a collective: its watchdog thread sees the departure, tells the others, and
 breaks the connections so that it raises too. A tag inside the message could not do this, because
 NCCL hangs on unequal sizes before anyone reads it.
+
+Where ranks expect nothing, as in the first step, none goes ahead. So they compare their actions in
+a tiny collective, and spare the store: it is one server for all ranks. The store serves departures,
+and the first action after the user's own code, whose collectives could pair with ours. An allowance
+of those, renewed by a cycle without surprises, keeps the requests independent of the model's size.
 """
 
 import atexit
@@ -20,6 +25,7 @@ import os
 import threading
 import time
 import weakref
+import zlib
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -28,7 +34,9 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.comm.connections import connections_of, private_store
-from hyper_parallel.comm.groups import backend_name, is_fake
+from hyper_parallel.comm.direct import gather_small
+from hyper_parallel.comm.groups import backend_name, carrier, gather_objects, is_fake
+from hyper_parallel.device.lanes import lanes_of
 from hyper_parallel.torch_internals.distributed import timeout_of
 
 _log = logging.getLogger(__name__)
@@ -37,6 +45,7 @@ _POLL_SECONDS = 0.5
 _SLOWEST_POLL_SECONDS = 4.0
 _GRACE_SECONDS = 30.0
 _MOST_HISTORIES = 1 << 17
+_STORE_ALLOWANCE = 3
 _AGREED = "agreed"
 _UNANSWERED_TAG = 0x4850_00FF
 
@@ -71,6 +80,7 @@ class Order:
 
     def __init__(self, groups: Sequence[dist.ProcessGroup], device: torch.device) -> None:
         self._groups = [weakref.ref(group) for group in groups]
+        self._subgroups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
         self._device = device
         self._size = math.prod(group.size() for group in groups)
         self._checks = self._size > 1 and not any(map(is_fake, groups))
@@ -85,11 +95,18 @@ class Order:
     def _forget(self) -> None:
         self._position = self._history = 0
         self._last = ""
+        self._allowance = _STORE_ALLOWANCE
+        self._cycle_start = 0
+        self._surprised = False
         self._after_history: dict[int, str] = {}
         self._after_action: dict[str, str] = {}
 
     def _live_groups(self) -> list[dist.ProcessGroup]:
         return [group for reference in self._groups if (group := reference()) is not None]
+
+    def add_group(self, group: dist.ProcessGroup) -> None:
+        """Another group in which a rank may be stuck."""
+        self._subgroups.add(group)
 
     def connect(self) -> None:
         """Collective, once."""
@@ -116,9 +133,10 @@ class Order:
             self.raise_if_diverged()
         expected = self._after_history.get(self._history)
         if action != expected:
-            expected = expected or self._after_action.get(self._last, "")
+            if expected is None and self._allowance > 0:  # a wrong guess goes through the store
+                expected = self._after_action.get(self._last)
             if action != expected:
-                self._depart(self._store, action, expected)
+                self._agree(self._store, action, expected)
             if len(self._after_history) >= _MOST_HISTORIES:
                 self._after_history.clear()
             self._after_history[self._history] = self._after_action[self._last] = action
@@ -127,7 +145,44 @@ class Order:
 
     def end_cycle(self) -> None:
         """What follows is expected to depend on the last action alone, not on all before it."""
-        self._history = hash(self._last)
+        if not self._surprised and self._position > self._cycle_start:
+            self._allowance = _STORE_ALLOWANCE
+        self._history, self._cycle_start, self._surprised = hash(self._last), self._position, False
+
+    def _agree(self, store: dist.Store, action: str, expected: str | None) -> None:
+        self._surprised = True
+        if expected is None and (self._position > self._cycle_start or self._allowance <= 0):
+            self._compare(action)
+        else:
+            self._allowance -= 1
+            self._depart(store, action, expected or "")
+
+    def _compare(self, action: str) -> None:
+        """Every rank is about to call this too, since none has an expectation to go by."""
+        groups = [group for group in self._live_groups() if group.size() > 1]
+        digest = zlib.crc32(action.encode())
+        try:
+            # On a stream of its own, so that the host does not wait for the computation.
+            with torch.get_device_module(self._device.type).stream(
+                lanes_of(self._device).agreement.stream
+            ):
+                bounds = torch.tensor([digest, -digest], device="cpu")
+                for group in groups:
+                    bounds = gather_small(bounds.to(carrier(group)), group).amax(0)
+                if bounds.tolist() == [digest, -digest]:
+                    return
+        except RuntimeError as error:
+            raise self._left_alone(action) from error
+        first, *others = gather_objects((self._rank, action), groups)
+        self._forget()
+        raise RuntimeError(_conflict(first, next(each for each in others if each[1] != first[1])))
+
+    def _left_alone(self, action: str) -> RuntimeError:
+        shown = action.partition("\0")[0]
+        return RuntimeError(
+            f"Rank {self._rank} {shown}, but the other ranks never got there. "
+            "All ranks must run the sharded model together."
+        )
 
     def _depart(self, store: dist.Store, action: str, expected: str) -> None:
         key = str(self._departures)
@@ -147,11 +202,7 @@ class Order:
         try:
             store.wait([f"{key}/verdict"], self._timeout)
         except dist.DistError as error:
-            shown = action.partition("\0")[0]
-            raise RuntimeError(
-                f"Rank {self._rank} {shown}, but the other ranks never got there. "
-                "All ranks must run the sharded model together."
-            ) from error
+            raise self._left_alone(action) from error
         verdict = store.get(f"{key}/verdict").decode()
         if verdict == _AGREED:
             self._departures += 1
@@ -219,7 +270,7 @@ class Order:
         if self._failure_raised.is_set():
             return
         _log.critical("%s", failure)
-        for group in self._live_groups():
+        for group in (*self._live_groups(), *self._subgroups):
             _break_connections(group, self._device)
         if not stop.wait(_GRACE_SECONDS) and not self._failure_raised.is_set():
             _log.critical("This rank is still stuck, so it exits. %s", failure)

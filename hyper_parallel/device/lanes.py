@@ -54,7 +54,14 @@ class Lane:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._module = None if device.type == "cpu" else torch.get_device_module(device.type)
-        self._stream: Any = None
+
+    @functools.cached_property
+    def stream(self) -> Any:
+        return (
+            torch.cpu.Stream()
+            if self._module is None
+            else self._module.Stream(self._device, priority=-1)
+        )
 
     def run(
         self,
@@ -66,14 +73,12 @@ class Lane:
         module = self._module
         if module is None:
             return InFlight(hold, issue() or (), then)
-        if self._stream is None:
-            self._stream = module.Stream(self._device, priority=-1)
-        self._stream.wait_stream(module.current_stream(self._device))
-        with module.stream(self._stream):
+        self.stream.wait_stream(module.current_stream(self._device))
+        with module.stream(self.stream):
             issue()  # on a stream nothing is left to await: all of it is in stream order
             if then is not None:
                 then()
-            return InFlight(hold, event=self._stream.record_event())
+            return InFlight(hold, event=self.stream.record_event())
 
 
 class Lanes:
@@ -81,6 +86,7 @@ class Lanes:
 
     def __init__(self, device: torch.device) -> None:
         self.gather, self.reduce, self.all_reduce = Lane(device), Lane(device), Lane(device)
+        self.agreement = Lane(device)
 
 
 @functools.cache

@@ -16,6 +16,8 @@ def _policy(policy: fsdp.MixedPrecisionPolicy) -> str:
     }
     values = {name: getattr(policy, name, default) for name, default in defaults.items()}
     given = [f"{name}={value!r}" for name, value in values.items() if value != defaults[name]]
+    if getattr(policy, "param_dtype_override_fn", None) is not None:
+        given.append("param_dtype_override_fn=your_param_dtype_override_fn")
     return f"hp.MixedPrecisionPolicy({', '.join(given)})"
 
 

@@ -11,6 +11,7 @@ from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.auto import find_units
+from hyper_parallel.sharding.policies import Dtypes, Storage
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,12 @@ class Inventory:
     buffer_bytes: int
 
 
+def dtypes_of(name: str, param: torch.Tensor, policy: fsdp.MixedPrecisionPolicy) -> Dtypes:
+    return Storage.of(policy, fsdp.OffloadPolicy()).for_param(name, param, policy).dtypes(param)
+
+
 def compute_dtype(param: torch.Tensor, policy: fsdp.MixedPrecisionPolicy) -> torch.dtype:
-    return (policy.param_dtype if param.is_floating_point() else None) or param.dtype
+    return dtypes_of("a parameter", param, policy).compute
 
 
 def take_inventory(model: nn.Module, policy: fsdp.MixedPrecisionPolicy) -> Inventory:
@@ -51,6 +56,7 @@ def take_inventory(model: nn.Module, policy: fsdp.MixedPrecisionPolicy) -> Inven
             raise ValueError(f"{name} has no shape yet. Run the lazy module once, then plan it.")
     if any(isinstance(each, fsdp.FSDPModule | DTensor) for each in (*model.modules(), *names)):
         raise ValueError("This model is sharded already. Plan it before, or see summary(model).")
+    dtypes = {param: dtypes_of(name, param, policy) for param, name in names.items()}
     units = {unit.module: unit.name for unit in find_units(model)}
 
     def own_parameters(module: nn.Module) -> Iterator[nn.Parameter]:
@@ -66,7 +72,7 @@ def take_inventory(model: nn.Module, policy: fsdp.MixedPrecisionPolicy) -> Inven
     members: defaultdict[Any, list[nn.Parameter]] = defaultdict(list)
     for param, its_units in owners.items():
         tied = len(its_units) > 1
-        key = (*its_units, param.dtype, str(getattr(param, "color", None)))
+        key = (*its_units, dtypes[param], str(getattr(param, "color", None)))
         members[id(param) if tied else key].append(param)
     groups_of: dict[str, list[int]] = {name: [] for name in units.values()}
     for index, params in enumerate(members.values()):
@@ -74,7 +80,7 @@ def take_inventory(model: nn.Module, policy: fsdp.MixedPrecisionPolicy) -> Inven
             groups_of[name].append(index)
     places = {p: (g, i) for g, params in enumerate(members.values()) for i, p in enumerate(params)}
     return Inventory(
-        tuple(_describe(params, policy) for params in members.values()),
+        tuple(_describe(params, dtypes[params[0]]) for params in members.values()),
         tuple(tuple(names[param] for param in params) for params in members.values()),
         {name: tuple(indices) for name, indices in groups_of.items()},
         tuple(places[param] for param in names if param.requires_grad),
@@ -83,12 +89,6 @@ def take_inventory(model: nn.Module, policy: fsdp.MixedPrecisionPolicy) -> Inven
     )
 
 
-def _describe(params: list[nn.Parameter], policy: fsdp.MixedPrecisionPolicy) -> Group:
-    dtype, compute = params[0].dtype, compute_dtype(params[0], policy)
-    reduce = grad = dtype
-    if dtype.is_floating_point:
-        reduce = policy.reduce_dtype or compute
-        if getattr(policy, "apply_grad_on_fp32_main_grad", False):
-            grad = torch.promote_types(dtype, torch.float32)
+def _describe(params: list[nn.Parameter], dtypes: Dtypes) -> Group:
     shapes = tuple(tuple(param.shape) for param in params)
-    return Group(shapes, tuple(p.requires_grad for p in params), dtype, compute, reduce, grad)
+    return Group(shapes, tuple(p.requires_grad for p in params), *dtypes)

@@ -1,8 +1,10 @@
 """Summing a group's reduced shards over the replicas."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from hyper_parallel.comm.transport import Transport
 from hyper_parallel.device.lanes import Waitable
@@ -66,10 +68,14 @@ class AllReduceParamGroup:
                 bucket[plan.layout.flags_start + index].zero_()
                 lacked.add(index)
 
-    def issue(self, bucket: torch.Tensor) -> list[Waitable]:
+    def issue(self, bucket: torch.Tensor, custom: Any = None) -> list[Waitable]:
+        """`custom` is a user's `AllReduce`, for the slowest link."""
         requests: list[Waitable] = []
         for transport in self._replicas:
             for request in requests:
                 request.wait()
+            if custom is not None and transport is self._replicas[-1]:
+                custom(tensor=bucket, group=transport.group, op=dist.ReduceOp.SUM)
+                return []
             requests = transport.all_reduce(bucket)
         return requests

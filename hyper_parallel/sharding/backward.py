@@ -7,8 +7,12 @@ at some place on the tape therefore proves that everything after that place is d
 does is to move the cursor there. The cursor gathers a unit when it passes the unit's exit, and
 reduces it when it passes its first entry, whether or not this rank's graph went through the unit.
 So every rank issues the same collectives in the same order.
+
+"Newest first" holds only within one of the engine's threads, and it has one for the host and one
+for each device. So a backward that may enter a unit runs all its nodes on the caller's thread.
 """
 
+import threading
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -37,6 +41,10 @@ class Backward:
         self._used_earlier: set[HSDPParamGroup] = set()
         self._touched: dict[HSDPParamGroup, None] = {}
         self._open: list[Call] = []
+        self._thread = threading.get_ident() if autograd.engine_uses_threads() else None
+
+    def is_on_its_thread(self) -> bool:
+        return self._thread is None or self._thread == threading.get_ident()
 
     def reach(self, tape: Tape, place: int) -> None:
         if tape is not self.tape:

@@ -33,11 +33,14 @@ def _nodes_by_number(roots: Sequence[Any]) -> dict[int, Any]:
     return {autograd.node_id(node): node for node in found}
 
 
-def hook_entrances(roots: Sequence[Any], builds_graph: bool) -> None:
-    """Call before the engine starts from `roots`, which are tensors or gradient edges."""
+def hook_entrances(roots: Sequence[Any], builds_graph: bool) -> bool:
+    """Call before the engine starts from `roots`, which are tensors or gradient edges.
+
+    Returns whether the backward may enter a unit.
+    """
     tapes = [(each, tape) for each in SCHEDULERS for tape in each.tapes_in_reach(builds_graph)]
     if not tapes:
-        return
+        return False
     nodes = _nodes_by_number(roots)
     numbers = sorted(nodes)
 
@@ -53,3 +56,4 @@ def hook_entrances(roots: Sequence[Any], builds_graph: bool) -> None:
             if last is not None and last != call.hooked_node:
                 hook = functools.partial(scheduler.entrance_reached, tape, place)
                 nodes[last].register_prehook(hook)
+    return True

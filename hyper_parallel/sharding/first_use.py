@@ -147,6 +147,7 @@ def initialize(units: Sequence["HSDPStateV2"]) -> list[Order]:
     groups = groups_of(units)
     for group in groups:
         group.parallel.connect()
+        group.make_process_groups()
     with torch.no_grad():
         for group in groups:
             if not all(param.replicas_equal for param in group.params):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from hyper_parallel.comm.order import Order
 from hyper_parallel.comm.pool import HOST_POOL
 from hyper_parallel.sharding.containers import collect_tensors, map_tensors
 from hyper_parallel.sharding.param_group import HSDPParamGroup
@@ -64,14 +65,17 @@ class Forward:
             for group in unit.groups_to_gather():
                 group.start_cast(self._scheduler.epoch)
 
-    def _request(self, groups: Sequence[HSDPParamGroup]) -> None:
+    def _is_stale(self, group: HSDPParamGroup) -> bool:
+        # Nothing tells us that a shard changed, so an earlier forward's values do not count.
         epoch = self._scheduler.epoch
+        return group.epoch is None or not (group.epoch == epoch or group.held or group.users)
+
+    def _request(self, groups: Sequence[HSDPParamGroup], announced_on: Order | None = None) -> None:
         for group in groups:
             self._touched[group] = None
-            # Nothing tells us that a shard changed, so an earlier forward's values do not count.
-            if group.epoch is None or not (group.epoch == epoch or group.held or group.users):
+            if self._is_stale(group):
                 group.drop_share()
-                group.start_gather(epoch)
+                group.start_gather(self._scheduler.epoch, announced_on)
 
     def _reshards(self, call: Call) -> bool | int:
         if self._recomputes and call.entered == 0:
@@ -83,20 +87,25 @@ class Forward:
         records = torch.is_grad_enabled() or (
             self._with_gradients and autograd.in_custom_function()
         )
-        mode = "" if records else " without gradients"
-        unit.parallel.order.announce(f"runs {unit.name}{mode}\0{unit.serial}")
         visit = (unit, self._counts.get(unit, 0))
         self._counts[unit] = visit[1] + 1
         if self._visit is not None:
             self.observed[self._visit] = visit
         self._visit = visit
-        for group in self._guessed:
+        prefetched, self._guessed = self._guessed, self._guess(visit)
+        for group in prefetched:
             if group not in call.groups:
                 group.release_if_idle()
-        self._request(call.groups)
+        order = self._announce(call, prefetched, records)
+        self._request(call.groups, order)
         for group in call.groups:
             group.wait_for_gather()
-        self._prefetch(unit, visit)
+        self._request(self._guessed, order)
+        for other in unit.forward_prefetch or ():
+            if other.scheduler is self._scheduler:
+                self._request(other.groups_to_gather())
+            else:
+                other.prefetch()
         for group in call.groups:
             group.users += 1
             group.show_full()
@@ -107,19 +116,29 @@ class Forward:
             self._last_hooked = hook_nodes(inputs, reached, self._last_hooked)
         self._depth += 1
 
-    def _prefetch(self, unit: "HSDPStateV2", visit: Visit) -> None:
-        self._guessed = ()
+    def _guess(self, visit: Visit) -> Sequence[HSDPParamGroup]:
+        following = self._habit.get(visit)
+        if following is None or visit[0].forward_prefetch is not None:
+            return ()
+        groups = following[0].groups_to_gather()
+        return () if any(group.parked for group in groups) else groups
+
+    def _announce(self, call: Call, prefetched: Sequence[HSDPParamGroup], records: bool) -> Order:
+        """One action for the call and its gathers, the same whether or not they are prefetched.
+
+        It names only what departs from the plan, which follows from the earlier forwards.
+        """
+        unit = call.unit
+        planned = [(group, group not in prefetched) for group in call.groups]
+        planned += [(group, True) for group in self._guessed]
+        unusual = [group.name for group, due in planned if self._is_stale(group) != due]
+        mode = "" if records else " without gradients"
         if unit.forward_prefetch is not None:
-            for other in unit.forward_prefetch:
-                if other.scheduler is self._scheduler:
-                    self._request(other.groups_to_gather())
-                else:
-                    other.prefetch()
-        elif (following := self._habit.get(visit)) is not None:
-            groups = following[0].groups_to_gather()
-            if not any(group.parked for group in groups):
-                self._guessed = groups
-                self._request(groups)
+            mode += " with its own prefetch list"
+        if unusual:
+            mode += f" (with {', '.join(unusual)} gathered at another time)"
+        unit.parallel.order.announce(f"runs {unit.name}{mode}\0{unit.serial}")
+        return unit.parallel.order
 
     def exit(self, call: Call, output: Any, *, failed: bool = False) -> Any:
         self._depth -= 1
@@ -173,7 +192,8 @@ class Forward:
             group.keep_edits()
             if self.tape.serial not in group.keepers:
                 group.show_shards_if_idle()
-        entry.parallel.order.announce(f"ends the forward of {entry.name}\0{entry.serial}")
+        mode = "" if self.tape.events else " without gradients"
+        entry.parallel.order.announce(f"ends the forward of {entry.name}{mode}\0{entry.serial}")
         if not self.tape.events:
             for group in self._touched:
                 group.wait_for_upload()  # no backward will, and the user may write next

@@ -47,7 +47,7 @@ class Gather:
     def drop_share(self) -> None:
         pass
 
-    def release(self) -> None:
+    def release(self, *, keep_storage: bool) -> None:
         pass
 
     def forget_source(self) -> None:
@@ -175,10 +175,11 @@ class FlatGather(Gather):
         self._full.tensor.view(neighbours.size, -1)[neighbours.rank].copy_(share)
         return lane.run(neighbours.plan_gather([self._full.tensor]))
 
-    def release(self) -> None:
+    def release(self, *, keep_storage: bool) -> None:
         self._copy_out_due = False
         self._staged.release()
-        self._full.release()
+        if not keep_storage:
+            self._full.release()
 
     def forget_source(self) -> None:
         self._source, self._fill = None, ([], [])

@@ -32,9 +32,7 @@ class GradientPlan:
         self._device, self._world = first.parallel.device, first.parallel.shard_count
         self.layout = plan_layout([p.split for p in params], self._world, own_bucket, flags=True)
         self.keeps_main_grad = first.storage.main_grad and first.dtype.is_floating_point
-        self.grad_dtype = first.dtype
-        if self.keeps_main_grad:
-            self.grad_dtype = torch.promote_types(first.dtype, torch.float32)
+        self.grad_dtype = first.dtypes.grad
         self.specs = [param.spec(self.grad_dtype) for param in params]
         self._staged: Buffer | None = None
         self._scratch: Buffer | None = None

@@ -56,7 +56,7 @@ def _claim(unit: "HSDPStateV2", scan: Scan, keep_ties: bool) -> dict[Slot, HSDPP
 def _group_key(param: HSDPParamV2) -> Any:
     if len(param.units) > 1:
         return param
-    return param.parallel.key, param.dtype, param.color, type(param.local)
+    return param.parallel.key, param.dtypes, param.color, type(param.local)
 
 
 def regroup(unit: "HSDPStateV2") -> None:
@@ -68,8 +68,8 @@ def regroup(unit: "HSDPStateV2") -> None:
         group = getattr(params[0], "group", None)
         if not (
             group is not None
-            and (group.params, group.dtype, group.unit)
-            == (params, params[0].dtype, params[0].units[0])
+            and (group.params, group.dtypes, group.unit)
+            == (params, params[0].dtypes, params[0].units[0])
         ):
             if group is not None:
                 group.detach_from_shards()

@@ -11,13 +11,17 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.device.lanes import lanes_of
 from hyper_parallel.sharding import parking, registry
 from hyper_parallel.sharding.blank_buffers import converting_buffers
 from hyper_parallel.sharding.host_memory import place_on_host
+from hyper_parallel.sharding.param_group import groups_of
 from hyper_parallel.sharding.scan import STATE, state_of
 from hyper_parallel.sharding.state import HSDPStateV2
 from hyper_parallel.sharding.torch_hooks import before_zero_grad
 from hyper_parallel.sharding.tree import shards_shown, units_in
+from hyper_parallel.torch_internals.autograd import in_backward
+from hyper_parallel.torch_internals.fsdp import ReductionHandle
 from hyper_parallel.torch_internals.modules import frame_not_compiled
 
 
@@ -32,6 +36,19 @@ class UnshardHandle(fsdp.UnshardHandle):
         unit, self._unit = self._unit, None
         if unit is not None:
             unit.wait_for_unshard()
+
+
+class GradientReductionHandle(ReductionHandle):
+    """Returned by `finalize_backward(async_op=True)`."""
+
+    def __init__(self, wait: Callable[[], None] | None) -> None:
+        self._wait = wait
+
+    def wait(self) -> None:
+        """Put the reduced gradients in place, ready for the current stream. All ranks call it."""
+        if self._wait is not None:
+            self._wait()
+            self._wait = None
 
 
 def _unit_of(module: object) -> HSDPStateV2:
@@ -49,6 +66,13 @@ def _units(module: "HSDPModule", recurse: bool) -> list[HSDPStateV2]:
 def _set(module: "HSDPModule", recurse: bool, **values: Any) -> None:
     for unit in _units(module, recurse):
         vars(unit.settings).update(values)
+
+
+def _root(module: "HSDPModule", method: str) -> HSDPStateV2:
+    unit = _unit_of(module)
+    if unit.parent is not None:
+        raise RuntimeError(f"{method} must be called on the root module, not on {unit.name}.")
+    return unit
 
 
 def _plain(module: "HSDPModule") -> Any:
@@ -88,6 +112,58 @@ class HSDPModule(fsdp.FSDPModule):
 
     def reset_iter_state(self) -> None:
         _unit_of(self).reset_iter_state()
+
+    def set_manual_backward_finalization(self, enabled: bool) -> None:
+        unit = _root(self, "set_manual_backward_finalization")
+        if in_backward() and enabled != unit.settings.manual_finalization:
+            raise RuntimeError(
+                "set_manual_backward_finalization cannot change mode during backward."
+            )
+        unit.settings.manual_finalization = enabled
+
+    def finalize_backward(self, *, async_op: bool = False) -> GradientReductionHandle | None:
+        unit, wait = _root(self, "finalize_backward"), None
+        if unit.scheduler.ready:
+            if not unit.settings.manual_finalization:
+                raise RuntimeError(
+                    "finalize_backward requires manual backward finalization. Call "
+                    "set_manual_backward_finalization(True) before the forward."
+                )
+            wait = unit.scheduler.finalize(unit)
+        handle = GradientReductionHandle(wait)
+        if async_op:
+            return handle
+        handle.wait()
+        return None
+
+    def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
+        _set(self, recurse, keep_unsharded_storage=keep)
+
+    def set_unshard_in_current_stream(
+        self, unshard_in_current_stream: bool, *, recurse: bool = True
+    ) -> None:
+        """Has no effect: gathered memory always comes from the compute stream's pool."""
+
+    def get_all_gather_copy_in_stream(self) -> torch.Stream:
+        return lanes_of(_unit_of(self).parallel.device).gather.stream
+
+    def set_custom_all_reduce(self, comm: Any) -> None:
+        unit = _unit_of(self)
+        if unit.parallel.shard_dim is not None and unit.parallel.mesh.ndim == 1:
+            raise ValueError(
+                f"set_custom_all_reduce requires a replication mesh, but {unit.name} is only "
+                "sharded. Use set_custom_reduce_scatter, or a 2D mesh."
+            )
+        unit.settings.custom_all_reduce = comm
+
+    def set_reduce_scatter_input_fn(
+        self, fn: Callable[..., Any] | None, /, *, recurse: bool = True
+    ) -> None:
+        if fn is not None:
+            raise NotImplementedError(
+                "set_reduce_scatter_input_fn is not supported: large gradients are sent from "
+                "where autograd left them, with no input buffer to fill. Remove the call."
+            )
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
@@ -179,6 +255,9 @@ class HSDPModule(fsdp.FSDPModule):
         self, enable: bool = True, *, recurse: bool = True
     ) -> None:
         _set(self, recurse, separate_reduce_group=enable)
+        if _unit_of(self).scheduler.ready:
+            for group in groups_of(_units(self, recurse)):
+                group.make_process_groups()
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Has no effect: every backward ends with its gradients in place."""
@@ -225,14 +304,16 @@ class HSDPModule(fsdp.FSDPModule):
     def _get_fsdp_state(self) -> Any:
         return _unit_of(self)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         unit = _unit_of(self)
         for group in unit.param_groups:
             group.refuse_if_parked()
         unit.detach_from_shards()
+        for param in unit.hsdp_params:
+            param.note_grad_dtype(param.sharded_param)
         try:
             with converting_buffers(unit.own_modules):
-                return _plain(self)._apply(*args, **kwargs)
+                return _plain(self)._apply(fn, *(() if recurse else (recurse,)))
         finally:
             unit.resync(keep_ties=True)
 
@@ -276,6 +357,20 @@ class HSDPModule(fsdp.FSDPModule):
 
 
 FSDPModule = HSDPModule
+
+
+def refuse_unknown_methods() -> None:
+    """A method that a newer torch adds to `FSDPModule` would reach for state that we lack."""
+    for name in vars(fsdp.FSDPModule).keys() - vars(HSDPModule).keys():
+        if not name.startswith("_"):
+            setattr(HSDPModule, name, functools.partialmethod(_unknown_method, name))
+
+
+def _unknown_method(module: HSDPModule, name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"FSDPModule.{name} of torch {torch.__version__} is not supported by this version of "
+        "hyper_parallel. Remove the call, or upgrade hyper_parallel."
+    )
 
 
 def after_load(module: nn.Module, incompatible_keys: Any) -> None:

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.sharding import registry
 from hyper_parallel.sharding.placement import Distribution
-from hyper_parallel.sharding.policies import Storage
+from hyper_parallel.sharding.policies import Dtypes, Storage
 from hyper_parallel.torch_internals import dtensor
 from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
 from hyper_parallel.torch_internals.modules import own_parameters
@@ -82,6 +82,7 @@ class HSDPParamV2:
         self._describe(name, distribution, storage, color)
         self._original = weakref.ref(original)
         self._attributes = {k: v for k, v in vars(original).items() if k != "_is_param"}
+        self.note_grad_dtype(original)
         self.adopt(nn.Parameter(self.shard_of(original), original.requires_grad))
         for hook in (gradient_hooks(original) or {}).values():
             self.sharded_param.register_hook(hook)
@@ -104,6 +105,8 @@ class HSDPParamV2:
         self.unsynced: torch.Tensor | None = None
         """Whole gradients of earlier micro-batches, where they are wider than the leaf."""
         self.replicas_equal = False
+        self._own_grad_dtype: list[torch.dtype | None] = []
+        """The `grad_dtype` that the user set, if any. Conversions and loads would lose it."""
         hook = functools.partial(_before_direct_gradient, weakref.ref(self))
         self._own_hook = torch.utils.hooks.unserializable_hook(hook)
 
@@ -112,6 +115,7 @@ class HSDPParamV2:
         twin._describe(self.name, self.distribution, self.storage, self.color)
         twin._original, twin._attributes = _nothing, self._attributes  # type: ignore[assignment]
         sharded = self.sharded_param
+        twin.note_grad_dtype(sharded)
         if id(sharded) not in memo:  # torch would copy the whole flat buffer, and the mesh
             local = dtensor.wrap(self.local.clone(), dtensor.spec_of(sharded))
             memo[id(sharded)] = nn.Parameter(local, sharded.requires_grad)
@@ -134,6 +138,10 @@ class HSDPParamV2:
     @property
     def dtype(self) -> torch.dtype:
         return self.sharded_param.dtype
+
+    @property
+    def dtypes(self) -> Dtypes:
+        return self.storage.dtypes(self.sharded_param)
 
     @property
     def has_gather_hooks(self) -> bool:
@@ -172,11 +180,20 @@ class HSDPParamV2:
             and dtensor.local_tensor(tensor).shape == self.local_shape
         )
 
+    def note_grad_dtype(self, tensor: torch.Tensor) -> None:
+        if self.storage.follows_grad_dtype(tensor):
+            self._own_grad_dtype = [tensor.grad_dtype]
+
     def adopt(self, sharded: nn.Parameter) -> None:
         """Make `sharded` the shard, or bring the present one up to date after a conversion."""
         self.sharded_param = sharded
         local = self.local.detach() if self.local.requires_grad else self.local
         dtensor.rebind(sharded, local, self.spec(local.dtype))
+        self.note_grad_dtype(sharded)
+        for dtype in self._own_grad_dtype:
+            grad, sharded.grad = sharded.grad, None
+            sharded.grad_dtype = dtype
+            sharded.grad = grad if grad is None or dtype is None else grad.to(dtype)
         for key, value in self._attributes.items():
             vars(sharded).setdefault(key, value)
         if self.storage.main_grad and sharded.is_floating_point():

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from hyper_parallel.comm.order import Order
 from hyper_parallel.comm.transport import CustomTransport, Transport
 from hyper_parallel.device.lanes import InFlight, lanes_of
 from hyper_parallel.device.pinned import HostLoan
@@ -44,10 +45,8 @@ class HSDPParamGroup:
         self.params, self.parallel, self.dtype = params, first.parallel, first.dtype
         self.unit: HSDPStateV2 = first.units[0]
         settings, storage, device = self.unit.settings, first.storage, self.parallel.device
-        self.compute_dtype = self.reduce_dtype = self.dtype
-        if self.dtype.is_floating_point:
-            self.compute_dtype = storage.param_dtype or self.dtype
-            self.reduce_dtype = storage.reduce_dtype or self.compute_dtype
+        self.dtypes = first.dtypes
+        self.compute_dtype, self.reduce_dtype = self.dtypes.compute, self.dtypes.reduce
         self.offloaded = first.home != device
         self.casts_on_host = self.offloaded and self.compute_dtype != self.dtype
         self.casts_on_host &= not (storage.cast_on_device or first.has_gather_hooks)
@@ -191,9 +190,10 @@ class HSDPParamGroup:
                 f"be used. Call {' and '.join(self.parked)} on the model first."
             )
 
-    def start_gather(self, epoch: int) -> None:
+    def start_gather(self, epoch: int, announced_on: Order | None = None) -> None:
         self.refuse_if_parked()
-        self._announce(f"gathers {self.unit.name}")
+        if announced_on is not self.parallel.order:
+            self._announce(f"gathers {self.unit.name}")
         if self.epoch is not None:
             self._settle()
         source: Flat | None = self.shards.flat
@@ -260,10 +260,24 @@ class HSDPParamGroup:
         was_gathered, self.epoch = self.is_gathered, None
         try:
             self._settle()
-            if keep_on is not None and was_gathered and keep_on < self.parallel.shard_count:
+            if keep_on is not None and was_gathered and self._can_keep_on(keep_on):
                 self._gather.keep_share(self.parallel.neighbours(keep_on))
         finally:
-            self._gather.release()
+            self._gather.release(keep_storage=self.unit.settings.keep_unsharded_storage)
+
+    def _can_keep_on(self, count: int) -> bool:
+        return count < self.parallel.shard_count and not self.parallel.shard_count % count
+
+    def make_process_groups(self) -> None:
+        """Collective. Those that its settings need beyond the mesh's, which no step may make."""
+        settings, parallel = self.unit.settings, self.parallel
+        for unit in self.params[0].units:
+            for each in (unit, *unit.ancestors()):  # a conditional unit follows the one around it
+                count = each.settings.reshard_after_forward
+                if type(count) is int and self._can_keep_on(count):
+                    parallel.make_neighbours(count)
+        if settings.separate_reduce_group and parallel.shards is not None:
+            parallel.make_neighbours(parallel.shard_count)
 
     def drop_share(self) -> None:
         if self._gather is not None:
@@ -291,6 +305,7 @@ class HSDPParamGroup:
         self.drop_share()
         self.wait_for_upload()
         if self._gather is not None:
+            self._gather.release(keep_storage=False)
             self._gather.forget_source()
 
     @property

@@ -83,6 +83,12 @@ class Pipeline:
         self.delivery.wait_for_host()
         self.delivery.confirm(param)
 
+    def issue_all(self) -> None:
+        """Leave nothing for `drain` but to wait."""
+        if any(each.needs_all_reduce for unit in self._scattering for each in unit):
+            self._wait_for_scatters(0)
+        self._start_all_reduces()
+
     def drain(self) -> bool:
         """Returns whether the host has waited for the device."""
         self._wait_for_scatters(0)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from hyper_parallel.comm.groups import gather_objects
 from hyper_parallel.comm.mesh import DataParallel
 from hyper_parallel.layout.splits import Split
-from hyper_parallel.sharding.policies import SourceShardMetaInfo
+from hyper_parallel.sharding.policies import SourceShardMetaInfo, refuse_unknown_fields
 from hyper_parallel.torch_internals import dtensor
 from hyper_parallel.torch_internals.distributed import concatenate_meshes, flatten_mesh
 
@@ -44,6 +44,7 @@ def data_parallel_for(mesh: DeviceMesh, dims: Any = None) -> DataParallel:
                 "its data-parallel part, as in mesh['replicate', 'shard'], or set dp_mesh_dims."
             )
         return DataParallel(mesh, mesh.ndim - 1)
+    refuse_unknown_fields("dp_mesh_dims", dims)
     names = (*dims.replicate_names, *dims.shard_names)
     if len(set(names)) < len(names) or not set(names) <= set(mesh.mesh_dim_names or ()):
         raise ValueError(
@@ -62,6 +63,7 @@ def data_parallel_for(mesh: DeviceMesh, dims: Any = None) -> DataParallel:
 def _chosen(name: str, ndim: int, choice: Any, default: DataParallel) -> tuple[DataParallel, int]:
     """What `shard_placement_fn` answered, as a mesh and a tensor dimension."""
     if hasattr(choice, "mesh_info"):  # torch's ShardPlacementResult
+        refuse_unknown_fields("shard_placement_fn's result", choice)
         default = DataParallel(choice.mesh_info.mesh, choice.mesh_info.shard_mesh_dim)
         choice = choice.placement
     if choice is not None and type(choice) is not Shard:

@@ -118,8 +118,8 @@ class Reduction:
         all_reduce, flat = self.group.all_reduce, self._output()
         assert all_reduce is not None
         with traced("all-reduce", self.group.name):
-            lane = self._lanes.all_reduce
-            self._in_flight = lane.run(lambda: all_reduce.issue(flat), self._deliver, flat)
+            lane, custom = self._lanes.all_reduce, self.group.unit.settings.custom_all_reduce
+            self._in_flight = lane.run(lambda: all_reduce.issue(flat, custom), self._deliver, flat)
 
     def wait_for_all_reduce(self) -> None:
         with traced("wait for all-reduce", self.group.name):

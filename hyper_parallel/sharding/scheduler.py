@@ -76,6 +76,8 @@ class Scheduler:
         self._tapes_walked_after: dict[int, int] = {}
         self._forward_failed = self._backward_failed = False
         self._interrupting = threading.RLock()
+        self._finalization: object | None = None
+        """Stands for a `finalize_backward` that has not been waited for."""
 
     def groups(self) -> list[HSDPParamGroup]:
         return groups_of(self.units)
@@ -103,6 +105,7 @@ class Scheduler:
     def prepare(self, unit: "HSDPStateV2") -> None:
         """Before `unit` is used from outside any forward or backward. Collective at first."""
         self.recover()
+        self.refuse_if_finalizing()
         if not self.is_idle:
             return
         self.epoch += 1
@@ -236,6 +239,7 @@ class Scheduler:
         """Only from inside a backward. A nested one belongs to the one around it."""
         if self.backward is None:
             self.recover()
+            self.refuse_if_finalizing()
             reduces = autograd.backward_accumulates_everywhere() or self.inputs_selected
             if reduces and not all(unit.gradients_allowed for unit in self.units):
                 self._show_shards()
@@ -247,6 +251,12 @@ class Scheduler:
             self.inputs_selected = False
             self.backward = Backward(self, list(self._recent)[-count:], reduces)
             autograd.call_after_backward(_EndOfBackward(self, self.backward))
+        elif not self.backward.is_on_its_thread():
+            raise RuntimeError(
+                "This backward runs a sharded model on two of autograd's threads at once, since "
+                "the engine was started directly. Use torch.autograd.backward, or start it under "
+                "torch.autograd.set_multithreading_enabled(False)."
+            )
         return self.backward
 
     @communicates
@@ -256,8 +266,9 @@ class Scheduler:
     @communicates
     def input_reached(self, ticket: Ticket, place: int, gradients: Any) -> None:
         # The input's node may be running for another reason, with this forward left out.
-        if self.backward is not None and self.backward.tape is ticket.tape:
-            self.backward.reach(ticket.tape, place)
+        backward = self.backward
+        if backward is not None and backward.tape is ticket.tape and backward.is_on_its_thread():
+            backward.reach(ticket.tape, place)
 
     @communicates
     def entrance_reached(self, tape: Tape, place: int, gradients: Any) -> None:
@@ -287,6 +298,44 @@ class Scheduler:
         if self.forward is None and self.units[0].settings.sync_gradients:
             self._end_cycle()
 
+    @communicates
+    def finalize(self, root: "HSDPStateV2") -> Callable[[], None]:
+        """Reduce and reshard what earlier backwards left, as the settings now say.
+
+        Returns the call that waits for it.
+        """
+        self.recover()
+        self.refuse_if_finalizing()
+        if not self.is_idle:
+            raise RuntimeError("finalize_backward must be called after backward completes.")
+        ticket = self._finalization = object()
+        with torch.no_grad():
+            for unit in reversed(root.subtree()):
+                for group in unit.param_groups:
+                    if unit.settings.reshard_after_backward:
+                        group.held = group.unsharded_by_user = False
+                        group.release_if_idle()
+                self.pipeline.push([g for g in unit.param_groups if g.is_due_for_sync()])
+            self.pipeline.issue_all()
+        return functools.partial(self._end_finalization, ticket)
+
+    @communicates
+    def _end_finalization(self, ticket: object) -> None:
+        if self._finalization is not ticket:
+            raise RuntimeError("This gradient reduction handle was invalidated by a reset.")
+        with torch.no_grad():
+            self.pipeline.drain()
+        self._finalization = None
+        self._recent.clear()
+        self._end_cycle()
+
+    def refuse_if_finalizing(self) -> None:
+        if self._finalization is not None:
+            raise RuntimeError(
+                "The previous gradient reduction must be waited on first. Call wait() on the "
+                "handle that finalize_backward(async_op=True) returned."
+            )
+
     def interrupt(self, backward: Backward) -> None:
         """May run on any thread while an exception unwinds, so it only shows the shards again."""
         with self._interrupting:
@@ -311,7 +360,7 @@ class Scheduler:
                 group.release_if_idle()
 
     def reset(self) -> None:
-        self._backward_failed = True
+        self._backward_failed, self._finalization = True, None
         self.recover()
         for group in self.groups():
             group.release()

@@ -127,6 +127,9 @@ class HSDPStateV2:
     def name_of(self, slot: Slot) -> str:
         return slot_name(self.module_names, slot)
 
+    def ancestors(self) -> list["HSDPStateV2"]:
+        return [] if self.parent is None else [self.parent, *self.parent.ancestors()]
+
     def subtree(self) -> list["HSDPStateV2"]:
         found = [self]
         for unit in found:

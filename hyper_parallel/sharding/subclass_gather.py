@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,9 +37,15 @@ class _Hooked:
         if param.storage.offload:
             local = local.to(parallel.device)
         shape, hook = torch.Size(param.split.shape), local.fsdp_pre_all_gather
-        extra = (shape, contiguous_strides(shape), param.slots[0][0], settings.mp_policy)
+        policy = replace(settings.mp_policy, param_dtype=param.storage.param_dtype)
+        extra = (shape, contiguous_strides(shape), param.slots[0][0], policy)
         takes_extra = len(inspect.signature(hook).parameters) > 1
         inputs, self.metadata = hook(mesh, *(extra if takes_extra else ()))
+        if not all(isinstance(each, torch.Tensor) for each in inputs):
+            raise NotImplementedError(
+                f"fsdp_pre_all_gather of {param.name} must return plain tensors. torch's "
+                "experimental AllGatherInput is not supported."
+            )
         return list(inputs)
 
     def place(self, inputs: Sequence[torch.Tensor]) -> None:
@@ -103,8 +110,8 @@ class SubclassGather(Gather):
         for hooked in self._hooked:
             hooked.build(self._dtype)
 
-    def release(self) -> None:
-        for hooked in self._hooked:
+    def release(self, *, keep_storage: bool) -> None:
+        for hooked in () if keep_storage else self._hooked:
             hooked.release()
 
     def forget_source(self) -> None:

@@ -81,6 +81,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if group.unit.scheduler is not scheduler:
             scheduler = group.unit.scheduler
             scheduler.recover()
+            scheduler.refuse_if_finalizing()
             graph_is_pending |= bool(scheduler.open_tapes)
         group.refuse_if_parked()
         if group.has_pending_gradients and not _has_closure(args, kwargs):
@@ -117,6 +118,7 @@ def before_zero_grad(params: Sequence[HSDPParamV2], set_to_none: bool) -> None:
     """Also clear the gradients that `grad` does not show."""
     for group in {param.group: None for param in params}:
         group.unit.scheduler.recover()
+        group.unit.scheduler.refuse_if_finalizing()
         if group.has_pending_gradients:
             group.drop_pending_gradients(params)
     if set_to_none:

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel.comm.mesh import DataParallel
 from hyper_parallel.device.discovery import default_device_type, select_local_device
 from hyper_parallel.sharding import registry, torch_hooks
-from hyper_parallel.sharding.module import after_load, sharded_class
+from hyper_parallel.sharding.module import after_load, refuse_unknown_methods, sharded_class
 from hyper_parallel.sharding.param import HSDPParamV2, Slot
 from hyper_parallel.sharding.placement import Distribution, data_parallel_for, distribute
 from hyper_parallel.sharding.policies import (
@@ -73,25 +73,6 @@ def _top_modules(given: Any) -> list[nn.Module]:
     return [module for module in dict.fromkeys(modules) if module not in inside]
 
 
-def _storage(mp_policy: Any, offload_policy: Any) -> Storage:
-    if not isinstance(mp_policy, fsdp.MixedPrecisionPolicy):
-        raise TypeError(f"mp_policy must be a MixedPrecisionPolicy, not {mp_policy!r}.")
-    if not isinstance(offload_policy, OffloadPolicy):
-        raise TypeError(f"offload_policy must be an OffloadPolicy, not {offload_policy!r}.")
-    for name in ("param_dtype", "reduce_dtype", "output_dtype"):
-        dtype = getattr(mp_policy, name)
-        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise ValueError(f"mp_policy.{name} must be a floating torch.dtype, not {dtype!r}.")
-    return Storage(
-        mp_policy.param_dtype,
-        mp_policy.reduce_dtype,
-        getattr(mp_policy, "apply_grad_on_fp32_main_grad", False),
-        isinstance(offload_policy, fsdp.CPUOffloadPolicy),
-        getattr(offload_policy, "pin_memory", False),
-        getattr(offload_policy, "cast_on_device", False),
-    )
-
-
 def _reshard_policy(value: Any, parallel: DataParallel) -> bool | int | None:
     if value is None or isinstance(value, bool):
         return value
@@ -124,10 +105,19 @@ def _color(name: str, param: torch.Tensor) -> str | None:
 
 def _check_tie(name: str, owner: HSDPParamV2, parallel: DataParallel, storage: Storage) -> None:
     unit = owner.units[0]
-    if unit.parallel.key != parallel.key or owner.storage != storage:
+    if unit.parallel.key != parallel.key or unit.settings.storage != storage:
         raise ValueError(
             f"{name} is tied to {owner.name} of {unit.name}, which is sharded on another mesh or "
             "with another policy. Give both units the same, or put both modules in one unit."
+        )
+
+
+def _check_tied_dtype(name: str, owner: HSDPParamV2, storage: Storage) -> None:
+    if storage != owner.storage:
+        raise ValueError(
+            f"{name} is tied to {owner.name}, but param_dtype_override_fn has it computed in "
+            f"{storage.param_dtype} here and in {owner.storage.param_dtype} there. Give both "
+            "units the same function."
         )
 
 
@@ -139,17 +129,20 @@ class CheckedUnit:
     parallel: DataParallel
     settings: Settings
     ignored: set[Slot] = field(default_factory=set)
-    fresh: dict[nn.Parameter, tuple[str, Distribution, str | None]] = field(default_factory=dict)
-    """Each parameter that no other unit has, with its name, layout and colour."""
+    fresh: dict[nn.Parameter, tuple[str, Distribution, Storage, str | None]] = field(
+        default_factory=dict
+    )
+    """Each parameter that no other unit has, with its name, layout, storage policy and colour."""
 
     @torch.inference_mode(False)
     def shard(self) -> None:
         classes = [sharded_class(top.__class__) for top in self.tops]  # type: ignore[arg-type]
         made = [
-            HSDPParamV2(name, original, distribution, self.settings.storage, color)
-            for original, (name, distribution, color) in self.fresh.items()
+            HSDPParamV2(name, original, distribution, storage, color)
+            for original, (name, distribution, storage, color) in self.fresh.items()
         ]
         torch_hooks.install()
+        refuse_unknown_methods()
         for original, param in zip(self.fresh, made, strict=True):
             registry.register(original, param)
         self.fresh.clear()
@@ -172,7 +165,7 @@ def check_unit(module: Any, mesh: DeviceMesh | None = None, **options: Any) -> C
 
 def _check(given: SimpleNamespace) -> CheckedUnit:
     tops = _top_modules(given.module)
-    storage = _storage(given.mp_policy, given.offload_policy)
+    storage = Storage.of(given.mp_policy, given.offload_policy)
     ignored = _parameter_set("ignored_params", given.ignored_params)
     replicated = _parameter_set("replicate_params", given.replicate_params)
     infos, dims, place = (
@@ -198,6 +191,8 @@ def _check(given: SimpleNamespace) -> CheckedUnit:
             if param in ignored and param is not owner.sharded_param:
                 raise ValueError(f"{name} cannot be ignored: it is tied to {owner.name}.")
             _check_tie(name, owner, parallel, storage)
+            if param is not owner.sharded_param:  # the user's function knows only the original
+                _check_tied_dtype(name, owner, storage.for_param(name, param, given.mp_policy))
         elif param in ignored:
             unit.ignored.add(slot)
         elif nn.parameter.is_lazy(param):
@@ -217,7 +212,8 @@ def _check(given: SimpleNamespace) -> CheckedUnit:
                 info=infos.get(param),
                 dp_names=(*dims.replicate_names, *dims.shard_names) if dims else (),
             )
-            unit.fresh[param] = (name, distribution, _color(name, param))
+            its_storage = storage.for_param(name, param, given.mp_policy)
+            unit.fresh[param] = (name, distribution, its_storage, _color(name, param))
     return unit
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 next_node_id = torch._C._autograd._get_sequence_nr
+engine_uses_threads = torch._C._is_multithreading_enabled
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 gradient_hooks: Callable[[torch.Tensor], dict[int, Any] | None] = attrgetter("_backward_hooks")

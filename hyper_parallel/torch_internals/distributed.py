@@ -30,6 +30,15 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
         return dist.default_pg_timeout
 
 
+def new_groups_split_the_world(parent: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether `new_group` would be collective over all ranks, as after `device_id=` on NCCL."""
+    return (
+        distributed_c10d._get_default_group().bound_device_id is not None
+        and device.type != "cpu"
+        and parent._get_backend(device).supports_splitting
+    )
+
+
 def concatenate_meshes(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
     return DeviceMesh._concatenate(list(meshes))
 

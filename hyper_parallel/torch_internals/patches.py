@@ -50,14 +50,15 @@ def on_zero_grad(callback: Callable[[torch.optim.Optimizer, bool], None]) -> Non
 
 
 def on_backward(
-    prepare: Callable[[Sequence[Any], bool], None],
+    prepare: Callable[[Sequence[Any], bool], bool],
     translate: Callable[[Sequence[Any], bool], Sequence[Any]],
     explain: Callable[[BaseException], None],
 ) -> None:
     """Step in wherever `backward` and `autograd.grad` start the engine.
 
-    `prepare` gets the roots and `create_graph`. `translate` gets the `inputs`, and whether they
-    are to be accumulated into. `explain` sees any error first, and may raise a better one.
+    `prepare` gets the roots and `create_graph`, and says whether all nodes must run on this
+    thread. `translate` gets the `inputs`, and whether they are to be accumulated into. `explain`
+    sees any error first, and may raise a better one.
     """
     original = torch.autograd._engine_run_backward
 
@@ -65,11 +66,12 @@ def on_backward(
     def run(
         roots: Any, grads: Any, retain: bool, create: bool, inputs: Any, *rest: Any, **more: Any
     ) -> Any:
-        prepare(roots, create)
+        threads = not prepare(roots, create) and torch._C._is_multithreading_enabled()
         if inputs:
             inputs = tuple(translate(inputs, more.get("accumulate_grad", False)))
         try:
-            return original(roots, grads, retain, create, inputs, *rest, **more)
+            with torch.autograd.set_multithreading_enabled(threads):
+                return original(roots, grads, retain, create, inputs, *rest, **more)
         except RuntimeError as error:
             explain(error)
             raise

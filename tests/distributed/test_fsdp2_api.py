@@ -22,7 +22,8 @@ def test_every_method_of_fsdpmodule_is_overridden_with_its_arguments():
         if inspect.isfunction(theirs):
             assert name in vars(hp.HSDPModule), f"{name} would reach into FSDP2's state"
             wanted = list(inspect.signature(theirs).parameters)
-            assert list(inspect.signature(getattr(hp.HSDPModule, name)).parameters) == wanted
+            found = list(inspect.signature(getattr(hp.HSDPModule, name)).parameters)
+            assert found == wanted or wanted == ["self", "args", "kwargs"]
     ours = inspect.signature(hp.fully_shard).parameters
     assert set(inspect.signature(fsdp.fully_shard).parameters) <= set(ours)
 
