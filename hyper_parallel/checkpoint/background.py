@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from hyper_parallel.checkpoint.tensor_files import memory_of
 from hyper_parallel.checkpoint.together import world_size
-from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.discovery import HOST, adopt_device, device_in_use
 from hyper_parallel.torch_internals.checkpoint import unregistered_gloo_group
 
 Gather = Callable[[Any], list[Any]]
@@ -55,9 +55,11 @@ def start(write: Callable[[], Path]) -> Future[Path]:
     global _latest
     future: Future[Path] = Future()
     future.set_running_or_notify_cancel()  # one rank's cancel() would strand the others
+    device = device_in_use()
 
     def run() -> None:
         try:
+            adopt_device(device)  # it frees the pinned copy, which records events
             save = write()
         except BaseException as error:
             _log.error("A non-blocking save failed: %s", error)  # there may be no next save

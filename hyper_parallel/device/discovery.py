@@ -29,3 +29,21 @@ def select_local_device(device_type: str) -> None:
     if device_type != "cpu" and "LOCAL_RANK" in os.environ:
         module = torch.get_device_module(device_type)
         module.set_device(int(os.environ["LOCAL_RANK"]) % module.device_count())
+
+
+def device_in_use() -> torch.device:
+    """This thread's accelerator, or the host if the process has not started one."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None:
+        return HOST
+    started = getattr(torch.get_device_module(accelerator.type), "is_initialized", bool)
+    return current_device(accelerator.type) if started() else HOST
+
+
+def adopt_device(device: torch.device) -> None:
+    """Every thread of ours calls this first.
+
+    A new thread's device is the host's first, on which even waiting for an event makes a context.
+    """
+    if device.type != "cpu":
+        torch.get_device_module(device.type).set_device(device)

@@ -1,12 +1,15 @@
 """The host's side of training: its worker thread, and its dealings with a device."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
+
+from hyper_parallel.device.discovery import adopt_device
 
 
 @functools.cache
@@ -19,10 +22,11 @@ if hasattr(os, "register_at_fork"):  # a forked child has none of the threads
     os.register_at_fork(after_in_child=worker.cache_clear)
 
 
-def on_host_after(event: Any, job: Callable[[], None]) -> Future[None]:
-    """Run `job` on the worker thread once the device has reached `event`, which may be `None`."""
+def on_host_after(device: torch.device, event: Any, job: Callable[[], None]) -> Future[None]:
+    """Run `job` on the worker thread once `device` has reached `event`, which may be `None`."""
 
     def run() -> None:
+        adopt_device(device)
         if event is not None:
             event.synchronize()
         job()
@@ -33,6 +37,16 @@ def on_host_after(event: Any, job: Callable[[], None]) -> Future[None]:
 def record_event(device: torch.device) -> Any:
     """An event at the end of what the current stream has been given."""
     return torch.get_device_module(device.type).current_stream(device).record_event()
+
+
+@contextlib.contextmanager
+def awaiting_copies(devices: Iterable[torch.device]) -> Iterator[None]:
+    """The host may use its side of the block's copies afterwards, even if the block raises."""
+    try:
+        yield
+    finally:
+        for device in devices:
+            record_event(device).synchronize()
 
 
 def return_cached_memory(devices: Iterable[torch.device]) -> None:

@@ -118,7 +118,8 @@ class Delivery:
         memory = self._free_staging(values.nbytes, plan.params[0].storage.pin_memory)
         staged = memory[: values.nbytes].view(values.dtype).copy_(values, non_blocking=True)
         terms = Flat([(0, staged)]).views(plan.layout, plan.params)
-        added = on_host_after(record_event(flat.device), lambda: add_each(totals, terms))
+        device = flat.device
+        added = on_host_after(device, record_event(device), lambda: add_each(totals, terms))
         self._staging.append((memory, added))
 
     def _free_staging(self, nbytes: int, pin: bool) -> torch.Tensor:

@@ -20,7 +20,8 @@ def _pin_shards(group: HSDPParamGroup, buffers: Buffers) -> None:
 
 
 def _set_mirror(group: HSDPParamGroup, buffers: Buffers) -> None:
-    group.mirror = HostMirror(Flat.on_host(group.layout, buffers[0], group.compute_dtype))
+    flat = Flat.on_host(group.layout, buffers[0], group.compute_dtype)
+    group.mirror = HostMirror(flat, group.parallel.device)
 
 
 def _set_gradients(gradients: HostLoan, buffers: Buffers) -> None:

@@ -3,6 +3,8 @@
 from concurrent.futures import Future
 from typing import Any
 
+import torch
+
 from hyper_parallel.device.worker import on_host_after
 from hyper_parallel.sharding.flat import Flat
 
@@ -10,8 +12,8 @@ from hyper_parallel.sharding.flat import Flat
 class HostMirror:
     """Cast anew for each outermost forward, because nothing tells us that a shard changed."""
 
-    def __init__(self, flat: Flat) -> None:
-        self._flat = flat
+    def __init__(self, flat: Flat, device: torch.device) -> None:
+        self._flat, self._device = flat, device
         self._epoch = -1
         self._cast: Future[None] | None = None
 
@@ -19,7 +21,9 @@ class HostMirror:
         """Start the cast for `epoch`, unless it has been. `last_upload` may still be reading."""
         if epoch != self._epoch:
             self._epoch = epoch
-            self._cast = on_host_after(last_upload, lambda: self._flat.copy_from(shards))
+            self._cast = on_host_after(
+                self._device, last_upload, lambda: self._flat.copy_from(shards)
+            )
 
     def invalidate(self) -> None:
         self._epoch = -1
