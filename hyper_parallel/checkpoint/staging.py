@@ -13,7 +13,7 @@ from collections import defaultdict
 import torch
 
 from hyper_parallel.checkpoint.store import HeldPiece
-from hyper_parallel.device.pinned import allocate_host
+from hyper_parallel.device.pinned import pinned_views
 
 _ALIGNMENT = 64
 _spare: list[mmap.mmap] = []
@@ -32,7 +32,7 @@ class Staging:
         for device, group in by_device.items():
             on_host = device.type == "cpu"
             sizes = [max(1, -(-piece.data.nbytes // _ALIGNMENT)) * _ALIGNMENT for piece in group]
-            slots = self._pageable_slots(sizes) if on_host else _pinned_slots(sizes)
+            slots = self._pageable_slots(sizes) if on_host else pinned_views(sizes)
             for piece, slot in zip(group, slots, strict=True):
                 source = piece.data if on_host else piece.data.contiguous()
                 piece.data = slot[: source.nbytes].view(source.dtype).view(source.shape)
@@ -54,11 +54,6 @@ class Staging:
         if self._memory is not None:
             _advise(self._memory, "MADV_FREE")
             _spare[:], self._memory = [self._memory], None
-
-
-def _pinned_slots(sizes: list[int]) -> list[torch.Tensor]:
-    (runs,) = allocate_host([sizes], pin=True)
-    return [s for run in runs for s in run.tensor(torch.uint8).split(sizes[run.first : run.stop])]
 
 
 def _advise(memory: mmap.mmap, advice: str) -> None:

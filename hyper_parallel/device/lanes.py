@@ -14,6 +14,15 @@ from typing import Any, Protocol
 
 import torch
 
+_streams: set[Any] = set()
+"""Every lane's stream, and the compute stream that it first followed."""
+
+
+def wait_for_lanes() -> None:
+    """Block the host. Unlike a whole-device sync, this never waits for the user's own transfers."""
+    for stream in tuple(_streams):
+        stream.synchronize()
+
 
 class Waitable(Protocol):
     def wait(self) -> Any: ...
@@ -68,6 +77,7 @@ class Lane:
             return InFlight(hold, issue() or (), then)
         if self._stream is None:
             self._stream = module.Stream(self._device, priority=-1)
+            _streams.update((self._stream, module.current_stream(self._device)))
         self._stream.wait_stream(module.current_stream(self._device))
         with module.stream(self._stream):
             issue()  # on a stream nothing is left to await: all of it is in stream order

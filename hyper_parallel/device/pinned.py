@@ -1,10 +1,20 @@
-"""Host memory that a device can copy to and from without blocking."""
+"""Host memory that a device can copy to and from without blocking.
 
+Note [Pinned slices]
+torch's pinned allocator holds a freed block back until the copies on it are done. It finds a
+copy's block by the tensor's storage or by the block's first address, so it misses a copy on a
+storage that is a slice. A block that is cut into such slices therefore waits for the lanes before
+it is freed. Copies that are on no lane are made under `awaiting_copies`.
+"""
+
+import os
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from hyper_parallel.device.lanes import wait_for_lanes
 from hyper_parallel.layout.pinning import pack
 from hyper_parallel.torch_internals.tensors import watch_storage
 
@@ -25,6 +35,35 @@ def flat_tensor(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tens
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
 
 
+def _pinned_block(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def _free_after_copies(block: torch.Tensor, owner: int) -> None:
+    """Holds the last reference to `block`."""
+    if os.getpid() == owner:  # a forked child cannot use the device
+        wait_for_lanes()
+
+
+def _block_to_slice(size: int) -> torch.UntypedStorage:
+    """See Note [Pinned slices]."""
+    block = _pinned_block(size)
+    whole = block.untyped_storage()[:]
+    weakref.finalize(whole, _free_after_copies, block, os.getpid()).atexit = False
+    return whole
+
+
+def pinned_views(sizes: Sequence[int]) -> list[torch.Tensor]:
+    """Pinned bytes that the user never sees. They share storages, so freeing them never waits."""
+    packing = pack([sizes])
+    blocks = list(map(_pinned_block, packing.block_sizes))
+    views: list[torch.Tensor] = []
+    for run in packing.runs[0]:
+        stretch = blocks[run.block].narrow(0, run.offset, run.nbytes)
+        views += stretch.split(list(sizes[run.first : run.stop]))
+    return views
+
+
 def allocate_host(buffers: Sequence[Sequence[int]], *, pin: bool) -> list[list[HostRun]]:
     """Host memory for buffers, each given as the sizes in bytes of its pieces.
 
@@ -38,10 +77,7 @@ def allocate_host(buffers: Sequence[Sequence[int]], *, pin: bool) -> list[list[H
             for pieces in buffers
         ]
     packing = pack(buffers)
-    blocks = [
-        torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).untyped_storage()
-        for size in packing.block_sizes
-    ]
+    blocks = list(map(_block_to_slice, packing.block_sizes))
     return [
         [
             HostRun(run.first, run.stop, blocks[run.block][run.offset : run.offset + run.nbytes])

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import allocate_host, flat_tensor
+from hyper_parallel.device.worker import awaiting_copies
 from hyper_parallel.optim.state import loaded_dtype, moved, placing_state, sharded_like
 from hyper_parallel.optim.swap import SwapOptimizer
 from hyper_parallel.torch_internals.dtensor import local_or_self
@@ -163,11 +164,10 @@ def _relocated(
     sources = list(dict.fromkeys(tensor.untyped_storage() for tensor in dense.values()))
     # An empty one more, which tells the device even if no tensor is dense.
     *targets, spare = allocate([*(source.nbytes() for source in sources), 0])
-    for source, target in zip(sources, targets, strict=True):
-        flat_tensor(target, torch.uint8).copy_(flat_tensor(source, torch.uint8), non_blocking=True)
-    # From here on the host may read, rewrite or free its side.
-    for device in {storage.device for storage in (*sources, spare)} - {HOST}:
-        torch.get_device_module(device.type).current_stream(device).synchronize()
+    with awaiting_copies({storage.device for storage in (*sources, spare)} - {HOST}):
+        for source, target in zip(sources, targets, strict=True):
+            values = flat_tensor(source, torch.uint8)
+            flat_tensor(target, torch.uint8).copy_(values, non_blocking=True)
 
     target_of = dict(zip(sources, targets, strict=True))
     result = {}

@@ -68,8 +68,8 @@ class Staging:
                 host.copy_(staged, non_blocking=True)
 
         leaving = None
-        arriving = self._up.run(partial(upload, 0, None))
         try:
+            arriving = self._up.run(partial(upload, 0, None))
             for index in range(len(batches)):
                 arrived = arriving
                 if index + 1 < len(batches):
@@ -78,8 +78,8 @@ class Staging:
                 update(index, buffers[index % 2])
                 leaving = self._down.run(partial(download, index))
         finally:
-            # After an exception an upload may be under way too.
-            self._down.run(arriving.wait).event.synchronize()
+            # After an exception an upload may be under way too, even one that was cut short.
+            self._down.run(self._up.run(list).wait).event.synchronize()
 
     def _copies(self, spans: Sequence[Span], buffer: Tensor) -> list[tuple[Tensor, Tensor]]:
         merged: list[Span] = []

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel.comm.pool import HOST_POOL
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import HostLoan, allocate_host, flat_tensor
-from hyper_parallel.device.worker import record_event, return_cached_memory
+from hyper_parallel.device.worker import awaiting_copies, return_cached_memory
 from hyper_parallel.sharding.flat import Flat
 from hyper_parallel.sharding.param_group import HSDPParamGroup, groups_of
 from hyper_parallel.sharding.state import HSDPStateV2
@@ -26,11 +26,6 @@ def _settle(units: Sequence[HSDPStateV2]) -> None:
         if not unit.scheduler.is_idle:
             raise RuntimeError(f"{unit.name} is in a forward or backward, so it needs its memory.")
         unit.refresh()
-
-
-def _wait_for_copies(groups: Sequence[HSDPParamGroup]) -> None:
-    for device in {group.parallel.device for group in groups}:
-        record_event(device).synchronize()
 
 
 def _on_device(group: HSDPParamGroup) -> bool:
@@ -52,11 +47,11 @@ def park(units: Sequence[HSDPStateV2], remedy: str, color: str | None = None) ->
     for group in groups:
         group.detach_from_shards()
     copies = {}
-    for group in leaving:
-        if group.parking is not None and group.shards.flat is not None:
-            copies[group] = Flat.on_host(group.layout, group.parking.lend(), group.dtype)
-            copies[group].copy_from(group.shards.flat, non_blocking=True)
-    _wait_for_copies(leaving)
+    with awaiting_copies({group.parallel.device for group in leaving}):
+        for group in leaving:
+            if group.parking is not None and group.shards.flat is not None:
+                copies[group] = Flat.on_host(group.layout, group.parking.lend(), group.dtype)
+                copies[group].copy_from(group.shards.flat, non_blocking=True)
     for group in leaving:
         group.shards.leave_for(copies.get(group))
         group.times_parked += 1
@@ -73,13 +68,14 @@ def park(units: Sequence[HSDPStateV2], remedy: str, color: str | None = None) ->
 @torch.no_grad()
 def unpark(units: Sequence[HSDPStateV2], remedy: str) -> None:
     _settle(units)
-    returning = []
-    for group in groups_of(units):
-        if list(group.parked) == [remedy] and _on_device(group):
-            group.shards.come_home()
-            returning.append(group)
-        group.parked.pop(remedy, None)
-    _wait_for_copies(returning)  # the user may still hold the host's copy, and write to it
+    groups = groups_of(units)
+    returning = {group for group in groups if list(group.parked) == [remedy] and _on_device(group)}
+    # The user may still hold the host's copy, and write to it.
+    with awaiting_copies({group.parallel.device for group in returning}):
+        for group in groups:
+            if group in returning:
+                group.shards.come_home()
+            group.parked.pop(remedy, None)
     for unit in units:
         if remedy == ONLOAD and unit.buffers_parked:
             unit.buffers_parked = False
