@@ -55,7 +55,7 @@ class _Sums(NamedTuple):
 
 
 class DirectTransport(Transport):
-    needs_padding = False
+    needs_padding = wants_alignment = False
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)

@@ -1,6 +1,5 @@
 """Gathering and summing flat buffers, in the way that suits each backend."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,19 +26,30 @@ class Transport:
 
     needs_padding = True
     """Whether a reduce-scatter's input must be exactly `size` times as long as its output."""
+    wants_alignment = True
+    """Whether pieces should be padded. See `FlatLayout.padded`."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.capabilities = capabilities_of(backend_name(group, device.type), device.type)
+        self._coalesces = self.capabilities.coalesces and not distributed.is_debugged(group, device)
         # On a device the lane is the asynchrony, and a call is complete in stream order.
         self._asynchronous = device.type == "cpu"
 
     def connect(self) -> None:
         """Collective. Make whatever connections it needs beyond the group's."""
 
-    def _launch(self, count: int) -> Any:
-        together = self.capabilities.coalesces and count > 1
-        return distributed.one_launch(self.group) if together else contextlib.nullcontext()
+    def _launch(
+        self,
+        each: Callable[..., Any],
+        together: Callable[..., Any],
+        pairs: distributed.Pairs,
+        *op: Any,
+    ) -> list[Waitable]:
+        options = (*op, self.group, self._asynchronous)
+        if self._coalesces and len(pairs) > 1:
+            return self._pending([together(pairs, *options)])
+        return self._pending([each(*pair, *options) for pair in pairs])
 
     def _pending(self, requests: Sequence[Any]) -> list[Waitable]:
         return [request for request in requests if request is not None]
@@ -48,16 +58,9 @@ class Transport:
         """A call that completes `outputs`, once this rank has written its own piece of each."""
         wire = [o if o.dtype in _UNIVERSAL_DTYPES else o.view(torch.uint8) for o in outputs]
         pairs = [(output, output.view(self.size, -1)[self.rank]) for output in wire]
-
-        def issue() -> list[Waitable]:
-            with self._launch(len(pairs)):
-                requests = [
-                    distributed.all_gather_flat(output, own, self.group, self._asynchronous)
-                    for output, own in pairs
-                ]
-            return self._pending(requests)
-
-        return issue
+        return lambda: self._launch(
+            distributed.all_gather_flat, distributed.all_gather_coalesced, pairs
+        )
 
     def reduce_scatter(
         self, outputs: Tensors, inputs: Tensors, op: Any, scratch: torch.Tensor | None
@@ -71,12 +74,9 @@ class Transport:
                 )
                 torch.sum(pieces.view(self.size, -1), 0, out=out)
             return []
-        with self._launch(len(pairs)):
-            requests = [
-                distributed.reduce_scatter_flat(out, whole, op, self.group, self._asynchronous)
-                for out, whole in pairs
-            ]
-        return self._pending(requests)
+        return self._launch(
+            distributed.reduce_scatter_flat, distributed.reduce_scatter_coalesced, pairs, op
+        )
 
     def averages(self, dtype: torch.dtype) -> bool:
         """Whether `reduce_scatter` takes AVG, and divides before it sums."""

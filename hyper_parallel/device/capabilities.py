@@ -24,9 +24,10 @@ class Capabilities:
         return self.direct_exchange or self.coalesces
 
 
+_NCCL = Capabilities(coalesces=True, averages=True)
 _TABLE = {
     "gloo": Capabilities(direct_exchange=True),
-    "nccl": Capabilities(coalesces=True, averages=True),
+    **dict.fromkeys(("nccl", "nccl2", "nccl-lazy", "nccl-legacy"), _NCCL),
     "hccl": Capabilities(unreducible=frozenset({torch.float64})),
 }
 

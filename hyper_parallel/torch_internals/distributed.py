@@ -1,11 +1,13 @@
 """Process groups and meshes."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import AllgatherOptions
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -14,9 +16,68 @@ all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor
 reduce_scatter_flat = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
-def one_launch(group: dist.ProcessGroup) -> Any:
-    """A context whose collectives, all of one kind, are launched together when it exits."""
-    return distributed_c10d._coalescing_manager(group)
+Pairs = Sequence[tuple[torch.Tensor, torch.Tensor]]
+"""Each an output and its input."""
+
+
+def _coalesced(group: dist.ProcessGroup, names: tuple[str, str], pairs: Pairs, options: Any) -> Any:
+    # Not `_coalescing_manager`: after an exception in it, the group queues every later collective.
+    call = getattr(group, names[0], None) or getattr(group, names[1])
+    outputs, inputs = map(list, zip(*pairs, strict=True))
+    request = call(outputs, inputs, options)
+    if options.asyncOp:
+        return request
+    if request is not None:
+        request.wait()
+    return None
+
+
+def all_gather_coalesced(pairs: Pairs, group: dist.ProcessGroup, async_op: bool) -> Any:
+    """`all_gather_flat` for each pair, in one launch."""
+    options: Any = AllgatherOptions()
+    options.asyncOp = async_op
+    names = ("all_gather_single_coalesced", "allgather_into_tensor_coalesced")
+    return _coalesced(group, names, pairs, options)
+
+
+def reduce_scatter_coalesced(
+    pairs: Pairs, op: Any, group: dist.ProcessGroup, async_op: bool
+) -> Any:
+    """`reduce_scatter_flat` for each pair, in one launch."""
+    options: Any = dist.ReduceScatterOptions()
+    options.reduceOp, options.asyncOp = op, async_op
+    names = ("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced")
+    return _coalesced(group, names, pairs, options)
+
+
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """The backend itself, from inside the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+    backend = group._get_backend(device)
+    return getattr(backend, "wrapped_pg", backend)
+
+
+def is_debugged(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether it has that wrapper, which in torch 2.11 lacks the coalesced calls and `abort`."""
+    try:
+        return hasattr(group._get_backend(device), "wrapped_pg")
+    except RuntimeError:  # it has no backend for this device, as its first collective will say
+        return False
+
+
+@contextlib.contextmanager
+def aborting_together(backend: Any) -> Iterator[None]:
+    """What torch puts around the aborts of all its groups. They happen even if this fails."""
+    start = end = None
+    if hasattr(backend, "_group_start"):
+        start, end = backend._group_start, backend._group_end
+    elif getattr(backend, "supports_coalescing", False):
+        start, end = backend._start_coalescing, backend._end_coalescing
+    with contextlib.suppress(RuntimeError), contextlib.ExitStack() as stack:
+        if start is not None and end is not None:
+            with contextlib.suppress(RuntimeError):
+                start()
+                stack.callback(end)
+        yield
 
 
 def default_store() -> dist.Store:
@@ -25,7 +86,7 @@ def default_store() -> dist.Store:
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     try:
-        return group._get_backend(device).options._timeout
+        return backend_of(group, device).options._timeout
     except (AttributeError, RuntimeError):  # a backend need not expose its options
         return dist.default_pg_timeout
 
