@@ -1,7 +1,7 @@
 """Where each shard sits in a flat buffer, and which shards travel together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -12,6 +12,9 @@ OWN_BUCKET_BYTES = 256 << 10
 
 ALL_REDUCE_ALIGNMENT = 512
 """Bytes. An HSDP bucket starts and ends on a multiple of this."""
+
+PIECE_ALIGNMENT = 16
+"""Bytes. Unless each rank's piece starts on a multiple of this, NCCL moves single elements."""
 
 _ALIGNMENT = 16  # elements
 
@@ -34,6 +37,8 @@ class Bucket:
     stop: int
     in_place: bool
     """The ranks' pieces, end to end, are the full form, so nothing is copied in or out."""
+    padding: int = 0
+    """The elements at its end that only make up its size."""
 
     @property
     def size(self) -> int:
@@ -77,6 +82,19 @@ class FlatLayout:
             offsets[index] = round_up(end, _alignment_of(size))
             end = offsets[index] + size
         return (*offsets, end)
+
+    def padded(self, itemsize: int) -> "FlatLayout":
+        """The same slots, in buckets whose sizes are multiples of `PIECE_ALIGNMENT`.
+
+        The padding lies in the gap before the next bucket. A whole tensor has no room for it
+        between the ranks' pieces, so a bucket that needs some is no longer in place.
+        """
+        buckets = []
+        for bucket in self.buckets:
+            if padding := -bucket.size % max(PIECE_ALIGNMENT // itemsize, 1):
+                bucket = Bucket(bucket.members, bucket.start, bucket.stop + padding, False, padding)
+            buckets.append(bucket)
+        return replace(self, buckets=tuple(buckets), numel=buckets[-1].stop if buckets else 0)
 
     def unsent(self, rank: int, *, padding_travels: bool) -> list[tuple[int, int]]:
         """The ranges of a rank's flat buffer that a reduce-scatter does not write."""

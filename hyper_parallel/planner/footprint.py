@@ -42,6 +42,9 @@ def footprint(group: Group, world: int, splits_units: bool) -> Footprint:
     trained = [split for split, trains in zip(splits, group.trainable, strict=True) if trains]
     layout = plan_layout(splits, world, own_bucket)
     gradients = plan_layout(trained, world, own_bucket, flags=True)
+    sent = layout
+    if world > 1:
+        sent, gradients = layout.padded(compute), gradients.padded(reduce)
 
     inputs = copying = extra = _staged(gradients) * reduce
     if not splits_units:  # only CUDA has a kernel that fuses uneven gradients without padding each
@@ -61,10 +64,10 @@ def footprint(group: Group, world: int, splits_units: bool) -> Footprint:
         layout,
         gradients,
         shard=layout.numel * group.dtype.itemsize,
-        piece=layout.numel * compute,
+        piece=sent.numel * compute,
         full=layout.full_offsets[-1] * compute,
-        gather_staging=_staged(layout) * compute,
-        receives_in_place=any(bucket.in_place for bucket in layout.buckets),
+        gather_staging=_staged(sent) * compute,
+        receives_in_place=any(bucket.in_place for bucket in sent.buckets),
         whole_gradients=sum(split.numel for split in trained) * compute,
         copying=copying,
         reduce_inputs=inputs,

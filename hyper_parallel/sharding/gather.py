@@ -7,7 +7,7 @@ import torch
 from hyper_parallel.comm.pool import Buffer
 from hyper_parallel.comm.transport import Issue, Transport
 from hyper_parallel.device.lanes import InFlight, Lane, Waitable
-from hyper_parallel.layout.buckets import Bucket, FlatLayout, round_up
+from hyper_parallel.layout.buckets import PIECE_ALIGNMENT, Bucket, FlatLayout, round_up
 from hyper_parallel.sharding.flat import Flat, Pairs
 from hyper_parallel.sharding.param import HSDPParamV2
 from hyper_parallel.sharding.slots import matching_parts
@@ -69,11 +69,15 @@ class FlatGather(Gather):
     ) -> None:
         super().__init__(params)
         parallel, world = params[0].parallel, layout.world
+        multiple = world  # so that any number of neighbours can share it
+        if parallel.shards is not None and parallel.shards.wants_alignment:
+            layout = layout.padded(dtype.itemsize)
+            multiple *= max(PIECE_ALIGNMENT // dtype.itemsize, 1)
         self._layout, self._device = layout, parallel.device
-        self._full = Buffer(round_up(layout.full_offsets[-1], world), dtype, self._device)
+        self._full = Buffer(round_up(layout.full_offsets[-1], multiple), dtype, self._device)
         self.storage = storage_id(self._full.tensor)
         buckets = [bucket for bucket in layout.buckets if bucket.size]
-        staged = sum(bucket.size for bucket in buckets if not bucket.in_place)
+        staged = sum(bucket.size + bucket.padding for bucket in buckets if not bucket.in_place)
         self._staged = Buffer(staged * world, dtype, self._device)
         self._receives_in_place = any(bucket.in_place for bucket in buckets)
         self._wholes = [
@@ -85,14 +89,16 @@ class FlatGather(Gather):
 
         self._splits: list[tuple[torch.Tensor, list[int], list[torch.Tensor]]] = []
         self._permutes: Pairs = ([], [])
-        self._outputs, own, used = [], [], 0
+        self._outputs, own, used, spare = [], [], 0, 0
         for bucket in buckets:
             size = bucket.size * world
             if bucket.in_place:
                 output = self._full.tensor.narrow(0, layout.full_offsets[bucket.members[0]], size)
             else:
                 output, used = self._staged.tensor.narrow(0, used, size), used + size
-                self._plan_copy_out(bucket, output.view(world, -1))
+                spare += bucket.padding * world
+                discard = self._staged.tensor[staged * world - spare :][: bucket.padding * world]
+                self._plan_copy_out(bucket, output.view(world, -1), discard)
             self._outputs.append(output)
             own.append((bucket.start, output.view(world, -1)[parallel.shard_rank]))
         self._own = Flat(own)
@@ -102,7 +108,8 @@ class FlatGather(Gather):
         self._share: tuple[Transport, torch.Tensor] | None = None
         self._copy_out_due = False
 
-    def _plan_copy_out(self, bucket: Bucket, rows: torch.Tensor) -> None:
+    def _plan_copy_out(self, bucket: Bucket, rows: torch.Tensor, discard: torch.Tensor) -> None:
+        """The padding is copied too, to `discard`: CUDA's one kernel takes only whole rows."""
         layout = self._layout
         run: list[torch.Tensor] = []  # neighbours that one kernel can copy
 
@@ -124,6 +131,8 @@ class FlatGather(Gather):
                 targets, sources = matching_parts(self._wholes[index], slots, split)
                 self._permutes[0].extend(targets)
                 self._permutes[1].extend(sources)
+        if run and bucket.padding:
+            run.append(discard.view(layout.world, -1))
         close_run(bucket.size)
 
     def start(self, source: Flat, transport: Transport | None, lane: Lane) -> InFlight:

@@ -6,7 +6,7 @@ import torch
 
 from hyper_parallel.comm.pool import Buffer
 from hyper_parallel.device.pinned import HostLoan
-from hyper_parallel.layout.buckets import Bucket, plan_layout
+from hyper_parallel.layout.buckets import PIECE_ALIGNMENT, Bucket, plan_layout
 from hyper_parallel.sharding.param import HSDPParamV2
 from hyper_parallel.sharding.slots import matching_parts
 from hyper_parallel.torch_internals.tensors import copy_each, interleave_chunks
@@ -31,6 +31,10 @@ class GradientPlan:
         first = params[0]
         self._device, self._world = first.parallel.device, first.parallel.shard_count
         self.layout = plan_layout([p.split for p in params], self._world, own_bucket, flags=True)
+        transport = first.parallel.shards
+        self._aligned = transport is not None and transport.wants_alignment
+        if self._aligned:
+            self.layout = self.layout.padded(dtype.itemsize)
         self.keeps_main_grad = first.storage.main_grad and first.dtype.is_floating_point
         self.grad_dtype = first.dtype
         if self.keeps_main_grad:
@@ -56,7 +60,8 @@ class GradientPlan:
         return grad if grad.dtype == dtype else grad.to(dtype)
 
     def _flags(self, missing: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        flags = torch.ones(self._world, len(self.params), dtype=dtype, device=self._device)
+        width = self.layout.numel - self.layout.flags_start  # with the padding, to save a kernel
+        flags = torch.ones(self._world, width, dtype=dtype, device=self._device)
         for index in missing:  # an index tensor would have to be uploaded, which blocks the host
             flags[:, index].zero_()
         return flags
@@ -84,6 +89,8 @@ class GradientPlan:
                 pieces.append(grad if split.dim == 0 < grad.ndim else self._as_rows(index, grad))
         if bucket.stop == self.layout.numel:
             pieces.append(self._flags(missing, dtype))
+        elif bucket.padding:
+            pieces.append(pieces[0].new_zeros(self._world, bucket.padding))
         interleave_chunks(pieces, rows)
 
     def _staging(self) -> list[torch.Tensor]:
@@ -102,6 +109,8 @@ class GradientPlan:
                 whole = self._dense(bucket.members[0], grads, self.dtype).reshape(-1)
                 if pad and (short := bucket.size * self._world - whole.numel()):
                     whole = torch.nn.functional.pad(whole, (0, short))
+                elif self._aligned and whole.storage_offset() * whole.itemsize % PIECE_ALIGNMENT:
+                    whole = whole.clone()  # a slice of a larger gradient, as `cat` leaves
             else:
                 rows = next(staging)
                 self.fuse(bucket, grads, missing, rows)

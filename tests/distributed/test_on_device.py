@@ -86,7 +86,10 @@ def test_peak_memory_is_no_more_than_fsdp2s(like_nccl, monkeypatch):
         monkeypatch.setattr("hyper_parallel.layout.buckets.OWN_BUCKET_BYTES", 1024)
     # Where activations set the peak, a prefetched unit's biases and norms are there twice.
     staged = 4 * 6 if like_nccl else 0
-    compare_peaks(mesh_of("sim"), lambda name, width, depth: staged * width * (name == "busy"))
+    padding = 2 * 16
+    compare_peaks(
+        mesh_of("sim"), lambda name, width, depth: (staged * width + padding) * (name == "busy")
+    )
 
 
 @on_ranks(4, devices=SIM)

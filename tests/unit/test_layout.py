@@ -38,8 +38,13 @@ def shard_of(whole, split, rank):
     return whole.narrow(split.dim, *split.span(rank))
 
 
-def stand_ins(splits, rank):
+def is_aligned(rows):
+    return len(rows) == 1 or all(row.data_ptr() % 16 == row.nbytes % 16 == 0 for row in rows)
+
+
+def stand_ins(splits, rank, aligned):
     parallel = SimpleNamespace(device=CPU, shard_rank=rank, shard_count=splits[0].world)
+    parallel.shards = SimpleNamespace(wants_alignment=aligned) if splits[0].world > 1 else None
     shared = {"parallel": parallel, "dtype": torch.float32, "sharded_param": None}
     params = [SimpleNamespace(split=split, spec=id, **shared) for split in splits]
     for param in params:
@@ -77,8 +82,8 @@ def test_slots_never_overlap_and_each_lies_in_one_bucket(model, flags):
 
 
 @QUICK
-@given(models(), st.integers(0, 8))
-def test_gathering_gives_back_the_whole(model, rank):
+@given(models(), st.integers(0, 8), st.booleans())
+def test_gathering_gives_back_the_whole(model, rank, aligned):
     splits, world, _ = model
     layout, wholes, rank = plan_layout(*model), numbered(splits), rank % world
     flats = torch.full((world, layout.numel), torch.nan)
@@ -95,11 +100,13 @@ def test_gathering_gives_back_the_whole(model, rank):
             def receive():
                 others = [each for each in range(world) if each != rank]
                 for output, b in zip(outputs, (b for b in layout.buckets if b.size), strict=True):
-                    output.view(world, -1)[others] = flats[others, b.start : b.stop]
+                    rows = output.view(world, -1)
+                    rows[others, : b.size] = flats[others, b.start : b.stop]
+                    assert is_aligned(rows) if aligned else rows.shape[1] == b.size
 
             return receive
 
-    params = stand_ins(splits, rank)
+    params = stand_ins(splits, rank, aligned)
     gather = FlatGather(params, layout, torch.float32)
     for _ in range(2):
         gather.start(Flat([(0, flats[rank])]), Peers(), Lane(CPU)).wait()
@@ -109,10 +116,11 @@ def test_gathering_gives_back_the_whole(model, rank):
 
 
 @QUICK
-@given(models(), st.sets(st.integers(0, 4)))
-def test_each_destination_gets_its_shard_of_every_gradient_and_all_flags(model, lacking):
+@given(models(), st.sets(st.integers(0, 4)), st.booleans())
+def test_each_destination_gets_its_shard_of_every_gradient_and_all_flags(model, lacking, aligned):
     splits, world, own_bucket = model
-    plan, wholes = GradientPlan(stand_ins(splits, 0), own_bucket, torch.float32), numbered(splits)
+    plan = GradientPlan(stand_ins(splits, 0, aligned), own_bucket, torch.float32)
+    wholes = numbered(splits)
     missing = sorted(index for index in lacking if index < len(splits))
     grads = [None if index in missing else whole for index, whole in enumerate(wholes)]
     received = torch.full((world, plan.layout.numel), torch.nan)
@@ -123,11 +131,23 @@ def test_each_destination_gets_its_shard_of_every_gradient_and_all_flags(model, 
             plan.layout.buckets, plan.inputs(grads, missing, True), strict=True
         ):
             received[:, bucket.start : bucket.stop] = sent.view(world, -1)
+            assert not aligned or (is_aligned(sent.view(world, -1)) and bucket.start % 4 == 0)
     for rank, flat in enumerate(received):
         for index, (whole, split) in enumerate(zip(wholes, splits, strict=True)):
             want = shard_of(whole, split, rank).flatten() * (index not in missing)
             assert torch.equal(flat[plan.layout.offsets[index] :][: len(want)], want)
             assert flat[plan.layout.flags_start + index] == (index not in missing)
+
+
+def test_a_large_gradient_is_copied_only_if_its_pieces_are_unaligned():
+    splits = [Split(shape, 0, 2) for shape in ((4, 6), (4, 5))]
+    for aligned, copied in (True, [False, True]), (False, [False, False]):
+        plan, grads = (
+            GradientPlan(stand_ins(splits, 0, aligned), 1, torch.float32),
+            [torch.ones(split.shape) for split in splits],
+        )
+        sent = plan.inputs(list(grads), [], True)
+        assert [a.data_ptr() != b.data_ptr() for a, b in zip(grads, sent, strict=False)] == copied
 
 
 @QUICK
