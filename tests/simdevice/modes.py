@@ -1,5 +1,6 @@
 """Checks that a test turns on for a block of code. Both apply to every thread."""
 
+import collections
 import contextlib
 import dataclasses
 
@@ -13,6 +14,8 @@ class Report:
     races: list[str] = dataclasses.field(default_factory=list)
     collectives: list[str] = dataclasses.field(default_factory=list)
     host_wait_reasons: list[str] = dataclasses.field(default_factory=list)
+    unaligned: list[str] = dataclasses.field(default_factory=list)
+    pair_communicators: set[tuple[str, int]] = dataclasses.field(default_factory=set)
     device_syncs: int = 0
 
     @property
@@ -30,13 +33,16 @@ def watch():
     try:
         yield report
     finally:
-        found = {"race": [], "collective": [], "host_wait": [], "device_sync": []}
+        found = collections.defaultdict(list)
         for line in library().sim_stop_watch().decode().splitlines():
             kind, _, text = line.partition(" ")
             found[kind].append(text)
         report.races = found["race"]
         report.collectives = found["collective"]
         report.host_wait_reasons = found["host_wait"]
+        report.unaligned = found["unaligned"]
+        pairs = (text.partition(" ") for text in found["pair"])
+        report.pair_communicators = {(group, int(peer)) for peer, _, group in pairs}
         report.device_syncs = len(found["device_sync"])
 
 

@@ -56,7 +56,7 @@ def _create_transport(store, rank, world_size, timeout):
 
 
 def _add_coalescing():
-    """Supply the two calls behind `_coalescing_manager(device=...)`, which gloo lacks."""
+    """Supply `_coalescing_manager(device=...)` and batches of sends, which gloo lacks."""
     start, end = dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing
 
     def start_coalescing(group, device):
@@ -69,5 +69,16 @@ def _add_coalescing():
             return end(group, device)
         return dist.Work.unbox(torch.ops.simccl.end_coalescing())
 
+    def batch_isend_irecv(operations):
+        if operations[0].tensor.device.type != "sim":
+            return one_by_one(operations)
+        torch.ops.simccl.start_coalescing()
+        try:
+            one_by_one(operations)
+        finally:
+            batch = dist.Work.unbox(torch.ops.simccl.end_coalescing())
+        return [batch]
+
+    one_by_one, dist.batch_isend_irecv = dist.batch_isend_irecv, batch_isend_irecv
     dist.ProcessGroup._start_coalescing = start_coalescing
     dist.ProcessGroup._end_coalescing = end_coalescing

@@ -133,6 +133,31 @@ class TestSimccl:
             assert incoming.item() == 1 - RANK
         assert bool(report.races) == fault
 
+    @pytest.mark.parametrize("batched", [False, True])
+    def test_unbatched_sends_make_a_communicator_for_the_pair(self, batched):
+        outgoing, incoming, peer = values(RANK), values(-1), 1 - RANK
+        halves = [dist.P2POp(dist.irecv, incoming, peer), dist.P2POp(dist.isend, outgoing, peer)]
+        with simdevice.watch() as report:
+            if batched:
+                works = dist.batch_isend_irecv(halves)
+            else:
+                works = [half.op(half.tensor, peer) for half in halves]
+            for work in works:
+                work.wait()
+            dist.all_reduce(outgoing)
+        assert incoming.item() == peer
+        pair = (dist.group.WORLD.group_name, peer)
+        assert report.pair_communicators == (set() if batched else {pair})
+
+    @pytest.mark.parametrize(("start", "size", "odd"), [(4, 4, False), (4, 3, True), (1, 4, True)])
+    def test_pieces_off_16_bytes_are_reported(self, start, size, odd):
+        whole = torch.ones(16, device="sim").narrow(0, start, 2 * size)
+        piece = torch.ones(size, device="sim")
+        with simdevice.watch() as report:
+            dist.reduce_scatter_tensor(piece, whole)
+            dist.all_gather_into_tensor(whole, piece)
+        assert len(report.unaligned) == 2 * odd
+
     @pytest.mark.parametrize("waiter", ["reader", "other stream", "nobody"])
     def test_wait_orders_only_the_current_stream(self, waiter):
         with simdevice.watch() as report:

@@ -164,7 +164,7 @@ def test_a_worker_thread_must_wait_before_it_reuses_staging(fault):
             uploaded.synchronize()
         torch._foreach_copy_([staging], [torch.ones(4)])
 
-    with ThreadPoolExecutor(1) as worker:
+    with ThreadPoolExecutor(1, initializer=sim.set_device, initargs=[0]) as worker:
         worker.submit(cast).result()  # so the thread is older than the watch
         with simdevice.watch() as report, sim.stream(side):
             for _ in range(2):
@@ -184,6 +184,32 @@ def test_query_orders_the_host_only_once_it_says_yes(polled, fault):
         assert fault or target.query()
         host.sum()
     assert_found(report, fault, "on the host")
+
+
+@with_and_without_fault
+def test_a_thread_sets_its_device_before_it_waits_for_an_event(fault):
+    event = sim.current_stream().record_event()
+    with simdevice.watch() as report, ThreadPoolExecutor(1) as thread:
+        if not fault:
+            thread.submit(sim.set_device, 0)
+        thread.submit(event.synchronize).result()
+    assert_found(report, fault, "never set its device")
+
+
+@pytest.mark.parametrize("upload", [False, True])
+@pytest.mark.parametrize("part", ["view", "first slice", "awaited slice", "slice"])
+def test_the_pinned_allocator_does_not_see_a_copy_on_a_later_slice(part, upload):
+    block, there = torch.ones(8, pin_memory=True), torch.ones(4, device="sim")
+    start = 0 if part == "first slice" else 16
+    host = torch.empty(0).set_(block.untyped_storage()[start : start + 16])
+    if part == "view":
+        host = block[4:]
+    with simdevice.watch() as report:
+        torch.Tensor.copy_(*((there, host) if upload else (host, there)), non_blocking=True)
+        if part == "awaited slice":
+            sim.current_stream().synchronize()
+        del block, host
+    assert_found(report, part == "slice", "may still use a slice")
 
 
 def test_query_says_yes_at_once_to_finished_work():

@@ -61,6 +61,7 @@ class CollectiveCall {
     bool async = point_to_point || argument("async_op")->toBool();
     auto stream = async ? own_stream() : current_stream;
     launch_on(stream);
+    if (request_.is_flat()) note_unaligned_pieces();
 
     copy_to_host();
     if (request_.reduction) reduce_to_a_sum();
@@ -104,7 +105,9 @@ class CollectiveCall {
 
   StreamId own_stream() {
     auto peer = argument("dst") ? argument("dst") : argument("src");
-    auto stream = stream_of(group_.get(), peer && !open_batch ? peer->toInt() : kAllPeers);
+    bool unbatched = peer && !open_batch;
+    if (unbatched) journal.add("pair", c10::str(peer->toInt(), " ", group_->getGroupName()));
+    auto stream = stream_of(group_.get(), unbatched ? peer->toInt() : kAllPeers);
     timeline.wait(stream, timeline.mark(current_stream));
     return stream;
   }
@@ -120,6 +123,18 @@ class CollectiveCall {
     for (const auto& output : request_.outputs) touch(output, Access::Write, launch);
     if (!open_batch || open_batch->parts.empty()) journal.add("collective", request_.name);
     if (request_.name == "barrier") timeline.block_host(timeline.mark(stream), "barrier");
+  }
+
+  // NCCL moves 16 bytes at a time only between addresses that are multiples of 16.
+  void note_unaligned_pieces() {
+    for (size_t i = 0; i < request_.inputs.size(); i++) {
+      const auto &input = request_.inputs[i], &output = request_.outputs[i];
+      size_t piece = std::min(input.nbytes(), output.nbytes());
+      auto starts = uintptr_t(input.data_ptr()) | uintptr_t(output.data_ptr());
+      if (piece % 16 || starts % 16)
+        journal.add("unaligned", c10::str(request_.name, ": pieces of ", piece, " bytes",
+                                          starts % 16 ? ", at an odd address" : ""));
+    }
   }
 
   // Copies, unlike aliases, let an input overlap the output, and leave gloo's threads no say in

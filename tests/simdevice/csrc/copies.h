@@ -11,6 +11,14 @@ bool is_direct(const Tensor& host, const Tensor& device) {
                           host.is_contiguous() && device.is_contiguous());
 }
 
+// The pinned allocator finds a copy's block by the storage's context or by the block's first
+// address. A view of a tensor has the former; a slice of a storage has a context of its own.
+void tell_pinned_allocator(const Tensor& host) {
+  Lock lock(mutex);
+  for (const void* key : {host.storage().data_ptr().get_context(), host.data_ptr()})
+    if (auto [block, offset] = locate(key); block && !offset) block->recorded.insert(current_stream);
+}
+
 void note_transfer(const Tensor& source, const Tensor& target, bool non_blocking) {
   bool upload = on_device(target);
   const auto &host = upload ? source : target, &device = upload ? target : source;
@@ -24,6 +32,7 @@ void note_transfer(const Tensor& source, const Tensor& target, bool non_blocking
   else if (!direct)  // it may stall the host, but promises no ordering
     journal.add("host_wait", "staged " + op);
   touch(host, upload ? Access::Read : Access::Write, direct ? launch : timeline.launch(kHost, op));
+  if (direct && non_blocking) tell_pinned_allocator(host);
 
   // A non-blocking copy converts the dtype on the device, and a blocking one on the host.
   int64_t bytes = target.numel() * (non_blocking ? host : device).itemsize();

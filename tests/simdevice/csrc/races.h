@@ -47,7 +47,7 @@ struct Block {
   size_t size;
   bool pinned;
   StreamId home;                // the stream that was current at the allocation
-  std::set<StreamId> recorded;  // given to record_stream
+  std::set<StreamId> recorded;  // given to record_stream, or seen by the pinned allocator
   LastUses inherited;           // of freed blocks whose memory this one may have been given
   LastUses last_uses;
   std::map<std::pair<StreamId, Access>, RangeMap> history;
@@ -72,9 +72,21 @@ void note_allocation(Block& block) {
   if (journal.watching && !block.pinned) block.inherited = freed_uses[block.home];
 }
 
+// The pinned allocator holds a block back for the streams that it knows of. Otherwise the host, or
+// any stream, may be given it at once.
+void note_pinned_free(const Block& block) {
+  for (const auto& [stream, use] : block.last_uses) {
+    bool safe = timeline.precedes(use, kHost);
+    for (auto recorded : block.recorded) safe |= timeline.precedes(use, recorded);
+    if (!safe)
+      journal.add_race(c10::str("early free: ", describe(block), " was freed while ", describe(use),
+                                " may still use a slice of it"));
+  }
+}
+
 void note_free(const Block& block) {
-  // torch's pinned allocator waits for a block's copies by itself.
-  if (!journal.watching || block.pinned) return;
+  if (!journal.watching) return;
+  if (block.pinned) return note_pinned_free(block);
   for (const auto& [stream, use] : block.last_uses) {
     bool held_back = false;
     for (auto recorded : block.recorded)

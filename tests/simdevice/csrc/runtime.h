@@ -22,7 +22,7 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kDeviceType; }
   Device exchangeDevice(Device) const override { return kDevice; }
   Device getDevice() const override { return kDevice; }
-  void setDevice(Device) const override {}
+  void setDevice(Device) const override { device_is_set = true; }
   void uncheckedSetDevice(Device) const noexcept override {}
   DeviceIndex deviceCount() const noexcept override { return 1; }
   void synchronizeDevice(DeviceIndex) const override {
@@ -62,6 +62,9 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   }
   bool queryEvent(void* event) const override { return !event || timeline.poll(marker(event)); }
   void synchronizeEvent(void* event) const override {
+    // CUDA's has no device guard, and a new thread's device is the host's first.
+    if (event && !device_is_set)
+      journal.add_race("wrong device: Event.synchronize on a thread that never set its device");
     if (event) timeline.block_host(marker(event), "Event.synchronize");
   }
   double elapsedTime(void*, void*, DeviceIndex) const override { return 0; }
