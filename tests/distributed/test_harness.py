@@ -1,10 +1,12 @@
 """The harness itself: a test on ranks must be able to fail, and must say why."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ import torch.distributed as dist
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from tests.ranks import ALL_DEVICES, given_on_ranks, on_ranks
+from tests.ranks import ALL_DEVICES, client, decorator, given_on_ranks, on_ranks, rank, server
 from tests.ranks.client import ROOT, torchrun_variables
 
 
@@ -137,6 +139,46 @@ def test_devices_can_be_narrowed(own_ranks, monkeypatch):
     monkeypatch.setenv("HP_TEST_DEVICES", "cdua")
     with pytest.raises(ValueError, match="cdua"):
         skipping(device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("sharing", "world_size", "expected"),
+    [
+        ("", 3, "needs 3 cuda devices, and there are 2"),
+        ("nccl", 3, {"backend": "nccl", "shared_devices": 2}),
+        ("gloo", 3, {"backend": "cpu:gloo,cuda:gloo", "shared_devices": 2}),
+        ("gloo", 2, {"backend": None, "shared_devices": 0}),
+    ],
+)
+def test_ranks_share_gpus_only_if_allowed_and_needed(
+    own_ranks, monkeypatch, sharing, world_size, expected
+):
+    monkeypatch.setattr(decorator, "ALL_DEVICES", ("cpu", "sim", "cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
+    monkeypatch.setenv("HP_TEST_SHARING", sharing)
+    reason = decorator.skip_reason(world_size, "cuda", False)
+    assert (reason or decorator.placement(world_size, "cuda", None)) == expected
+
+
+@on_ranks(3)
+def posing_as_hosts():
+    assert gathered(os.environ["LOCAL_RANK"]) == ["0", "1", "0"]
+    assert len(set(gathered(os.environ["NCCL_HOSTID"]))) == 3
+
+
+def test_ranks_that_share_devices_pose_as_hosts(own_ranks, monkeypatch):
+    shared = {"backend": "cpu:gloo,cuda:gloo", "shared_devices": 2}
+    monkeypatch.setattr(decorator, "placement", lambda *_: shared)
+    posing_as_hosts(device="cpu")
+
+
+@on_ranks(1)
+def test_ranks_start_afresh_if_a_forked_one_cannot_have_the_device(monkeypatch):
+    """This rank plays the server. What it patches reaches a forked child, but not a fresh one."""
+    ours, _theirs = multiprocessing.Pipe()
+    monkeypatch.setattr(rank, "_start_device", mock.Mock(side_effect=RuntimeError))
+    monkeypatch.setattr(client, "_submit", lambda job: server.run_job(job, ours)[0])
+    test_the_group_is_up_on_the_device(device="cpu")
 
 
 def test_the_same_tests_run_under_torchrun(own_ranks):

@@ -71,6 +71,8 @@ def test_four_ranks(device, shape):
 
 @on_ranks(3, devices=ALL_DEVICES)
 def test_large_parameters_travel_alone(device, monkeypatch):
+    if device != "cpu" and "gloo" in dist.get_backend():
+        pytest.skip("on a device, gloo sends a unit as one bucket")
     monkeypatch.setattr(buckets, "OWN_BUCKET_BYTES", 64)
     like_nccl = capabilities.Capabilities(coalesces=True, averages=True)
     monkeypatch.setitem(capabilities._TABLE, "simccl", like_nccl)

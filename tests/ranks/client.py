@@ -39,7 +39,7 @@ def torchrun_variables():
     return {name: os.environ.pop(name) for name in names}
 
 
-def run_on_ranks(test, arguments, *, world_size, device, backend, timeout):
+def run_on_ranks(test, arguments, *, world_size, device, backend, shared_devices, timeout):
     """Return the outcomes of all the ranks, in the order in which they ended."""
     launched = torchrun_variables()
     own = int(launched.get("RANK", 0))
@@ -61,6 +61,7 @@ def run_on_ranks(test, arguments, *, world_size, device, backend, timeout):
         ranks=(own,) if launched else tuple(range(world_size)),
         device=device,
         backend=backend,
+        shared_devices=shared_devices,
         timeout=timeout,
         store=(host_store.host, host_store.port, prefix),
         environment=environment,

@@ -9,6 +9,7 @@ import torch
 from tests import simdevice
 
 from .client import run_on_ranks, torchrun_variables
+from .sharing import shared_backend
 
 _accelerator = torch.accelerator.current_accelerator()
 ALL_DEVICES = tuple(dict.fromkeys(["cpu", "sim", _accelerator.type if _accelerator else "cpu"]))
@@ -34,7 +35,11 @@ def on_ranks(world_size, *, devices=("cpu",), backend=None, timeout=120, isolate
                 simdevice.build()  # here, so that compiling does not count against the timeout
             if wants_device:
                 arguments["device"] = device
-            options = {"device": device, "backend": backend, "timeout": timeout}
+            options = {
+                "device": device,
+                "timeout": timeout,
+                **placement(world_size, device, backend),
+            }
             conclude(run_on_ranks(test, arguments, world_size=world_size, **options))
 
         parameters = [p for p in signature.parameters.values() if p.name != "device"]
@@ -49,6 +54,13 @@ def on_ranks(world_size, *, devices=("cpu",), backend=None, timeout=120, isolate
         return pytest.mark.parametrize("device", marked)(test)
 
     return decorate
+
+
+def placement(world_size, device, backend):
+    shared = None if torchrun_variables() else shared_backend(device)
+    if shared and (present := torch.accelerator.device_count()) < world_size:
+        return {"backend": backend or shared, "shared_devices": present}
+    return {"backend": backend, "shared_devices": 0}
 
 
 def skip_reason(world_size, device, isolated):
@@ -67,7 +79,7 @@ def skip_reason(world_size, device, isolated):
     if device != "cpu":
         present = torch.accelerator.device_count() if device in ALL_DEVICES else 0
         needed = 1 if launched else world_size
-        if present < needed:
+        if present < needed and not (present and shared_backend(device)):
             return f"needs {needed} {device} devices, and there are {present}"
     return None
 

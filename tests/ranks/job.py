@@ -16,6 +16,7 @@ class Job:
     ranks: tuple[int, ...]  # those that this server runs: all of them, except under torchrun
     device: str
     backend: str | None
+    shared_devices: int  # how many there are, if the ranks outnumber them, or else 0
     timeout: float
     store: tuple[str, int, str]  # host, port, prefix
     environment: dict[str, str]
@@ -29,7 +30,7 @@ class Job:
 @dataclasses.dataclass
 class Outcome:
     rank: int
-    status: str  # passed, skipped, xfailed, failed, crashed or stopped
+    status: str  # passed, skipped, xfailed, failed, crashed, stopped or no device
     detail: str
     ended_at: float
     output: str = ""

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from tests import simdevice
 
 from .job import Outcome, unpack_argument
+from .sharing import shared_environment
 
 DUMP_STACKS = signal.SIGUSR1
 
@@ -38,6 +39,11 @@ def run_rank(job, rank, log_path, server):
 
 def _run_test(job, rank):
     try:
+        _set_environment(job, rank)
+        _start_device(job.device)
+    except Exception:
+        return "no device", traceback.format_exc()
+    try:
         _join_world(job, rank)
         test = job.find_test()
         test.body(**{name: unpack_argument(test, *sent) for name, sent in job.arguments.items()})
@@ -50,19 +56,27 @@ def _run_test(job, rank):
     return "passed", ""
 
 
-def _join_world(job, rank):
+def _set_environment(job, rank):
     os.environ.clear()
     os.environ.update(job.environment)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(job.world_size))
+    if job.shared_devices:
+        os.environ.update(shared_environment(rank, job.shared_devices))
     os.environ.setdefault("LOCAL_RANK", str(rank))
     os.environ.setdefault("LOCAL_WORLD_SIZE", str(job.world_size))
     os.chdir(job.folder)
     torch.default_generator.seed()  # as in separate launches, the ranks start with unequal seeds
 
-    if job.device == "sim":
+
+def _start_device(device):
+    if device == "sim":
         simdevice.install()
-    elif job.device != "cpu":
+    elif device != "cpu":
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+        torch.zeros(1, device=device)
+
+
+def _join_world(job, rank):
     default = "simccl" if job.device == "sim" else dist.get_default_backend_for_device(job.device)
 
     host, port, prefix = job.store

@@ -26,20 +26,19 @@ SLOW_IMPORTS = (
 )
 # How long the others get to end by themselves once a rank has not passed.
 GRACE_SECONDS = 3
-FORK = multiprocessing.get_context("fork")
 
 
 class Rank:
     """The server's handle on a running rank."""
 
-    def __init__(self, job, rank, folder):
+    def __init__(self, job, rank, folder, context):
         self.rank = rank
         self.outcome = None
         self.imported = []
         self.log = Path(folder, f"rank{rank}.log")
         self.log.touch()
-        self.pipe, theirs = FORK.Pipe(duplex=False)
-        self.process = FORK.Process(target=run_rank, args=(job, rank, self.log, theirs))
+        self.pipe, theirs = context.Pipe(duplex=False)
+        self.process = context.Process(target=run_rank, args=(job, rank, self.log, theirs))
         self.process.start()
         theirs.close()
 
@@ -82,6 +81,16 @@ def supervise(ranks, timeout, client):
 
 def run_job(job, client):
     """Return the ranks' outcomes, and the modules that they had to import for themselves."""
+    outcomes, imported = _run_ranks(job, client, "fork")
+    if any(outcome.status == "no device" for outcome in outcomes):
+        # An import that started the device's driver here has made it useless to a forked child.
+        return _run_ranks(job, client, "spawn")[0], []
+    if job.device not in ("cpu", "sim"):  # what else a rank imported might start the driver
+        imported = [name for name in imported if name.startswith("hyper_parallel")]
+    return outcomes, imported
+
+
+def _run_ranks(job, client, start_method):
     sys.path[:] = job.import_path
     try:
         job.find_test()
@@ -92,7 +101,7 @@ def run_job(job, client):
     with tempfile.TemporaryDirectory(prefix="ranks-") as folder:
         try:
             for rank in job.ranks:
-                ranks.append(Rank(job, rank, folder))
+                ranks.append(Rank(job, rank, folder, multiprocessing.get_context(start_method)))
             supervise(ranks, job.timeout, client)
         finally:
             for rank in ranks:
