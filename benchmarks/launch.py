@@ -1,6 +1,7 @@
 """Runs one case in new processes, so that no case inherits another's heap or pools."""
 
 import contextlib
+import math
 import os
 import pickle
 import socket
@@ -26,8 +27,13 @@ class RankFailed(RuntimeError):
     """Its message is what that rank printed."""
 
 
-def launch(measure: Measure, case: Case, hosts: Sequence[Host] = ()) -> Result:
-    """Call `measure` on each rank, one a host if hosts are given, and return rank 0's result."""
+def launch(
+    measure: Measure, case: Case, hosts: Sequence[Host] = (), deadline: float = math.inf
+) -> Result:
+    """Call `measure` on each rank, one a host if hosts are given, and return rank 0's result.
+
+    At `deadline`, by `time.monotonic`, it ends the ranks and raises `TimeoutError`.
+    """
     environment = os.environ | {
         "MASTER_ADDR": hosts[0].address if hosts else "127.0.0.1",
         "MASTER_PORT": str(_free_port()),
@@ -53,7 +59,7 @@ def launch(measure: Measure, case: Case, hosts: Sequence[Host] = ()) -> Result:
             )
             cleanup.callback(running[log].wait)
             cleanup.callback(running[log].kill)
-        _wait(running)
+        _wait(running, deadline)
         return pickle.loads((folder / "result").read_bytes())
 
 
@@ -62,7 +68,7 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-def _wait(running: dict[Path, subprocess.Popen]) -> None:
+def _wait(running: dict[Path, subprocess.Popen], deadline: float) -> None:
     while True:
         codes = {log: process.poll() for log, process in running.items()}
         reports = [
@@ -74,6 +80,8 @@ def _wait(running: dict[Path, subprocess.Popen]) -> None:
             raise RankFailed("\n".join(reports))
         if None not in codes.values():
             return
+        if time.monotonic() >= deadline:
+            raise TimeoutError
         time.sleep(0.2)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,9 +52,9 @@ class Suite:
             case = Case(chosen, mesh, model=model, workload=workload, rounds=rounds)
             yield dataclasses.replace(case, **(self.settings | settings))
 
-    def run(self, case: Case) -> Result:
+    def run(self, case: Case, deadline: float = math.inf) -> Result:
         with two_hosts() if self.on_two_hosts else contextlib.nullcontext(()) as hosts:
-            return launch(self.measure, case, hosts)
+            return launch(self.measure, case, hosts, deadline)
 
 
 SUITES = {
