@@ -27,15 +27,15 @@ import time
 import weakref
 import zlib
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.comm.connections import connections_of, private_store
+from hyper_parallel.comm.abort import break_connections
+from hyper_parallel.comm.connections import private_store
 from hyper_parallel.comm.direct import gather_small
-from hyper_parallel.comm.groups import backend_name, carrier, gather_objects, is_fake
+from hyper_parallel.comm.groups import carrier, gather_objects, is_fake
 from hyper_parallel.device.lanes import lanes_of
 from hyper_parallel.torch_internals.distributed import timeout_of
 
@@ -47,7 +47,6 @@ _GRACE_SECONDS = 30.0
 _MOST_HISTORIES = 1 << 17
 _STORE_ALLOWANCE = 3
 _AGREED = "agreed"
-_UNANSWERED_TAG = 0x4850_00FF
 
 
 def _conflict(first: tuple[object, str], second: tuple[object, str]) -> str:
@@ -59,20 +58,6 @@ def _conflict(first: tuple[object, str], second: tuple[object, str]) -> str:
         f"{texts[1]}. All ranks must run the same units in the same order, with the same "
         "settings. If some ranks may skip a unit, shard it with conditional=True."
     )
-
-
-def _break_connections(group: dist.ProcessGroup, device: torch.device) -> None:
-    if backend_name(group, device.type) != "gloo":
-        with contextlib.suppress(RuntimeError):
-            group.abort()
-        return
-    # gloo ignores abort, but a timeout closes all its sockets. A peer that has closed its own
-    # already gives an error instead of a timeout, so each is tried.
-    peers = set(range(group.size())) - {group.rank()}
-    for link, peer in itertools.product({group, connections_of(group)}, peers):
-        with contextlib.suppress(RuntimeError):
-            request = link.recv([torch.empty(1, device="cpu")], peer, _UNANSWERED_TAG)
-            request.wait(timedelta(milliseconds=1))
 
 
 class Order:
@@ -270,8 +255,7 @@ class Order:
         if self._failure_raised.is_set():
             return
         _log.critical("%s", failure)
-        for group in (*self._live_groups(), *self._subgroups):
-            _break_connections(group, self._device)
+        break_connections([*self._live_groups(), *self._subgroups], self._device)
         if not stop.wait(_GRACE_SECONDS) and not self._failure_raised.is_set():
             _log.critical("This rank is still stuck, so it exits. %s", failure)
             os._exit(1)

@@ -14,6 +14,15 @@ from typing import Any, Protocol
 
 import torch
 
+_streams: set[Any] = set()
+"""Every lane's stream, and the compute stream that it first followed."""
+
+
+def wait_for_lanes() -> None:
+    """Block the host. Unlike a whole-device sync, this never waits for the user's own transfers."""
+    for stream in tuple(_streams):
+        stream.synchronize()
+
 
 class Waitable(Protocol):
     def wait(self) -> Any: ...
@@ -57,11 +66,11 @@ class Lane:
 
     @functools.cached_property
     def stream(self) -> Any:
-        return (
-            torch.cpu.Stream()
-            if self._module is None
-            else self._module.Stream(self._device, priority=-1)
-        )
+        if self._module is None:
+            return torch.cpu.Stream()
+        stream = self._module.Stream(self._device, priority=-1)
+        _streams.update((stream, self._module.current_stream(self._device)))
+        return stream
 
     def run(
         self,
