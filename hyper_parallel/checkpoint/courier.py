@@ -3,19 +3,31 @@
 Both ends list tensors of the same shapes and dtypes, on any device and with any strides. They cut
 their lists into messages by shape and dtype alone, so the messages match. All travels as bytes,
 which every backend takes.
+
+Note [No pairwise traffic]: on NCCL and HCCL, a send or receive outside a batch makes a permanent
+communicator for its two ranks, of some hundred MiB. NCCL's gather, scatter and all-to-all also
+connect each pair, with buffers of their own, and HCCL has no gather. A rank that hears from all
+others that way runs out of device memory in a large job. So only gloo sends and receives. Other
+backends all-gather and broadcast on the groups that exist, which connect only neighbours in a ring
+or a tree. The rank that has or gets everything moves no more bytes that way, and it sets the pace.
 """
 
+import itertools
 import pickle
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from hyper_parallel.checkpoint.regions import region_of
+from hyper_parallel.checkpoint.together import Groups, this_rank
 from hyper_parallel.comm import groups
+from hyper_parallel.device.capabilities import capabilities_of
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.torch_internals.distributed import all_gather_flat
 
 _ALIGNMENT = 16  # the widest dtype
 _ALONE_BYTES = 128 << 10  # on the host, a message of its own costs less than copying this much
@@ -48,22 +60,19 @@ class _Message:
             yield piece, staging[offset : offset + piece.nbytes].view(piece.dtype).view(piece.shape)
 
 
-def _cut(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
+def _cut(tensor: torch.Tensor, limit: int) -> Iterable[torch.Tensor]:
     """Views of at most `limit` bytes that cover `tensor`."""
     if tensor.nbytes <= limit:
-        yield tensor
-    elif len(tensor) == 1:
-        yield from _cut(tensor[0], limit)
-    else:
-        for rows in tensor.split(max(limit // (tensor.nbytes // len(tensor)), 1)):
-            yield from _cut(rows, limit)
+        return [tensor]
+    return (box.of(tensor) for box in region_of(tensor).split(limit // tensor.itemsize))
 
 
-def _messages(tensors: Iterable[torch.Tensor], device: torch.device) -> Iterator[_Message]:
-    limit = groups.STAGING_BYTES
+def _messages(
+    tensors: Iterable[torch.Tensor], limit: int, large_alone: bool = False
+) -> Iterator[_Message]:
     bucket = _Message()
     for piece in (p for t in tensors if t.numel() for p in _cut(t.detach(), limit)):
-        if device == HOST and piece.nbytes >= _ALONE_BYTES:
+        if large_alone and piece.nbytes >= _ALONE_BYTES:
             yield _Message().add(piece)
             continue
         if bucket.next_offset() + piece.nbytes > limit:
@@ -74,10 +83,121 @@ def _messages(tensors: Iterable[torch.Tensor], device: torch.device) -> Iterator
         yield bucket
 
 
+def sends_directly() -> bool:
+    """Whether two ranks of the world may talk to each other. See Note [No pairwise traffic]."""
+    device_type = groups.carrier(None).type
+    return capabilities_of(groups.backend_name(None, device_type), device_type).direct_exchange
+
+
+def collect(
+    mine: Iterable[torch.Tensor],
+    places: Callable[[int], Iterable[torch.Tensor]] | None,
+    over: Sequence[dist.ProcessGroup],
+) -> None:
+    """Copy each other rank's tensors into `places(its global rank)`, where `places` is given.
+
+    All ranks of a mesh call this, with a group for each of its dimensions. They all-gather in
+    rounds, and divide one staging buffer among them, so its size does not depend on their number.
+    """
+    ranks = groups.gather_objects(this_rank(), over)  # in the order of their slots
+    limit = max(groups.STAGING_BYTES // len(ranks) // _ALIGNMENT, 1) * _ALIGNMENT
+    outgoing = list(_messages(mine, limit))
+    (rounds,) = groups.max_over([len(outgoing)], over)
+    if not rounds:
+        return
+    outgoing += [_Message()] * (rounds - len(outgoing))
+    widths = groups.max_over([message.next_offset() for message in outgoing], over)
+    incoming = {
+        slot: _messages(places(rank), limit)
+        for slot, rank in enumerate(ranks)
+        if places is not None and rank != this_rank()
+    }
+    own = ranks.index(this_rank())
+    device = groups.carrier(over[-1])
+    staging = torch.empty(len(ranks) * max(widths), dtype=torch.uint8, device=device)
+    for message, width in zip(outgoing, widths, strict=True):
+        slots = staging[: len(ranks) * width].view(len(ranks), width)
+        for piece, place in message.slots(slots[own]):
+            place.copy_(piece)
+        _all_gather_slots(slots, own, over)
+        for slot, messages in incoming.items():
+            for piece, place in next(messages, _Message()).slots(slots[slot]):
+                piece.copy_(place)
+
+
+def _all_gather_slots(slots: torch.Tensor, own: int, over: Sequence[dist.ProcessGroup]) -> None:
+    """In place. Each dimension of the mesh, from the last, widens the run of filled rows."""
+    run = 1
+    for group in reversed(over):
+        run *= group.size()
+        rows = slots[own // run * run :][:run].view(-1)
+        staged = rows.to(groups.carrier(group, rows.device))
+        all_gather_flat(staged, staged.view(group.size(), -1)[group.rank()], group)
+        if staged is not rows:
+            rows.copy_(staged)
+
+
+class Broadcast:
+    """From the global rank `source` to all ranks of a mesh, one dimension after another.
+
+    All of them make one, with a group for each dimension, and then make the same calls.
+    """
+
+    def __init__(self, source: int, over: Groups) -> None:
+        self._is_source = reached = this_rank() == source
+        self._hops: list[tuple[dist.ProcessGroup | None, int]] = []
+        for group in over:
+            if dist.get_world_size(group) > 1:
+                # Groups do not know their place in the mesh, so each asks who has the data by now.
+                (sender,) = groups.max_over([this_rank() if reached else -1], [group])
+                if reached := sender >= 0:
+                    self._hops.append((group, sender))
+
+    def tensors(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Overwrite `tensors` with the source's."""
+        for group, sender in self._hops:
+            courier = Courier(group)
+            courier.broadcast(tensors, sender)
+            courier.finish()
+
+    def object(self, value: Any) -> Any:
+        """The source's `value`."""
+        if not self._hops:
+            return value
+        data = bytearray(pickle.dumps(value) if self._is_source else b"")
+        length = torch.tensor(len(data), device=HOST)
+        self.tensors([length])
+        data = data or bytearray(int(length))
+        self.tensors([torch.frombuffer(data, dtype=torch.uint8)])
+        return value if self._is_source else pickle.loads(data)
+
+    def stream(
+        self, tensors: Iterable[torch.Tensor], use: Callable[[int, torch.Tensor], None]
+    ) -> None:
+        """Call `use(index, values)` for each of the source's tensors, and keep none of them.
+
+        The other ranks list meta tensors. None may be empty, or larger than `STAGING_BYTES`.
+        """
+        messages = list(_messages(tensors, groups.STAGING_BYTES))
+        if not messages:
+            return
+        device = groups.carrier(self._hops[0][0])
+        staging = torch.empty(max(m.nbytes for m in messages), dtype=torch.uint8, device=device)
+        indices = itertools.count()
+        for message in messages:
+            if self._is_source:
+                for piece, slot in message.slots(staging):
+                    slot.copy_(piece)
+            self.tensors([staging[: message.nbytes]])
+            for _, slot in message.slots(staging):
+                use(next(indices), slot)
+
+
 class Courier:
     """Starts transfers on a group, and waits only to keep staging within `STAGING_BYTES`.
 
     Peers are global ranks. Nothing is known to have arrived, or left, until `finish` returns.
+    Send and receive only if `sends_directly()`.
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
@@ -99,11 +219,10 @@ class Courier:
             incoming=dist.get_rank() != source,
         )
 
-    def send_object(self, value: Any, peers: Iterable[int]) -> None:
+    def send_object(self, value: Any, peer: int) -> None:
         data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        for peer in peers:
-            self.send([torch.tensor(len(data), device=HOST)], peer)
-            self.send([data], peer)
+        self.send([torch.tensor(len(data), device=HOST)], peer)
+        self.send([data], peer)
         self.finish()
 
     def receive_object(self, peer: int) -> Any:
@@ -126,7 +245,7 @@ class Courier:
         *,
         incoming: bool,
     ) -> None:
-        for message in _messages(tensors, self._device):
+        for message in _messages(tensors, groups.STAGING_BYTES, self._device == HOST):
             # A call of its own, so that no variable here keeps landed staging alive.
             self._start_one(message, launch, incoming)
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.checkpoint.courier import Broadcast
 from hyper_parallel.checkpoint.nesting import Path, dotted, map_leaves
 from hyper_parallel.checkpoint.regions import check_layout, laid_out_like, region_of
 from hyper_parallel.checkpoint.together import Team, this_rank, together
-from hyper_parallel.checkpoint.transfer import scatter, share_object
+from hyper_parallel.checkpoint.transfer import scatter
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.torch_internals.dtensor import local_or_self, local_tensor
 
@@ -37,15 +38,15 @@ class Delivery:
     def __init__(self, state: Any, source: int | None, team: Team) -> None:
         self.team = team
         self._source = source
-        self._wholes: dict[Any, torch.Tensor] = {}
-        self._targets: dict[Any, torch.Tensor] = {}
+        self._wholes: dict[int, torch.Tensor] = {}
+        self._targets: list[tuple[int, torch.Tensor]] = []
         self.state = state
         if source is not None:
             outline = b""
             with together(team.groups):
                 if this_rank() == source:
                     outline = pickle.dumps(map_leaves(self._outline, state))
-            self.state = pickle.loads(share_object(outline, source, team))
+            self.state = pickle.loads(Broadcast(source, team.groups).object(outline))
 
     def _outline(self, path: Path, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -72,8 +73,7 @@ class Delivery:
         region = region_of(like)
         if isinstance(value, Remote):
             local = torch.empty(region.sizes, dtype=value.dtype, device=device or HOST)
-            # A tied parameter may ask for one whole twice.
-            self._targets[value.number, len(self._targets)] = laid_out_like(like, local)
+            self._targets.append((value.number, laid_out_like(like, local)))
             return laid_out_like(like, local)
         if local_or_self(value).is_meta:
             raise ValueError(f"The saved value of {name} is on the meta device.")
@@ -96,9 +96,4 @@ class Delivery:
 
     def complete(self) -> None:
         if self._source is not None:
-            scatter(_ByNumber(self._wholes), self._targets, self._source, team=self.team)
-
-
-class _ByNumber(dict[Any, torch.Tensor]):
-    def __missing__(self, key: tuple[int, int]) -> torch.Tensor:
-        return self[key[0]]
+            scatter(self._wholes, self._targets, self._source, team=self.team)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +31,29 @@ class Region:
     def of(self, whole: torch.Tensor) -> torch.Tensor:
         """A view of this box in the global tensor."""
         return whole[self.slices]
+
+    def overlap(self, other: "Region") -> "Region":
+        starts = tuple(map(max, self.offsets, other.offsets))
+        stops = (min(a.stop, b.stop) for a, b in zip(self.slices, other.slices, strict=True))
+        return Region(starts, tuple(max(b - a, 0) for a, b in zip(starts, stops, strict=True)))
+
+    def within(self, outer: "Region") -> "Region":
+        """This box, counted from the corner of a box that holds it."""
+        offsets = tuple(a - b for a, b in zip(self.offsets, outer.offsets, strict=True))
+        return Region(offsets, self.sizes)
+
+    def split(self, most: int) -> Iterator["Region"]:
+        """Boxes of 1 to `most` elements that cover this one, cut across its outer dimensions."""
+        if self.numel <= most:
+            yield from [self] if self.numel else []
+            return
+        dim = next(dim for dim, size in enumerate(self.sizes) if size > 1)
+        step = max(most // (self.numel // self.sizes[dim]), 1)
+        for start in range(0, self.sizes[dim], step):
+            offsets, sizes = list(self.offsets), list(self.sizes)
+            offsets[dim] += start
+            sizes[dim] = min(step, sizes[dim] - start)
+            yield from Region(tuple(offsets), tuple(sizes)).split(most)
 
 
 def region_at(

@@ -1,14 +1,16 @@
 """Puts sharded tensors together on one rank or on all, and deals whole ones out again."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import compress
 from typing import Any, TypeVar
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.checkpoint.courier import Courier
+from hyper_parallel.checkpoint.courier import Broadcast, Courier, collect, sends_directly
 from hyper_parallel.checkpoint.nesting import dotted, leaves, map_leaves
 from hyper_parallel.checkpoint.regions import (
     check_layout,
@@ -17,6 +19,7 @@ from hyper_parallel.checkpoint.regions import (
     region_of,
 )
 from hyper_parallel.checkpoint.together import Team, check_same, this_rank, together
+from hyper_parallel.comm import groups
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.torch_internals.dtensor import local_or_self, local_tensor
 
@@ -69,7 +72,7 @@ def gather(
         if root in coordinates:
             _gather_on_mesh(shards, results, coordinates, root)
         if recipient is None:
-            _spread(results, mesh, coordinates)
+            Broadcast(root, mesh.get_all_groups()).tensors(results)
     return wholes if receives else None
 
 
@@ -84,47 +87,54 @@ def _gather_on_mesh(
     coordinates: Mapping[int, tuple[int, ...]],
     root: int,
 ) -> None:
-    mesh_shape = shards[0].device_mesh.shape
+    mesh, me = shards[0].device_mesh, this_rank()
 
     def supplies(rank: int, shard: DTensor) -> bool:
         """The root's own replica supplies everything: it is the nearest."""
         dims = zip(shard.placements, coordinates[rank], coordinates[root], strict=True)
         return all(a == b for placement, a, b in dims if placement.is_replicate())
 
-    courier = Courier()
-    if this_rank() != root:
-        courier.send((local_tensor(s) for s in shards if supplies(this_rank(), s)), root)
-    else:
-        for peer, coordinate in coordinates.items():
-            if peer != root:
-                boxes = (
-                    region_at(s.shape, s.placements, mesh_shape, coordinate).of(whole)
-                    for s, whole in zip(shards, wholes, strict=True)
-                    if supplies(peer, s)
+    def places(indices: Sequence[int], peer: int) -> Iterator[torch.Tensor]:
+        for shard, whole in ((shards[i], wholes[i]) for i in indices):
+            if supplies(peer, shard):
+                yield region_at(shard.shape, shard.placements, mesh.shape, coordinates[peer]).of(
+                    whole
                 )
-                courier.receive(boxes, peer)
-        for shard, whole in zip(shards, wholes, strict=True):  # while the others arrive
+
+    def copy_own() -> None:
+        for shard, whole in zip(shards, wholes, strict=True):
             region_of(shard).of(whole).copy_(local_tensor(shard))
-    courier.finish()
 
-
-def _spread(
-    wholes: Sequence[torch.Tensor], mesh: DeviceMesh, coordinates: Mapping[int, tuple[int, ...]]
-) -> None:
-    """From the mesh's first rank to all of it, one dimension after another."""
-    ranks = {coordinate: rank for rank, coordinate in coordinates.items()}
-    mine = coordinates[this_rank()]
-    for dim in range(mesh.ndim):
-        if mesh.size(dim) > 1 and not any(mine[dim + 1 :]):
-            courier = Courier(mesh.get_group(dim))
-            courier.broadcast(wholes, ranks[(*mine[:dim], 0, *mine[dim + 1 :])])
-            courier.finish()
+    if sends_directly():
+        courier = Courier()
+        if me != root:
+            courier.send((local_tensor(s) for s in shards if supplies(me, s)), root)
+        else:
+            for peer in coordinates:
+                if peer != root:
+                    courier.receive(places(range(len(shards)), peer), peer)
+            copy_own()  # while the others arrive
+        courier.finish()
+        return
+    by_dims: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for index, shard in enumerate(shards):
+        cutting = (dim for dim, p in enumerate(shard.placements) if not p.is_replicate())
+        by_dims[tuple(dim for dim in cutting if mesh.size(dim) > 1)].append(index)
+    for dims, indices in by_dims.items():
+        if dims and supplies(me, shards[indices[0]]):
+            collect(
+                (local_tensor(shards[index]) for index in indices),
+                partial(places, indices) if me == root else None,
+                [mesh.get_group(dim) for dim in dims],
+            )
+    if me == root:
+        copy_own()
 
 
 @torch.no_grad()
 def scatter(
     wholes: Mapping[Key, torch.Tensor],
-    targets: Mapping[Key, torch.Tensor],
+    targets: Sequence[tuple[Key, torch.Tensor]],
     source: int = 0,
     *,
     team: Team | None = None,
@@ -132,33 +142,68 @@ def scatter(
     """Fill each rank's `targets` with its boxes of the `wholes` that the global rank `source` has.
 
     Every rank of `team`, by default the world, calls this. Ranks may have different targets, on
-    different meshes. Each has the shape and dtype of its whole; a plain one gets all of it.
+    different meshes. Each has the key, shape and dtype of its whole; a plain one gets all of it.
     """
     team = team or Team.world()
-    mine = {key: region_of(target) for key, target in targets.items()}
+    if len(team.ranks) > 1:
+        deal = _scatter_by_sends if sends_directly() else _scatter_by_broadcasts
+        deal(wholes, targets, source, team)
+    if this_rank() == source:
+        for key, target in targets:
+            local_or_self(target).copy_(region_of(target).of(wholes[key]))
+
+
+def _scatter_by_sends(
+    wholes: Mapping[Key, torch.Tensor],
+    targets: Sequence[tuple[Key, torch.Tensor]],
+    source: int,
+    team: Team,
+) -> None:
+    courier = Courier()
     if this_rank() != source:
-        courier = Courier()
-        courier.send_object(mine, [source])
-        courier.receive(map(local_or_self, targets.values()), source)
+        courier.send_object([(key, region_of(target)) for key, target in targets], source)
+        courier.receive((local_or_self(target) for _, target in targets), source)
         courier.finish()
         return
-    peers = [rank for rank in team.ranks if rank != source]
-    for peer in peers:
-        courier = Courier()
-        wanted = courier.receive_object(peer)
-        courier.send((region.of(wholes[key]) for key, region in wanted.items()), peer)
-        courier.finish()
-    for key, region in mine.items():
-        local_or_self(targets[key]).copy_(region.of(wholes[key]))
+    for peer in team.ranks:
+        if peer != source:
+            wanted = courier.receive_object(peer)
+            courier.send((region.of(wholes[key]) for key, region in wanted), peer)
+            courier.finish()
 
 
-def share_object(value: Any, source: int, team: Team) -> Any:
-    """The `value` of the global rank `source`, on every rank of `team`."""
+def _scatter_by_broadcasts(
+    wholes: Mapping[Key, torch.Tensor],
+    targets: Sequence[tuple[Key, torch.Tensor]],
+    source: int,
+    team: Team,
+) -> None:
+    """All ranks see each whole that any of them wants go by, and keep their own boxes of it."""
+    broadcast = Broadcast(source, team.groups)
+    forms = broadcast.object([(key, whole.shape, whole.dtype) for key, whole in wholes.items()])
+    if not forms:
+        return
+    mine = defaultdict(list)
     if this_rank() != source:
-        return Courier().receive_object(source)
-    if len(team.ranks) > 1:
-        Courier().send_object(value, (rank for rank in team.ranks if rank != source))
-    return value
+        wholes = {
+            key: torch.empty(shape, dtype=dtype, device="meta") for key, shape, dtype in forms
+        }
+        for key, target in targets:
+            mine[key].append((region_of(target), local_or_self(target)))
+    wanted = groups.max_over([key in mine for key in wholes], team.groups)
+    boxes = [
+        (key, box)
+        for key, whole in compress(wholes.items(), wanted)
+        for box in region_of(whole).split(groups.STAGING_BYTES // whole.itemsize)
+    ]
+
+    def keep(index: int, values: torch.Tensor) -> None:
+        key, box = boxes[index]
+        for region, local in mine[key]:
+            if (shared := box.overlap(region)).numel:
+                shared.within(region).of(local).copy_(shared.within(box).of(values))
+
+    broadcast.stream((box.of(wholes[key]) for key, box in boxes), keep)
 
 
 def gather_nested(state: Any, recipient: int | None, *, to_host: bool = True, team: Team) -> Any:

@@ -1,12 +1,18 @@
 """Gathering and scattering are exact for any layout, within the staging bound."""
 
+import copy
 import errno
 
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+import hyper_parallel as hp
 from hyper_parallel.checkpoint.regions import is_first_replica, laid_out_like, region_of
 from hyper_parallel.checkpoint.together import together
 from hyper_parallel.checkpoint.transfer import gather, scatter
@@ -18,11 +24,13 @@ from tests.ranks import ALL_DEVICES, on_ranks
 from .state_twins import assert_same, mesh_of
 
 DTYPES = (torch.float32, torch.bool, torch.complex128, torch.bfloat16, torch.int16)
+# On NCCL and HCCL each of these connects pairs of ranks, and each connection keeps device memory.
+PAIRWISE = {"send", "recv", "gather", "scatter", "all_to_all", "all_to_all_single"}
 
 
-@on_ranks(4)
-def test_any_layout_round_trips(monkeypatch):
-    mesh, rank = mesh_of("cpu", 2, 2), dist.get_rank()
+@on_ranks(4, devices=ALL_DEVICES)
+def test_any_layout_round_trips(device, monkeypatch):
+    mesh, rank = mesh_of(device, 2, 2), dist.get_rank()
     torch.manual_seed(0)
     choices = (Replicate(), Shard(0), Shard(1), Shard(2))
     wholes, shards = {}, {}
@@ -31,7 +39,8 @@ def test_any_layout_round_trips(monkeypatch):
             key = str((shape, placements))
             wholes[key] = torch.randn(shape).mul(3).round().to(DTYPES[len(wholes) % len(DTYPES)])
             shards[key] = distribute_tensor(wholes[key], mesh, placements, src_data_rank=None)
-            assert torch.equal(region_of(shards[key]).of(wholes[key]), shards[key].to_local())
+            local = shards[key].to_local().cpu()
+            assert torch.equal(region_of(shards[key]).of(wholes[key]), local)
             owned = [
                 region_of(shards[key], r).numel
                 for r in range(4)
@@ -44,7 +53,7 @@ def test_any_layout_round_trips(monkeypatch):
             found = gather(shards, recipient)
             assert_same(found, wholes if recipient in (None, rank) else None, tolerance=0)
         targets = {key: torch.empty_like(shard) for key, shard in shards.items()}
-        scatter(wholes if rank == 1 else {}, targets, 1)
+        scatter(wholes if rank == 1 else {}, list(targets.items()), 1)
         assert all(torch.equal(targets[key].to_local(), shards[key].to_local()) for key in shards)
     with pytest.raises(ValueError, match=r"sum cannot be put together.*Partial"):
         gather({"sum": DTensor.from_local(torch.ones(2), mesh, [Partial(), Replicate()])})
@@ -67,7 +76,7 @@ def test_host_state_crosses_a_device_only_backend_in_bounded_buckets(monkeypatch
     torch.accelerator.reset_peak_memory_stats()
     before = torch.accelerator.memory_allocated()
     with simdevice.hccl_limits(), simdevice.watch() as report:
-        scatter(wholes if rank == 2 else {}, shards, 2)
+        scatter(wholes if rank == 2 else {}, list(shards.items()), 2)
         on_one, on_all = gather(shards, 1), gather(shards, None)
     assert 0 < torch.accelerator.max_memory_allocated() - before <= limit
     assert report.races == [] and report.device_syncs == 0
@@ -75,6 +84,65 @@ def test_host_state_crosses_a_device_only_backend_in_bounded_buckets(monkeypatch
     assert_same(on_one, wholes if rank == 1 else None, tolerance=0)
     assert_same(on_all, wholes, tolerance=0)
     assert all(local_tensor(shard).device.type == "cpu" for shard in shards.values())
+
+
+def sharded_in(layout, plain):
+    """A sharded copy of `plain`, and the ranks that hold it."""
+    model = copy.deepcopy(plain)
+    if layout == "tp":
+        grid = hp.init_device_mesh("sim", (2, 2), mesh_dim_names=("dp", "tp"))
+        parallelize_module(model, grid["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+        return hp.fully_shard(model, mesh=grid["dp"]), [0, 1, 2, 3]
+    mesh = mesh_of("sim") if layout == "fsdp" else mesh_of("sim", 2, 2)
+    if layout == "sub-mesh":
+        mesh = mesh["replicate"]
+    return hp.fully_shard(model, mesh=mesh), sorted(mesh.mesh.flatten().tolist())
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "hsdp", "tp", "sub-mesh"])
+@on_ranks(4, devices=("sim",))
+def test_no_pair_of_ranks_gets_a_connection_of_its_own(layout, tmp_path):
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(5, 6), nn.Linear(6, 7), nn.Linear(7, 1))
+    reference = torch.optim.Adam(plain.parameters())
+    model, ranks = sharded_in(layout, plain)
+    optimizer = torch.optim.Adam(model.parameters())
+    plain(torch.ones(2, 5)).sum().backward()
+    reference.step()
+    rank, last, folder = dist.get_rank(), ranks[-1], tmp_path / str(ranks[0])
+    weights, moments = plain.state_dict(), reference.state_dict()
+    from_first = hp.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    with simdevice.hccl_limits(), simdevice.watch() as report:
+        hp.set_model_state_dict(model, weights if rank == 0 else {}, options=from_first)
+        given = moments if rank == last else None
+        hp.load_consolidated_optimizer_state(model, optimizer, given, source_rank=last)
+        on_last = hp.consolidate_optimizer_state(model, optimizer, recipient_rank=last)
+        on_all = hp.consolidate_optimizer_state(model, optimizer, recipient_rank=None)
+        hp.export_safetensors(model, folder)
+    assert PAIRWISE.isdisjoint(report.collectives) and report.races == []
+    assert_same(on_last, given, tolerance=0)
+    assert_same(on_all, moments, tolerance=0)
+    torch.testing.assert_close(load_file(folder / "model.safetensors"), weights, rtol=0, atol=0)
+
+
+@on_ranks(4, devices=("sim",))
+def test_staging_is_shared_by_all_ranks_of_a_mesh_in_any_order(monkeypatch):
+    limit = 64 << 10
+    monkeypatch.setattr(groups, "STAGING_BYTES", limit)
+    mesh, rank = DeviceMesh("sim", [[3, 0], [1, 2]]), dist.get_rank()
+    whole = torch.arange(301 * 299.0).view(301, 299)
+    shard = distribute_tensor(
+        torch.zeros_like(whole), mesh, [Shard(1), Shard(0)], src_data_rank=None
+    )
+    torch.accelerator.reset_peak_memory_stats()
+    before = torch.accelerator.memory_allocated()
+    with simdevice.hccl_limits(), simdevice.watch() as report:
+        scatter({"w": whole} if rank == 2 else {}, [("w", shard)], 2)
+        on_one, on_all = gather({"w": shard}, 1), gather({"w": shard}, None)
+    assert 0 < torch.accelerator.max_memory_allocated() - before <= limit
+    assert PAIRWISE.isdisjoint(report.collectives) and report.races == []
+    assert_same(on_one, {"w": whole} if rank == 1 else None, tolerance=0)
+    assert_same(on_all, {"w": whole}, tolerance=0)
 
 
 @on_ranks(2, devices=ALL_DEVICES)
