@@ -1,24 +1,12 @@
 """`summary`: how a sharded model is laid out."""
 
-from collections.abc import Sequence
-
 from torch import nn
 
-from hyper_parallel.cli.display import printable, size_text
 from hyper_parallel.sharding.param_group import HSDPParamGroup
 from hyper_parallel.sharding.scan import state_of
+from hyper_parallel.text import size_text, table_text
 
 _HEADINGS = ["unit", "mesh", "dtype", "shards on", "tensors", "parameters", "trainable", "buckets"]
-
-
-def table_text(rows: Sequence[Sequence[str]], left: int) -> str:
-    """The first `left` columns hold words, and the others figures, which align to the right."""
-    columns = []
-    for index, column in enumerate(zip(*rows, strict=True)):
-        cells = list(map(printable, column))
-        align, width = str.ljust if index < left else str.rjust, max(map(len, cells))
-        columns.append([align(cell, width) for cell in cells])
-    return "\n".join(map("  ".join, zip(*columns, strict=True)))
 
 
 def _figures(groups: list[HSDPParamGroup]) -> list[str]:

@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 from hyper_parallel.checkpoint import folder, hub_files, transformers_models
-from hyper_parallel.checkpoint.names import canonical_name, check_is_model, listing, parameter_names
+from hyper_parallel.checkpoint.names import canonical_name, check_is_model, parameter_names
 from hyper_parallel.checkpoint.skeleton import skeleton
 from hyper_parallel.checkpoint.together import Team, check_same, this_rank, together
 from hyper_parallel.checkpoint.transfer import gather
 from hyper_parallel.sharding.tree import showing_shards
+from hyper_parallel.text import listing
 
 BATCH_BYTES = 16 << 20
 """Rank 0 holds this much at a time, or one tensor if that is larger."""

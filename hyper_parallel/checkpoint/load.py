@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from hyper_parallel.checkpoint import background, folder, values
 from hyper_parallel.checkpoint.delivery import Delivery, Remote, Saved
 from hyper_parallel.checkpoint.filling import ModelFill
-from hyper_parallel.checkpoint.names import listing, members_of, parameter_names
+from hyper_parallel.checkpoint.names import members_of, parameter_names
 from hyper_parallel.checkpoint.optimizer_forms import from_named
 from hyper_parallel.checkpoint.optimizer_loading import OptimizerLoad
 from hyper_parallel.checkpoint.regions import region_of
@@ -22,6 +22,7 @@ from hyper_parallel.checkpoint.tensor_files import StoredTensor
 from hyper_parallel.checkpoint.together import Team, check_same, this_rank, together, world_size
 from hyper_parallel.comm.groups import gather_objects
 from hyper_parallel.sharding.tree import showing_shards
+from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 # These choose a kernel for the machine at hand, which need not be the one that saved.

@@ -85,8 +85,3 @@ def members_of(
     listed = ((g, p) for g, group in enumerate(optimizer.param_groups) for p in group["params"])
     for position, (group, param) in enumerate(listed):
         yield Member(param, names.get(param, ()), group, indices.setdefault(param, position))
-
-
-def listing(names: Sequence[Any], most: int = 8) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.checkpoint.names import Member, listing
+from hyper_parallel.checkpoint.names import Member
 from hyper_parallel.checkpoint.nesting import leaves
+from hyper_parallel.text import listing
 
 StateDict = dict[str, Any]
 

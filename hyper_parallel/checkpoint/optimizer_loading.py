@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.checkpoint.delivery import Delivery, Remote, Saved
 from hyper_parallel.checkpoint.initial_state import InitialState, UnknownInitialState
-from hyper_parallel.checkpoint.names import Member, listing
+from hyper_parallel.checkpoint.names import Member
 from hyper_parallel.checkpoint.nesting import Path, leaves, map_leaves
 from hyper_parallel.checkpoint.optimizer_reading import describe
 from hyper_parallel.checkpoint.regions import laid_out_like
@@ -19,6 +19,7 @@ from hyper_parallel.comm.groups import max_over
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim.host_state import MASTER
 from hyper_parallel.optim.state import LOW_PRECISION
+from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 _META = torch.device("meta")

@@ -5,7 +5,8 @@ import contextlib
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from hyper_parallel.cli.display import Progress, printable
+from hyper_parallel.cli.display import Progress
+from hyper_parallel.text import printable
 
 if TYPE_CHECKING:
     from hyper_parallel.checkpoint.store import Record, Save

@@ -1,20 +1,9 @@
-"""Sizes, tables and a progress bar. tqdm is not a dependency."""
+"""Tables and a progress bar on the terminal. tqdm is not a dependency."""
 
 import sys
 from collections.abc import Sequence
 
-
-def printable(text: object) -> str:
-    """Names come from files, and must not drive the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
-
-
-def size_text(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if nbytes < 1024 or unit == "TiB":
-            break
-        nbytes /= 1024
-    return f"{nbytes:.{0 if unit == 'B' else 1}f} {unit}"
+from hyper_parallel.text import printable, size_text
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:

@@ -7,7 +7,8 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
-from hyper_parallel.cli.display import print_table, printable, size_text
+from hyper_parallel.cli.display import print_table
+from hyper_parallel.text import printable, size_text
 
 
 def add_parser(subparsers: Any) -> None:

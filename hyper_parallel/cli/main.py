@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from hyper_parallel.cli import consolidate, inspect, plan, verify
-from hyper_parallel.cli.display import printable
+from hyper_parallel.text import printable
 
 SUBCOMMANDS = (plan, inspect, verify, consolidate)
 """Each has `add_parser(subparsers)`, and sets `run`: a function of the arguments, to a status."""

@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from hyper_parallel.cli.display import Progress, printable
+from hyper_parallel.cli.display import Progress
+from hyper_parallel.text import printable
 
 
 def add_parser(subparsers: Any) -> None:

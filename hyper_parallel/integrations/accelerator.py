@@ -15,7 +15,7 @@ from hyper_parallel.checkpoint.consolidate import (
     consolidate_optimizer_state,
     load_consolidated_optimizer_state,
 )
-from hyper_parallel.checkpoint.names import listing, parameter_names
+from hyper_parallel.checkpoint.names import parameter_names
 from hyper_parallel.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -33,6 +33,7 @@ from hyper_parallel.optim.clip import clip_grad_norm_
 from hyper_parallel.sharding import registry
 from hyper_parallel.sharding.scan import OWNED
 from hyper_parallel.sharding.tree import units_in
+from hyper_parallel.text import listing
 
 Method = Callable[..., Any]
 _PLUGINS = ("DEEPSPEED", "FSDP", "MEGATRON_LM")

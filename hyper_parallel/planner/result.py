@@ -4,10 +4,9 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from hyper_parallel.cli.display import printable, size_text
 from hyper_parallel.planner.cost import HOP_SECONDS
 from hyper_parallel.planner.memory import PARTS, Offload
-from hyper_parallel.report import table_text
+from hyper_parallel.text import printable, size_text, table_text
 
 _OFFLOAD_NAMES = {"none": "none", "optimizer": "swap_optimizer", "all": "CPUOffloadPolicy"}
 

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 from torch.distributed import fsdp
 
-from hyper_parallel.cli.display import size_text
 from hyper_parallel.device.capabilities import capabilities_of
 from hyper_parallel.planner import source, timeline
 from hyper_parallel.planner.code import lines_to_paste
@@ -23,6 +22,7 @@ from hyper_parallel.planner.result import Choice, Plan
 from hyper_parallel.planner.sizes import parse_size
 from hyper_parallel.sharding.containers import collect_tensors
 from hyper_parallel.sharding.policies import MixedPrecisionPolicy
+from hyper_parallel.text import size_text
 
 _BACKENDS = {"nccl": "cuda", "hccl": "npu"}
 _MOST_DEVICES = 1 << 20
