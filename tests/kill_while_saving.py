@@ -25,8 +25,8 @@ from torch import nn
 
 from hyper_parallel import fully_shard, init_device_mesh, load_checkpoint, save_checkpoint
 from hyper_parallel.checkpoint.folder import saves_under
-from hyper_parallel.checkpoint.regions import region_of
 from hyper_parallel.checkpoint.store import Save
+from hyper_parallel.comm.regions import region_of
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE_SECONDS = 120

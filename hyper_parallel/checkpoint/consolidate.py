@@ -8,12 +8,12 @@ from torch import nn
 
 from hyper_parallel.checkpoint.delivery import Delivery
 from hyper_parallel.checkpoint.names import members_of, parameter_names
+from hyper_parallel.checkpoint.nesting import gather_nested
 from hyper_parallel.checkpoint.optimizer_forms import check_form, from_indexed, from_named, is_named
 from hyper_parallel.checkpoint.optimizer_loading import OptimizerLoad
 from hyper_parallel.checkpoint.optimizer_reading import read_optimizer
-from hyper_parallel.checkpoint.together import Team, check_same, this_rank, together, world_size
-from hyper_parallel.checkpoint.transfer import gather_nested
 from hyper_parallel.checkpoint.visit import visiting
+from hyper_parallel.comm.agreement import Team, check_same, this_rank, together, world_size
 
 
 def consolidate_optimizer_state(

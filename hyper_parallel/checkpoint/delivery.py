@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.checkpoint.courier import Broadcast
 from hyper_parallel.checkpoint.nesting import Path, dotted, map_leaves
-from hyper_parallel.checkpoint.regions import check_layout, laid_out_like, region_of
-from hyper_parallel.checkpoint.together import Team, this_rank, together
-from hyper_parallel.checkpoint.transfer import scatter
+from hyper_parallel.comm.agreement import Team, this_rank, together
+from hyper_parallel.comm.gather_scatter import scatter
+from hyper_parallel.comm.regions import check_layout, laid_out_like, region_of
+from hyper_parallel.comm.transfer import Broadcast
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.torch_internals.dtensor import local_or_self, local_tensor
 

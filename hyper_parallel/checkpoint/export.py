@@ -9,8 +9,8 @@ from torch import nn
 from hyper_parallel.checkpoint import folder, hub_files, transformers_models
 from hyper_parallel.checkpoint.names import canonical_name, check_is_model, parameter_names
 from hyper_parallel.checkpoint.skeleton import skeleton
-from hyper_parallel.checkpoint.together import Team, check_same, this_rank, together
-from hyper_parallel.checkpoint.transfer import gather
+from hyper_parallel.comm.agreement import Team, check_same, this_rank, together
+from hyper_parallel.comm.gather_scatter import gather
 from hyper_parallel.sharding.tree import showing_shards
 from hyper_parallel.text import listing
 

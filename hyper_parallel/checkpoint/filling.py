@@ -8,9 +8,9 @@ from torch import nn
 
 from hyper_parallel.checkpoint.buffers import place_buffers, recompute_buffers
 from hyper_parallel.checkpoint.names import canonical_name, check_is_model, parameter_names
-from hyper_parallel.checkpoint.regions import check_layout, region_of
 from hyper_parallel.checkpoint.tensor_files import StoredTensor
-from hyper_parallel.checkpoint.together import Team
+from hyper_parallel.comm.agreement import Team
+from hyper_parallel.comm.regions import check_layout, region_of
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.sharding.tree import materialize
 from hyper_parallel.text import listing

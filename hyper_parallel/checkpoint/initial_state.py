@@ -19,8 +19,8 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from hyper_parallel.checkpoint.nesting import leaves, map_leaves
-from hyper_parallel.checkpoint.regions import laid_out_like
 from hyper_parallel.checkpoint.whereabouts import layers_of
+from hyper_parallel.comm.regions import laid_out_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim.host_state import MASTER
 from hyper_parallel.optim.state import LOW_PRECISION

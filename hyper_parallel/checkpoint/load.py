@@ -16,11 +16,11 @@ from hyper_parallel.checkpoint.filling import ModelFill
 from hyper_parallel.checkpoint.names import members_of, parameter_names
 from hyper_parallel.checkpoint.optimizer_forms import from_named
 from hyper_parallel.checkpoint.optimizer_loading import OptimizerLoad
-from hyper_parallel.checkpoint.regions import region_of
 from hyper_parallel.checkpoint.store import Record, Save, first_undamaged
 from hyper_parallel.checkpoint.tensor_files import StoredTensor
-from hyper_parallel.checkpoint.together import Team, check_same, this_rank, together, world_size
+from hyper_parallel.comm.agreement import Team, check_same, this_rank, together, world_size
 from hyper_parallel.comm.groups import gather_objects
+from hyper_parallel.comm.regions import region_of
 from hyper_parallel.sharding.tree import showing_shards
 from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import local_or_self

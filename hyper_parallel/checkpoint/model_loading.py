@@ -9,8 +9,8 @@ from torch import nn
 from hyper_parallel.checkpoint.delivery import Delivery, Remote, Saved
 from hyper_parallel.checkpoint.names import canonical_name
 from hyper_parallel.checkpoint.nesting import map_leaves
-from hyper_parallel.checkpoint.regions import laid_out_like
 from hyper_parallel.checkpoint.whereabouts import home_of
+from hyper_parallel.comm.regions import laid_out_like
 from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.state_dicts import IncompatibleKeys

@@ -12,10 +12,10 @@ from hyper_parallel.checkpoint.initial_state import InitialState, UnknownInitial
 from hyper_parallel.checkpoint.names import Member
 from hyper_parallel.checkpoint.nesting import Path, leaves, map_leaves
 from hyper_parallel.checkpoint.optimizer_reading import describe
-from hyper_parallel.checkpoint.regions import laid_out_like
-from hyper_parallel.checkpoint.together import Team, check_same, together
 from hyper_parallel.checkpoint.whereabouts import layers_of, state_device
+from hyper_parallel.comm.agreement import Team, check_same, together
 from hyper_parallel.comm.groups import max_over
+from hyper_parallel.comm.regions import laid_out_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim.host_state import MASTER
 from hyper_parallel.optim.state import LOW_PRECISION

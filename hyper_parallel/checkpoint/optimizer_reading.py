@@ -15,10 +15,10 @@ from hyper_parallel.checkpoint.initial_state import (
 )
 from hyper_parallel.checkpoint.names import Member
 from hyper_parallel.checkpoint.nesting import Path, dotted, leaves, map_leaves
-from hyper_parallel.checkpoint.regions import check_layout, laid_out_like
-from hyper_parallel.checkpoint.together import Team, check_same, together
 from hyper_parallel.checkpoint.whereabouts import state_device
+from hyper_parallel.comm.agreement import Team, check_same, together
 from hyper_parallel.comm.groups import max_over
+from hyper_parallel.comm.regions import check_layout, laid_out_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.torch_internals.dtensor import local_or_self
 

@@ -10,7 +10,7 @@ from hyper_parallel.checkpoint.filling import ModelFill
 from hyper_parallel.checkpoint.names import canonical_name
 from hyper_parallel.checkpoint.skeleton import skeleton
 from hyper_parallel.checkpoint.tensor_files import StoredTensor
-from hyper_parallel.checkpoint.together import together
+from hyper_parallel.comm.agreement import together
 from hyper_parallel.sharding.blank_buffers import blank_buffers
 from hyper_parallel.sharding.tree import showing_shards
 from hyper_parallel.text import listing

@@ -17,7 +17,7 @@ from hyper_parallel.checkpoint import background, folder, store
 from hyper_parallel.checkpoint.names import check_is_model
 from hyper_parallel.checkpoint.snapshot import Snapshot
 from hyper_parallel.checkpoint.tensor_files import DamagedFileError, write_json
-from hyper_parallel.checkpoint.together import Team, check_same, this_rank, together
+from hyper_parallel.comm.agreement import Team, check_same, this_rank, together
 from hyper_parallel.comm.groups import gather_objects
 
 T = TypeVar("T")

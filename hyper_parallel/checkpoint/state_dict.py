@@ -16,13 +16,12 @@ from hyper_parallel.checkpoint import optimizer_forms as forms
 from hyper_parallel.checkpoint.delivery import Delivery
 from hyper_parallel.checkpoint.model_loading import ModelLoad
 from hyper_parallel.checkpoint.names import canonical_name, members_of, parameter_names
-from hyper_parallel.checkpoint.nesting import Path, map_leaves
+from hyper_parallel.checkpoint.nesting import Path, gather_nested, map_leaves
 from hyper_parallel.checkpoint.optimizer_loading import OptimizerLoad
 from hyper_parallel.checkpoint.optimizer_reading import read_optimizer
-from hyper_parallel.checkpoint.regions import laid_out_like
-from hyper_parallel.checkpoint.together import Team, check_same, together
-from hyper_parallel.checkpoint.transfer import gather_nested
 from hyper_parallel.checkpoint.visit import visiting
+from hyper_parallel.comm.agreement import Team, check_same, together
+from hyper_parallel.comm.regions import laid_out_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.state_dicts import IncompatibleKeys

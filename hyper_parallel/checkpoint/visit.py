@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 
 from torch import nn
 
-from hyper_parallel.checkpoint.together import Team
+from hyper_parallel.comm.agreement import Team
 from hyper_parallel.comm.groups import max_over
 from hyper_parallel.sharding.registry import param_of
 from hyper_parallel.sharding.tree import showing_shards

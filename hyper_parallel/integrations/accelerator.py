@@ -21,7 +21,7 @@ from hyper_parallel.checkpoint.state_dict import (
     get_model_state_dict,
     set_model_state_dict,
 )
-from hyper_parallel.checkpoint.together import together
+from hyper_parallel.comm.agreement import together
 from hyper_parallel.integrations.common import (
     any_sharded,
     is_sharded,

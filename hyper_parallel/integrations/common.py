@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from hyper_parallel.checkpoint.together import Team
+from hyper_parallel.comm.agreement import Team
 from hyper_parallel.comm.groups import is_fake
 from hyper_parallel.sharding import registry
 from hyper_parallel.torch_internals.distributed import default_store

@@ -14,7 +14,7 @@ from hyper_parallel.checkpoint.consolidate import (
 from hyper_parallel.checkpoint.hub_files import INDEX_FILE, SINGLE_FILE
 from hyper_parallel.checkpoint.names import parameter_names
 from hyper_parallel.checkpoint.pretrained import load_pretrained
-from hyper_parallel.checkpoint.together import check_same, together
+from hyper_parallel.comm.agreement import check_same, together
 from hyper_parallel.integrations.accelerator import bare, check_setup
 from hyper_parallel.integrations.common import is_sharded, replace_method, roll_call, team_of
 from hyper_parallel.integrations.pretrained import prepare_to_save

@@ -13,10 +13,10 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import hyper_parallel as hp
-from hyper_parallel.checkpoint.regions import is_first_replica, laid_out_like, region_of
-from hyper_parallel.checkpoint.together import together
-from hyper_parallel.checkpoint.transfer import gather, scatter
 from hyper_parallel.comm import groups
+from hyper_parallel.comm.agreement import together
+from hyper_parallel.comm.gather_scatter import gather, scatter
+from hyper_parallel.comm.regions import is_first_replica, laid_out_like, region_of
 from hyper_parallel.torch_internals.dtensor import local_tensor
 from tests import simdevice
 from tests.ranks import ALL_DEVICES, on_ranks

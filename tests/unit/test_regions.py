@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed.tensor import Replicate, Shard
 
-from hyper_parallel.checkpoint.regions import region_at
+from hyper_parallel.comm.regions import region_at
 from hyper_parallel.torch_internals.dtensor import shard_after
 
 

@@ -22,9 +22,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.checkpoint.regions import region_of
-from hyper_parallel.checkpoint.together import Groups, this_rank
 from hyper_parallel.comm import groups
+from hyper_parallel.comm.agreement import Groups, this_rank
+from hyper_parallel.comm.regions import region_of
 from hyper_parallel.device.capabilities import capabilities_of
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.torch_internals.distributed import all_gather_flat

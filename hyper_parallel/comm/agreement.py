@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.checkpoint.regions import coordinates_of
 from hyper_parallel.comm.groups import gather_objects, max_over
+from hyper_parallel.comm.regions import coordinates_of
 
 Groups = Sequence[dist.ProcessGroup | None]
 

@@ -4,22 +4,16 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.checkpoint.courier import Broadcast, Courier, collect, sends_directly
-from hyper_parallel.checkpoint.nesting import dotted, leaves, map_leaves
-from hyper_parallel.checkpoint.regions import (
-    check_layout,
-    coordinates_of,
-    region_at,
-    region_of,
-)
-from hyper_parallel.checkpoint.together import Team, check_same, this_rank, together
 from hyper_parallel.comm import groups
+from hyper_parallel.comm.agreement import Team, check_same, this_rank, together
+from hyper_parallel.comm.regions import check_layout, coordinates_of, region_at, region_of
+from hyper_parallel.comm.transfer import Broadcast, Courier, collect, sends_directly
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.torch_internals.dtensor import local_or_self, local_tensor
 
@@ -204,23 +198,3 @@ def _scatter_by_broadcasts(
                 shared.within(region).of(local).copy_(shared.within(box).of(values))
 
     broadcast.stream((box.of(wholes[key]) for key, box in boxes), keep)
-
-
-def gather_nested(state: Any, recipient: int | None, *, to_host: bool = True, team: Team) -> Any:
-    """`gather` for the tensors in nested containers. One that is there twice is gathered once."""
-    first_paths: dict[int, _Place] = {}
-    tensors: dict[_Place, torch.Tensor] = {}
-    for path, leaf in leaves(state).items():
-        if isinstance(leaf, torch.Tensor):
-            tensors[first_paths.setdefault(id(leaf), _Place(path))] = leaf
-    wholes = gather(tensors, recipient, to_host=to_host, team=team)
-    if wholes is None:
-        return None
-    return map_leaves(lambda _, x: wholes[first_paths[id(x)]] if id(x) in first_paths else x, state)
-
-
-class _Place(tuple[Any, ...]):
-    """A path that reads well in an error."""
-
-    def __str__(self) -> str:
-        return repr(dotted(self))
