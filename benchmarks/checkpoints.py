@@ -26,7 +26,7 @@ from benchmarks.models import Workload, build_model, make_batch, next_token_loss
 from benchmarks.options import add_shared_options, fit_to_device, positive, some_of
 from benchmarks.report import as_record, as_table, describe_machine
 from benchmarks.timing import Timed, interleave
-from hyper_parallel.checkpoint.nesting import leaves
+from hyper_parallel.checkpoint.tensors.nesting import leaves
 from hyper_parallel.comm.groups import max_over
 
 Trained = tuple[nn.Module, torch.optim.Optimizer]

@@ -24,8 +24,8 @@ import torch.distributed as dist
 from torch import nn
 
 from hyper_parallel import fully_shard, init_device_mesh, load_checkpoint, save_checkpoint
-from hyper_parallel.checkpoint.folder import saves_under
-from hyper_parallel.checkpoint.store import Save
+from hyper_parallel.checkpoint.format.folder import saves_under
+from hyper_parallel.checkpoint.format.store import Save
 from hyper_parallel.comm.regions import region_of
 
 FORK = multiprocessing.get_context("fork")

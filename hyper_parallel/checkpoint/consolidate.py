@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyper_parallel.checkpoint.delivery import Delivery
-from hyper_parallel.checkpoint.names import members_of, parameter_names
-from hyper_parallel.checkpoint.nesting import gather_nested
-from hyper_parallel.checkpoint.optimizer_forms import check_form, from_indexed, from_named, is_named
-from hyper_parallel.checkpoint.optimizer_loading import OptimizerLoad
-from hyper_parallel.checkpoint.optimizer_reading import read_optimizer
-from hyper_parallel.checkpoint.visit import visiting
+from hyper_parallel.checkpoint.model.access import visiting
+from hyper_parallel.checkpoint.model.names import parameter_names
+from hyper_parallel.checkpoint.optimizer.forms import check_form, from_indexed, from_named, is_named
+from hyper_parallel.checkpoint.optimizer.loading import OptimizerLoad
+from hyper_parallel.checkpoint.optimizer.members import members_of
+from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
+from hyper_parallel.checkpoint.tensors.nesting import gather_nested
+from hyper_parallel.checkpoint.tensors.source import Delivery
 from hyper_parallel.comm.agreement import Team, check_same, this_rank, together, world_size
 
 

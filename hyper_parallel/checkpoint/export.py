@@ -6,9 +6,10 @@ import warnings
 import torch
 from torch import nn
 
-from hyper_parallel.checkpoint import folder, hub_files, transformers_models
-from hyper_parallel.checkpoint.names import canonical_name, check_is_model, parameter_names
-from hyper_parallel.checkpoint.skeleton import skeleton
+from hyper_parallel.checkpoint.format import folder
+from hyper_parallel.checkpoint.huggingface import hub_files, transformers_models
+from hyper_parallel.checkpoint.model.names import canonical_name, check_is_model, parameter_names
+from hyper_parallel.checkpoint.model.skeleton import skeleton
 from hyper_parallel.comm.agreement import Team, check_same, this_rank, together
 from hyper_parallel.comm.gather_scatter import gather
 from hyper_parallel.sharding.tree import showing_shards

@@ -10,14 +10,16 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from hyper_parallel.checkpoint import background, folder, values
-from hyper_parallel.checkpoint.delivery import Delivery, Remote, Saved
-from hyper_parallel.checkpoint.filling import ModelFill
-from hyper_parallel.checkpoint.names import members_of, parameter_names
-from hyper_parallel.checkpoint.optimizer_forms import from_named
-from hyper_parallel.checkpoint.optimizer_loading import OptimizerLoad
-from hyper_parallel.checkpoint.store import Record, Save, first_undamaged
-from hyper_parallel.checkpoint.tensor_files import StoredTensor
+from hyper_parallel.checkpoint import background
+from hyper_parallel.checkpoint.format import folder, values
+from hyper_parallel.checkpoint.format.store import Record, Save, first_undamaged
+from hyper_parallel.checkpoint.format.tensor_files import StoredTensor
+from hyper_parallel.checkpoint.model.filling import ModelFill
+from hyper_parallel.checkpoint.model.names import parameter_names
+from hyper_parallel.checkpoint.optimizer.forms import from_named
+from hyper_parallel.checkpoint.optimizer.loading import OptimizerLoad
+from hyper_parallel.checkpoint.optimizer.members import members_of
+from hyper_parallel.checkpoint.tensors.source import Delivery, Remote, Saved
 from hyper_parallel.comm.agreement import Team, check_same, this_rank, together, world_size
 from hyper_parallel.comm.groups import gather_objects
 from hyper_parallel.comm.regions import region_of

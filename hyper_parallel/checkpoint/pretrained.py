@@ -5,11 +5,11 @@ import warnings
 
 from torch import nn
 
-from hyper_parallel.checkpoint import hub_files, transformers_models
-from hyper_parallel.checkpoint.filling import ModelFill
-from hyper_parallel.checkpoint.names import canonical_name
-from hyper_parallel.checkpoint.skeleton import skeleton
-from hyper_parallel.checkpoint.tensor_files import StoredTensor
+from hyper_parallel.checkpoint.format.tensor_files import StoredTensor
+from hyper_parallel.checkpoint.huggingface import hub_files, transformers_models
+from hyper_parallel.checkpoint.model.filling import ModelFill
+from hyper_parallel.checkpoint.model.names import canonical_name
+from hyper_parallel.checkpoint.model.skeleton import skeleton
 from hyper_parallel.comm.agreement import together
 from hyper_parallel.sharding.blank_buffers import blank_buffers
 from hyper_parallel.sharding.tree import showing_shards

@@ -1,4 +1,4 @@
-"""All-or-nothing sharded saves. See Note [Commit] in folder.py."""
+"""All-or-nothing sharded saves. See Note [Commit] in format/folder.py."""
 
 import builtins
 import contextlib
@@ -13,10 +13,11 @@ from typing import Any, Literal, TypeVar, overload
 from torch import nn
 from torch.optim import Optimizer
 
-from hyper_parallel.checkpoint import background, folder, store
-from hyper_parallel.checkpoint.names import check_is_model
+from hyper_parallel.checkpoint import background
+from hyper_parallel.checkpoint.format import folder, store
+from hyper_parallel.checkpoint.format.tensor_files import DamagedFileError, write_json
+from hyper_parallel.checkpoint.model.names import check_is_model
 from hyper_parallel.checkpoint.snapshot import Snapshot
-from hyper_parallel.checkpoint.tensor_files import DamagedFileError, write_json
 from hyper_parallel.comm.agreement import Team, check_same, this_rank, together
 from hyper_parallel.comm.groups import gather_objects
 

@@ -17,12 +17,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from hyper_parallel.checkpoint import values
-from hyper_parallel.checkpoint.names import Member, canonical_name, members_of, parameter_names
-from hyper_parallel.checkpoint.optimizer_reading import read_optimizer
+from hyper_parallel.checkpoint.format import values
+from hyper_parallel.checkpoint.format.store import HeldPiece, Record
+from hyper_parallel.checkpoint.format.tensor_files import byte_blocks
+from hyper_parallel.checkpoint.model.names import canonical_name, parameter_names
+from hyper_parallel.checkpoint.optimizer.members import Member, members_of
+from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
 from hyper_parallel.checkpoint.staging import Staging
-from hyper_parallel.checkpoint.store import HeldPiece, Record
-from hyper_parallel.checkpoint.tensor_files import byte_blocks
 from hyper_parallel.comm.agreement import Team, this_rank, together, world_size
 from hyper_parallel.comm.regions import check_layout, is_first_replica, region_of
 from hyper_parallel.sharding.tree import showing_shards

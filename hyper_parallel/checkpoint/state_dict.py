@@ -12,14 +12,15 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions
 from torch.optim import Optimizer
 
-from hyper_parallel.checkpoint import optimizer_forms as forms
-from hyper_parallel.checkpoint.delivery import Delivery
-from hyper_parallel.checkpoint.model_loading import ModelLoad
-from hyper_parallel.checkpoint.names import canonical_name, members_of, parameter_names
-from hyper_parallel.checkpoint.nesting import Path, gather_nested, map_leaves
-from hyper_parallel.checkpoint.optimizer_loading import OptimizerLoad
-from hyper_parallel.checkpoint.optimizer_reading import read_optimizer
-from hyper_parallel.checkpoint.visit import visiting
+from hyper_parallel.checkpoint.model.access import visiting
+from hyper_parallel.checkpoint.model.loading import ModelLoad
+from hyper_parallel.checkpoint.model.names import canonical_name, parameter_names
+from hyper_parallel.checkpoint.optimizer import forms
+from hyper_parallel.checkpoint.optimizer.loading import OptimizerLoad
+from hyper_parallel.checkpoint.optimizer.members import members_of
+from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
+from hyper_parallel.checkpoint.tensors.nesting import Path, gather_nested, map_leaves
+from hyper_parallel.checkpoint.tensors.source import Delivery
 from hyper_parallel.comm.agreement import Team, check_same, together
 from hyper_parallel.comm.regions import laid_out_like
 from hyper_parallel.device.discovery import HOST

@@ -9,7 +9,7 @@ from hyper_parallel.cli.display import Progress
 from hyper_parallel.text import printable
 
 if TYPE_CHECKING:
-    from hyper_parallel.checkpoint.store import Record, Save
+    from hyper_parallel.checkpoint.format.store import Record, Save
 
 OPTIMIZER_FILE = "optimizer.pt"
 
@@ -33,8 +33,9 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from hyper_parallel.checkpoint import folder, hub_files
-    from hyper_parallel.checkpoint.tensor_files import StoredTensor
+    from hyper_parallel.checkpoint.format import folder
+    from hyper_parallel.checkpoint.format.tensor_files import StoredTensor
+    from hyper_parallel.checkpoint.huggingface import hub_files
 
     path = folder.local_path(args.path)
     output = folder.local_path(args.output or f"{path.resolve()}-consolidated")
@@ -68,8 +69,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _newest_good_save(args: argparse.Namespace) -> "Save":
-    from hyper_parallel.checkpoint import folder
-    from hyper_parallel.checkpoint.store import Save, first_undamaged
+    from hyper_parallel.checkpoint.format import folder
+    from hyper_parallel.checkpoint.format.store import Save, first_undamaged
 
     def check(path: Any) -> Save:
         save = Save(path)
@@ -85,7 +86,7 @@ def _newest_good_save(args: argparse.Namespace) -> "Save":
 
 def _optimizer_state(save: "Save", record: "Record") -> dict[str, Any]:
     """What the unsharded optimizer's `state_dict()` would give."""
-    from hyper_parallel.checkpoint import values
+    from hyper_parallel.checkpoint.format import values
 
     def read(reference: dict[str, Any]) -> Any:
         tensor = save.tensor(reference)

@@ -20,7 +20,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from hyper_parallel.checkpoint import folder
+    from hyper_parallel.checkpoint.format import folder
 
     saves = [_describe(path) for path in folder.find_saves(folder.local_path(args.path))]
     newest = next((save for save in saves if "error" not in save), None)
@@ -41,8 +41,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _describe(path: Path) -> dict[str, Any]:
-    from hyper_parallel.checkpoint.store import NewerFormatError, Save
-    from hyper_parallel.checkpoint.tensor_files import DamagedFileError
+    from hyper_parallel.checkpoint.format.store import NewerFormatError, Save
+    from hyper_parallel.checkpoint.format.tensor_files import DamagedFileError
 
     try:
         save = Save(path)

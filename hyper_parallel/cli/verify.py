@@ -16,7 +16,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from hyper_parallel.checkpoint import folder
+    from hyper_parallel.checkpoint.format import folder
 
     status = 0
     for path in folder.find_saves(folder.local_path(args.path)):
@@ -29,8 +29,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _faults(path: Path) -> list[str]:
-    from hyper_parallel.checkpoint.store import NewerFormatError, Save
-    from hyper_parallel.checkpoint.tensor_files import DamagedFileError
+    from hyper_parallel.checkpoint.format.store import NewerFormatError, Save
+    from hyper_parallel.checkpoint.format.tensor_files import DamagedFileError
 
     faults = []
     try:

@@ -15,7 +15,7 @@ from hyper_parallel.checkpoint.consolidate import (
     consolidate_optimizer_state,
     load_consolidated_optimizer_state,
 )
-from hyper_parallel.checkpoint.names import parameter_names
+from hyper_parallel.checkpoint.model.names import parameter_names
 from hyper_parallel.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.checkpoint.names import parameter_names
-from hyper_parallel.checkpoint.nesting import gather_nested
+from hyper_parallel.checkpoint.model.names import parameter_names
 from hyper_parallel.checkpoint.state_dict import get_model_state_dict
+from hyper_parallel.checkpoint.tensors.nesting import gather_nested
 from hyper_parallel.comm.agreement import Team, this_rank, together
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.integrations.common import is_sharded, replace_method, roll_call

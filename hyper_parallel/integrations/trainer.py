@@ -11,8 +11,8 @@ from hyper_parallel.checkpoint.consolidate import (
     consolidate_optimizer_state,
     load_consolidated_optimizer_state,
 )
-from hyper_parallel.checkpoint.hub_files import INDEX_FILE, SINGLE_FILE
-from hyper_parallel.checkpoint.names import parameter_names
+from hyper_parallel.checkpoint.huggingface.hub_files import INDEX_FILE, SINGLE_FILE
+from hyper_parallel.checkpoint.model.names import parameter_names
 from hyper_parallel.checkpoint.pretrained import load_pretrained
 from hyper_parallel.comm.agreement import check_same, together
 from hyper_parallel.integrations.accelerator import bare, check_setup

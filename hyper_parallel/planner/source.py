@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyper_parallel.checkpoint.hub_files import without_conflicts
+from hyper_parallel.checkpoint.huggingface.hub_files import without_conflicts
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _CONFIG = "config.json"

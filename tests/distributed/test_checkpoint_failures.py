@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import nn
 
 import hyper_parallel as hp
-from hyper_parallel.checkpoint import store
-from hyper_parallel.checkpoint.tensor_files import DurableFile
+from hyper_parallel.checkpoint.format import store
+from hyper_parallel.checkpoint.format.tensor_files import DurableFile
 from tests.distributed.state_twins import (
     OPTIMIZERS,
     assert_same,

@@ -13,7 +13,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import hyper_parallel as hp
-from hyper_parallel.checkpoint.tensor_files import read_header
+from hyper_parallel.checkpoint.format.tensor_files import read_header
 from tests import simdevice
 from tests.distributed.state_twins import (
     OPTIMIZERS,

@@ -15,8 +15,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import hyper_parallel as hp
-from hyper_parallel.checkpoint import staging, tensor_files
-from hyper_parallel.checkpoint.tensor_files import read_header
+from hyper_parallel.checkpoint import staging
+from hyper_parallel.checkpoint.format import tensor_files
+from hyper_parallel.checkpoint.format.tensor_files import read_header
 from hyper_parallel.torch_internals import checkpoint as internals
 
 

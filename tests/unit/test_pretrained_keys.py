@@ -12,7 +12,7 @@ from torch import nn
 from transformers.core_model_loading import PermuteForRope, WeightConverter
 
 import hyper_parallel as hp
-from hyper_parallel.checkpoint import hub_files
+from hyper_parallel.checkpoint.huggingface import hub_files
 
 SIZES = {"hidden_size": 8, "intermediate_size": 6, "num_hidden_layers": 1, "num_attention_heads": 2}
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyper_parallel.checkpoint.folder import sync
-from hyper_parallel.checkpoint.tensor_files import StoredTensor
+from hyper_parallel.checkpoint.format.folder import sync
+from hyper_parallel.checkpoint.format.tensor_files import StoredTensor
 
 
 def is_transformers_model(module: nn.Module) -> bool:

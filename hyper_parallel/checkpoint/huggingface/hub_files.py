@@ -11,8 +11,12 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.checkpoint import folder, tensor_files
-from hyper_parallel.checkpoint.tensor_files import DamagedFileError, DurableFile, StoredTensor
+from hyper_parallel.checkpoint.format import folder, tensor_files
+from hyper_parallel.checkpoint.format.tensor_files import (
+    DamagedFileError,
+    DurableFile,
+    StoredTensor,
+)
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

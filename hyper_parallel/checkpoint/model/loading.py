@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyper_parallel.checkpoint.delivery import Delivery, Remote, Saved
-from hyper_parallel.checkpoint.names import canonical_name
-from hyper_parallel.checkpoint.nesting import map_leaves
-from hyper_parallel.checkpoint.whereabouts import home_of
+from hyper_parallel.checkpoint.model.names import canonical_name
+from hyper_parallel.checkpoint.tensors.nesting import map_leaves
+from hyper_parallel.checkpoint.tensors.placement import home_of
+from hyper_parallel.checkpoint.tensors.source import Delivery, Remote, Saved
 from hyper_parallel.comm.regions import laid_out_like
 from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import local_or_self

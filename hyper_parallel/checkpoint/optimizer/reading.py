@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.checkpoint.initial_state import (
+from hyper_parallel.checkpoint.optimizer.initial_state import (
     InitialState,
     UnknownInitialState,
     is_negative_zero,
 )
-from hyper_parallel.checkpoint.names import Member
-from hyper_parallel.checkpoint.nesting import Path, dotted, leaves, map_leaves
-from hyper_parallel.checkpoint.whereabouts import state_device
+from hyper_parallel.checkpoint.optimizer.members import Member
+from hyper_parallel.checkpoint.tensors.nesting import Path, dotted, leaves, map_leaves
+from hyper_parallel.checkpoint.tensors.placement import state_device
 from hyper_parallel.comm.agreement import Team, check_same, together
 from hyper_parallel.comm.groups import max_over
 from hyper_parallel.comm.regions import check_layout, laid_out_like

@@ -14,9 +14,14 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.checkpoint import tensor_files, values
-from hyper_parallel.checkpoint.folder import INDEX, MANIFEST, record_file
-from hyper_parallel.checkpoint.tensor_files import DamagedFileError, Piece, StoredTensor, naming
+from hyper_parallel.checkpoint.format import tensor_files, values
+from hyper_parallel.checkpoint.format.folder import INDEX, MANIFEST, record_file
+from hyper_parallel.checkpoint.format.tensor_files import (
+    DamagedFileError,
+    Piece,
+    StoredTensor,
+    naming,
+)
 
 FORMAT = "hyper-parallel checkpoint"
 VERSION = 1

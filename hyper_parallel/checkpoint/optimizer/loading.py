@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.checkpoint.delivery import Delivery, Remote, Saved
-from hyper_parallel.checkpoint.initial_state import InitialState, UnknownInitialState
-from hyper_parallel.checkpoint.names import Member
-from hyper_parallel.checkpoint.nesting import Path, leaves, map_leaves
-from hyper_parallel.checkpoint.optimizer_reading import describe
-from hyper_parallel.checkpoint.whereabouts import layers_of, state_device
+from hyper_parallel.checkpoint.optimizer.initial_state import InitialState, UnknownInitialState
+from hyper_parallel.checkpoint.optimizer.members import Member
+from hyper_parallel.checkpoint.optimizer.reading import describe
+from hyper_parallel.checkpoint.tensors.nesting import Path, leaves, map_leaves
+from hyper_parallel.checkpoint.tensors.placement import layers_of, state_device
+from hyper_parallel.checkpoint.tensors.source import Delivery, Remote, Saved
 from hyper_parallel.comm.agreement import Team, check_same, together
 from hyper_parallel.comm.groups import max_over
 from hyper_parallel.comm.regions import laid_out_like

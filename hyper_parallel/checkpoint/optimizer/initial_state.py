@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Replicate
 
-from hyper_parallel.checkpoint.nesting import leaves, map_leaves
-from hyper_parallel.checkpoint.whereabouts import layers_of
+from hyper_parallel.checkpoint.tensors.nesting import leaves, map_leaves
+from hyper_parallel.checkpoint.tensors.placement import layers_of
 from hyper_parallel.comm.regions import laid_out_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim.host_state import MASTER

@@ -8,8 +8,11 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.checkpoint.skeleton import skeleton
-from hyper_parallel.checkpoint.transformers_models import initialiser, is_transformers_model
+from hyper_parallel.checkpoint.huggingface.transformers_models import (
+    initialiser,
+    is_transformers_model,
+)
+from hyper_parallel.checkpoint.model.skeleton import skeleton
 from hyper_parallel.comm.regions import region_of
 from hyper_parallel.device.discovery import HOST, current_device
 from hyper_parallel.sharding.blank_buffers import blank_buffers

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.checkpoint.nesting import Path, dotted, map_leaves
+from hyper_parallel.checkpoint.tensors.nesting import Path, dotted, map_leaves
 from hyper_parallel.comm.agreement import Team, this_rank, together
 from hyper_parallel.comm.gather_scatter import scatter
 from hyper_parallel.comm.regions import check_layout, laid_out_like, region_of

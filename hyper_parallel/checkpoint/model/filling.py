@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyper_parallel.checkpoint.buffers import place_buffers, recompute_buffers
-from hyper_parallel.checkpoint.names import canonical_name, check_is_model, parameter_names
-from hyper_parallel.checkpoint.tensor_files import StoredTensor
+from hyper_parallel.checkpoint.format.tensor_files import StoredTensor
+from hyper_parallel.checkpoint.model.buffers import place_buffers, recompute_buffers
+from hyper_parallel.checkpoint.model.names import canonical_name, check_is_model, parameter_names
 from hyper_parallel.comm.agreement import Team
 from hyper_parallel.comm.regions import check_layout, region_of
 from hyper_parallel.device.discovery import HOST

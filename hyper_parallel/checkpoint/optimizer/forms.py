@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.checkpoint.names import Member
-from hyper_parallel.checkpoint.nesting import leaves
+from hyper_parallel.checkpoint.optimizer.members import Member
+from hyper_parallel.checkpoint.tensors.nesting import leaves
 from hyper_parallel.text import listing
 
 StateDict = dict[str, Any]

@@ -1,0 +1,1 @@
+"""A save on the disk. docs/checkpoints.md describes the format."""

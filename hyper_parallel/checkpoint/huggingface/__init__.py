@@ -1,0 +1,1 @@
+"""Hugging Face's files, and what a transformers model says about them."""

@@ -1,0 +1,1 @@
+"""A model's state: its names, its ties, and loading it."""

@@ -1,0 +1,1 @@
+"""An optimizer's state: its forms, reading it, and loading it."""

@@ -1,0 +1,1 @@
+"""Tensors in nested state: where they come from, and on which device they belong."""
