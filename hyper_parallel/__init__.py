@@ -30,7 +30,7 @@ _EXPORTS = {
     "hyper_parallel.offload.optimizer": ("offload_optimizer_states", "onload_optimizer_states"),
     "hyper_parallel.offload.phase": ("offloaded",),
     "hyper_parallel.optim.clip": ("clip_grad_norm_",),
-    "hyper_parallel.optim.swap": ("SwapOptimizer", "swap_optimizer"),
+    "hyper_parallel.swapping.pytorch.optimizer": ("SwapOptimizer", "swap_optimizer"),
     "hyper_parallel.swapping": ("SwapOptimizerConfig", "is_swap_optimizer"),
     "hyper_parallel.checkpoint.consolidate": (
         "consolidate_optimizer_state",

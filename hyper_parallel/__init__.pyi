@@ -29,8 +29,6 @@ from hyper_parallel.offload.optimizer import offload_optimizer_states as offload
 from hyper_parallel.offload.optimizer import onload_optimizer_states as onload_optimizer_states
 from hyper_parallel.offload.phase import offloaded as offloaded
 from hyper_parallel.optim.clip import clip_grad_norm_ as clip_grad_norm_
-from hyper_parallel.optim.swap import SwapOptimizer as SwapOptimizer
-from hyper_parallel.optim.swap import swap_optimizer as swap_optimizer
 from hyper_parallel.planner import plan as plan
 from hyper_parallel.report import summary as summary
 from hyper_parallel.sharding.all_reduce import AllReduceParamGroup as AllReduceParamGroup
@@ -53,3 +51,5 @@ from hyper_parallel.sharding.tree import get_hsdp_state as get_hsdp_state
 from hyper_parallel.sharding.wrap import fully_shard as fully_shard
 from hyper_parallel.swapping import SwapOptimizerConfig as SwapOptimizerConfig
 from hyper_parallel.swapping import is_swap_optimizer as is_swap_optimizer
+from hyper_parallel.swapping.pytorch.optimizer import SwapOptimizer as SwapOptimizer
+from hyper_parallel.swapping.pytorch.optimizer import swap_optimizer as swap_optimizer

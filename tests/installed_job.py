@@ -23,7 +23,7 @@ def check_installation():
     for name in hp.__all__:
         getattr(hp, name)
     for module in pkgutil.walk_packages(hp.__path__, "hyper_parallel."):
-        if not module.name.startswith(("hyper_parallel.mindspore", "hyper_parallel.__main__")):
+        if {"mindspore", "__main__"}.isdisjoint(module.name.split(".")):
             importlib.import_module(module.name)
 
 

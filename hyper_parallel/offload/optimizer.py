@@ -13,7 +13,7 @@ from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import allocate_host, flat_tensor
 from hyper_parallel.device.worker import awaiting_copies
 from hyper_parallel.optim.state import loaded_dtype, moved, placing_state, sharded_like
-from hyper_parallel.optim.swap import SwapOptimizer
+from hyper_parallel.swapping.pytorch.optimizer import SwapOptimizer
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 Path = tuple[Hashable, ...]

@@ -1,4 +1,4 @@
-"""Clipping, a flat AdamW, and optimizer state that lives on the host."""
+"""Clipping, a flat AdamW, and what any code that handles an optimizer needs."""
 
 from hyper_parallel.optim.adamw import AdamW
 

@@ -1,4 +1,7 @@
-"""What optimizer swapping shares between PyTorch and MindSpore. It imports neither."""
+"""Optimizer state that lives on the host, and comes to the device one batch at a time.
+
+The files here are what `pytorch/` and `mindspore/` share. They import neither framework.
+"""
 
 from hyper_parallel.swapping.config import SwapOptimizerConfig
 from hyper_parallel.swapping.marker import is_swap_optimizer

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+MASTER = "master_param"
+"""The key under which the state holds the fp32 copy of a low-precision parameter."""
+
 
 @dataclass(frozen=True)
 class SwapOptimizerConfig:

@@ -22,9 +22,9 @@ from hyper_parallel.checkpoint.tensors.nesting import leaves, map_leaves
 from hyper_parallel.checkpoint.tensors.placement import layers_of
 from hyper_parallel.comm.regions import laid_out_like
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim.host_state import MASTER
 from hyper_parallel.optim.state import LOW_PRECISION
 from hyper_parallel.swapping import is_swap_optimizer
+from hyper_parallel.swapping.config import MASTER
 from hyper_parallel.torch_internals.dtensor import local_or_self, make_spec, wrap
 from hyper_parallel.torch_internals.optim import step_quietly
 

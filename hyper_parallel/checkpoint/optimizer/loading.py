@@ -17,8 +17,8 @@ from hyper_parallel.comm.agreement import Team, check_same, together
 from hyper_parallel.comm.groups import max_over
 from hyper_parallel.comm.regions import laid_out_like
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim.host_state import MASTER
 from hyper_parallel.optim.state import LOW_PRECISION
+from hyper_parallel.swapping.config import MASTER
 from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import local_or_self
 

@@ -10,7 +10,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from hyper_parallel.mindspore.base import State, Swapping
+from hyper_parallel.swapping.mindspore.base import State, Swapping
 
 
 class SwapAdam(Swapping, nn.Adam):

@@ -8,7 +8,8 @@ from typing import Any
 
 from mindspore import Tensor
 
-from hyper_parallel.mindspore.base import MASTER, State, Swapping
+from hyper_parallel.swapping.config import MASTER
+from hyper_parallel.swapping.mindspore.base import State, Swapping
 
 QUALIFIED_NAME = "mindformers.pynative.optimizer.adamw.AdamW"
 

@@ -5,11 +5,11 @@ from typing import Any
 import mindspore as ms
 from mindspore import nn
 
-from hyper_parallel.mindspore import formers
-from hyper_parallel.mindspore.adam import SwapAdam, SwapAdamWeightDecay
-from hyper_parallel.mindspore.base import Swapping
 from hyper_parallel.swapping.config import SwapOptimizerConfig, resolve_config
 from hyper_parallel.swapping.marker import is_swap_optimizer
+from hyper_parallel.swapping.mindspore import formers
+from hyper_parallel.swapping.mindspore.adam import SwapAdam, SwapAdamWeightDecay
+from hyper_parallel.swapping.mindspore.base import Swapping
 
 _CONFLICTING_OPTIONS = ("use_parallel", "use_lazy", "use_offload", "enable_cpu_offload")
 

@@ -11,9 +11,6 @@ from torch.optim import Optimizer
 
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim import probe
-from hyper_parallel.optim.host_state import MASTER, HostState
-from hyper_parallel.optim.pieces import Job, PieceUpdate
-from hyper_parallel.optim.staging import Staging, Transfers
 from hyper_parallel.optim.state import (
     loaded_dtype,
     local_gradients,
@@ -21,8 +18,11 @@ from hyper_parallel.optim.state import (
     placing_state,
 )
 from hyper_parallel.swapping.batches import StateSize, plan_batches
-from hyper_parallel.swapping.config import SwapOptimizerConfig, resolve_config
+from hyper_parallel.swapping.config import MASTER, SwapOptimizerConfig, resolve_config
 from hyper_parallel.swapping.marker import SwapOptimizerBase
+from hyper_parallel.swapping.pytorch.host_state import HostState
+from hyper_parallel.swapping.pytorch.pieces import Job, PieceUpdate
+from hyper_parallel.swapping.pytorch.staging import Staging, Transfers
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.optim import mark_stepped, share_hooks
 

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim.host_state import MASTER, HostState, is_full_size
-from hyper_parallel.optim.staging import Span, Transfers
 from hyper_parallel.optim.state import SCALAR_KEYS, moved, sharded_like
+from hyper_parallel.swapping.config import MASTER
+from hyper_parallel.swapping.pytorch.host_state import HostState, is_full_size
+from hyper_parallel.swapping.pytorch.staging import Span, Transfers
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 

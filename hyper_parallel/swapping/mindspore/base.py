@@ -6,12 +6,10 @@ from typing import Any
 
 from mindspore import Parameter, Tensor, nn, ops
 
-from hyper_parallel.mindspore.slot import Slot
 from hyper_parallel.swapping.batches import StateSize, plan_batches
-from hyper_parallel.swapping.config import SwapOptimizerConfig
+from hyper_parallel.swapping.config import MASTER, SwapOptimizerConfig
 from hyper_parallel.swapping.marker import SwapOptimizerBase
-
-MASTER = "master_param"
+from hyper_parallel.swapping.mindspore.slot import Slot
 
 # For each kind of state, its tensors by the index of their parameter.
 State = dict[str, dict[int, Parameter]]

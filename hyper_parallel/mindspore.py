@@ -8,6 +8,6 @@ if find_spec("mindspore") is None:
         name="mindspore",
     )
 
-from hyper_parallel.mindspore.swap import swap_optimizer
+from hyper_parallel.swapping.mindspore.swap import swap_optimizer
 
 __all__ = ["swap_optimizer"]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.device.lanes import InFlight, Lane
-from hyper_parallel.optim.host_state import padded
+from hyper_parallel.swapping.pytorch.host_state import padded
 
 
 class Span(NamedTuple):

@@ -14,9 +14,9 @@ from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import allocate_host
 from hyper_parallel.optim.state import LOW_PRECISION, sharded_like
 from hyper_parallel.swapping import SwapOptimizerConfig
+from hyper_parallel.swapping.config import MASTER
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
-MASTER = "master_param"
 ALIGNMENT = 16
 """Of each tensor, in bytes, on the host and in staging: what vectorised device kernels ask for."""
 

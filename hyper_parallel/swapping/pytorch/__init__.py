@@ -1,0 +1,1 @@
+"""Optimizer swapping for PyTorch. `optimizer.py` is the entry point."""
