@@ -54,17 +54,17 @@ _EXPORTS = {
     "hyper_parallel.planner": ("plan",),
     "torch.distributed.device_mesh": ("init_device_mesh",),
 }
-_HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 
-__all__ = sorted(_HOMES)
+__all__ = sorted(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
     if name == "optim":
         return importlib.import_module("hyper_parallel.optim")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    value = globals()[name] = getattr(importlib.import_module(_MODULE_OF[name]), name)
     return value
 
 

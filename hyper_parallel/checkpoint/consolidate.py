@@ -6,15 +6,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyper_parallel.checkpoint.model.access import visiting
+from hyper_parallel.checkpoint.model.access import accessing_shards
 from hyper_parallel.checkpoint.model.names import parameter_names
 from hyper_parallel.checkpoint.optimizer.forms import check_form, from_indexed, from_named, is_named
 from hyper_parallel.checkpoint.optimizer.loading import OptimizerLoad
 from hyper_parallel.checkpoint.optimizer.members import members_of
 from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
 from hyper_parallel.checkpoint.tensors.nesting import gather_nested
-from hyper_parallel.checkpoint.tensors.source import Delivery
-from hyper_parallel.comm.agreement import Team, check_same, this_rank, together, world_size
+from hyper_parallel.checkpoint.tensors.source import StateSource
+from hyper_parallel.comm.agreement import (
+    RankSet,
+    check_same,
+    raise_on_all_ranks,
+    this_rank,
+    world_size,
+)
 
 
 def consolidate_optimizer_state(
@@ -25,18 +31,18 @@ def consolidate_optimizer_state(
     All ranks of the model's mesh call this. The global rank `recipient_rank` gets the result, and
     the others None; with `recipient_rank=None` all get it. It shares no memory with the optimizer.
     """
-    with visiting(model) as team:
-        _agree_on_rank("recipient_rank", recipient_rank, team)
-        with together(team.groups):
+    with accessing_shards(model) as rank_set:
+        _agree_on_rank("recipient_rank", recipient_rank, rank_set)
+        with raise_on_all_ranks(rank_set.groups):
             members = list(members_of(optimizer, parameter_names(model)))
-        state = read_optimizer(optimizer, members, team)
-        if team.groups and recipient_rank not in (None, *team.ranks):
+        state = read_optimizer(optimizer, members, rank_set)
+        if rank_set.groups and recipient_rank not in (None, *rank_set.ranks):
             warnings.warn(
                 f"recipient_rank={recipient_rank} is outside this model's mesh, so no rank gets "
-                f"its optimizer state. The mesh has ranks {list(team.ranks)}.",
+                f"its optimizer state. The mesh has ranks {list(rank_set.ranks)}.",
                 stacklevel=2,
             )
-        return gather_nested(state, recipient_rank, team=team)
+        return gather_nested(state, recipient_rank, rank_set=rank_set)
 
 
 def load_consolidated_optimizer_state(
@@ -51,34 +57,35 @@ def load_consolidated_optimizer_state(
     All ranks of the model's mesh call this; for an unsharded model, all of the world. If the state
     does not fit, all raise and the optimizer stays as it was. It shares no memory with `state`.
     """
-    with visiting(model):
-        team = Team.holding(model.parameters(), if_plain=Team.world())
-        _agree_on_rank("source_rank", source_rank, team)
-        if source_rank not in team.ranks:
+    with accessing_shards(model):
+        rank_set = RankSet.holding(model.parameters(), if_plain=RankSet.world())
+        _agree_on_rank("source_rank", source_rank, rank_set)
+        if source_rank not in rank_set.ranks:
             raise ValueError(
-                f"source_rank={source_rank} is not one of this model's ranks, {list(team.ranks)}."
+                f"source_rank={source_rank} is not one of this model's ranks, "
+                f"{list(rank_set.ranks)}."
             )
-        with together(team.groups):
+        with raise_on_all_ranks(rank_set.groups):
             if this_rank() == source_rank:
                 check_form(state)
-        delivery = Delivery(state, source_rank, team)
-        named = is_named(delivery.state)
-        with together(team.groups):
+        source = StateSource(state, source_rank, rank_set)
+        named = is_named(source.state)
+        with raise_on_all_ranks(rank_set.groups):
             members = list(members_of(optimizer, parameter_names(model)))
             saved = (
-                from_named(delivery.state, optimizer, members, strict=True)
+                from_named(source.state, optimizer, members, strict=True)
                 if named
-                else from_indexed(delivery.state, optimizer, members)
+                else from_indexed(source.state, optimizer, members)
             )
-            load = OptimizerLoad(optimizer, members, saved, delivery)
-        delivery.complete()
+            load = OptimizerLoad(optimizer, members, saved, source)
+        source.complete()
         if named:
             load.drop_initial_state()
-        with together(team.groups):
+        with raise_on_all_ranks(rank_set.groups):
             load.commit()
 
 
-def _agree_on_rank(argument: str, rank: int | None, team: Team) -> None:
-    check_same([f"{argument}={rank!r}"], team.groups, remedy="All must pass the same.")
+def _agree_on_rank(argument: str, rank: int | None, rank_set: RankSet) -> None:
+    check_same([f"{argument}={rank!r}"], rank_set.groups, hint="All must pass the same.")
     if rank is not None and (type(rank) is not int or not 0 <= rank < world_size()):
         raise ValueError(f"{argument}={rank!r} is not a rank in a world of {world_size()}.")

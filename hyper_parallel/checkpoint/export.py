@@ -10,7 +10,7 @@ from hyper_parallel.checkpoint.format import folder
 from hyper_parallel.checkpoint.huggingface import hub_files, transformers_models
 from hyper_parallel.checkpoint.model.names import canonical_name, check_is_model, parameter_names
 from hyper_parallel.checkpoint.model.skeleton import skeleton
-from hyper_parallel.comm.agreement import Team, check_same, this_rank, together
+from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks, this_rank
 from hyper_parallel.comm.gather_scatter import gather
 from hyper_parallel.sharding.tree import showing_shards
 from hyper_parallel.text import listing
@@ -28,25 +28,25 @@ def export_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
     check_is_model(model)
     writer: hub_files.WeightsWriter | None = None
     with showing_shards(model):
-        team = Team.holding(model.parameters(), if_plain=Team.world())
+        rank_set = RankSet.holding(model.parameters(), if_plain=RankSet.world())
         try:
-            with together(team.groups):
+            with raise_on_all_ranks(rank_set.groups):
                 root = folder.local_path(path)
                 if folder.is_save(root):
                     raise ValueError(f"{root} is a save. Export to a folder of its own.")
                 plain, _ = skeleton(model)
                 files = hub_files.plan_files(_tensors_to_write(model, plain))
-                if this_rank() == team.ranks[0]:
+                if this_rank() == rank_set.ranks[0]:
                     writer = hub_files.WeightsWriter(root)
                     if transformers_models.is_transformers_model(plain):
                         transformers_models.write_configs(plain, writer.draft)
             facts = [
                 f"{k} {tuple(t.shape)} {t.dtype}" for f in files.values() for k, t in f.items()
             ]
-            check_same(facts, team.groups, remedy="All ranks must export the same model.")
+            check_same(facts, rank_set.groups, hint="All ranks must export the same model.")
             for name, tensors in files.items():
-                _write_file(writer, name, tensors, team)
-            with together(team.groups):
+                _write_file(writer, name, tensors, rank_set)
+            with raise_on_all_ranks(rank_set.groups):
                 if writer is not None:
                     writer.publish()
         finally:
@@ -55,14 +55,17 @@ def export_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def _write_file(
-    writer: hub_files.WeightsWriter | None, name: str, tensors: dict[str, torch.Tensor], team: Team
+    writer: hub_files.WeightsWriter | None,
+    name: str,
+    tensors: dict[str, torch.Tensor],
+    rank_set: RankSet,
 ) -> None:
-    with together(team.groups):
+    with raise_on_all_ranks(rank_set.groups):
         if writer is not None:
             writer.begin_file(name, tensors)
     for batch in hub_files.batches(tensors, BATCH_BYTES):
-        wholes = gather(batch, team.ranks[0], team=team) or {}
-        with together(team.groups):
+        wholes = gather(batch, rank_set.ranks[0], rank_set=rank_set) or {}
+        with raise_on_all_ranks(rank_set.groups):
             if writer is not None:
                 for key in batch:
                     writer.append(wholes.pop(key))

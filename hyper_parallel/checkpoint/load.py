@@ -19,8 +19,14 @@ from hyper_parallel.checkpoint.model.names import parameter_names
 from hyper_parallel.checkpoint.optimizer.forms import from_named
 from hyper_parallel.checkpoint.optimizer.loading import OptimizerLoad
 from hyper_parallel.checkpoint.optimizer.members import members_of
-from hyper_parallel.checkpoint.tensors.source import Delivery, Remote, Saved
-from hyper_parallel.comm.agreement import Team, check_same, this_rank, together, world_size
+from hyper_parallel.checkpoint.tensors.source import Remote, Saved, StateSource
+from hyper_parallel.comm.agreement import (
+    RankSet,
+    check_same,
+    raise_on_all_ranks,
+    this_rank,
+    world_size,
+)
 from hyper_parallel.comm.groups import gather_objects
 from hyper_parallel.comm.regions import region_of
 from hyper_parallel.sharding.tree import showing_shards
@@ -42,47 +48,47 @@ def load_checkpoint(
     if (failure := background.wait()) is not None:
         warnings.warn(f"The last non-blocking save failed: {failure}", RuntimeWarning, stacklevel=2)
     fill = ModelFill(model)
-    team = fill.team
-    save = _choose(path, team, with_optimizer=optimizer is not None)
-    with together(team.groups):
+    rank_set = fill.rank_set
+    save = _choose(path, rank_set, with_optimizer=optimizer is not None)
+    with raise_on_all_ranks(rank_set.groups):
         record = _record_for(save, fill)
         others = _check_model(save, record, fill)
         extra = save.read(record["extra"]["value"])
         if optimizer is not None and fill.is_meta:  # a rehearsal, which allocates nothing
-            _plan_optimizer(save, record, model, optimizer, _FromFiles(save, team))
-    with together(team.groups):
+            _plan_optimizer(save, record, model, optimizer, _FromFiles(save, rank_set))
+    with raise_on_all_ranks(rank_set.groups):
         fill.give_storage()
     with showing_shards(model, writing=True):
         optimizer_load = None
-        with together(team.groups):
+        with raise_on_all_ranks(rank_set.groups):
             if optimizer is not None:
-                delivery = _FromFiles(save, team)
-                optimizer_load = _plan_optimizer(save, record, model, optimizer, delivery)
-                delivery.complete()
-        with together(team.groups):
+                source = _FromFiles(save, rank_set)
+                optimizer_load = _plan_optimizer(save, record, model, optimizer, source)
+                source.complete()
+        with raise_on_all_ranks(rank_set.groups):
             if optimizer_load is not None:
                 optimizer_load.commit()
             fill.read(others)
     return extra
 
 
-def _choose(path: str | os.PathLike[str], team: Team, *, with_optimizer: bool) -> Save:
-    position = team.ranks.index(this_rank())
-    with together(team.groups):
+def _choose(path: str | os.PathLike[str], rank_set: RankSet, *, with_optimizer: bool) -> Save:
+    position = rank_set.ranks.index(this_rank())
+    with raise_on_all_ranks(rank_set.groups):
         found = folder.find_saves(folder.local_path(path))
     # Ranks may see a folder at different moments, so the first one's list counts.
-    names = gather_objects(None if position else [p.name for p in found], team.groups)
+    names = gather_objects(None if position else [p.name for p in found], rank_set.groups)
     candidates = [found[0].parent / name for name in next(filter(None, names))]
 
     def check(path: Path) -> Save:
-        with together(team.groups):
+        with raise_on_all_ranks(rank_set.groups):
             save = Save(path)
             save.check_contents(_saved_rank(save))
         facts = [f"{path.name} ({save.fingerprint:08x})", f"optimizer={with_optimizer}"]
-        check_same(facts, team.groups, remedy="All must pass the same path and the same kinds.")
-        with together(team.groups):
+        check_same(facts, rank_set.groups, hint="All must pass the same path and the same kinds.")
+        with raise_on_all_ranks(rank_set.groups):
             files = sorted(save.needed_files(optimizer=with_optimizer), key=save.files.__getitem__)
-            for name in files[position :: len(team.ranks)]:
+            for name in files[position :: len(rank_set.ranks)]:
                 save.check(name)
         return save
 
@@ -105,7 +111,7 @@ def _record_for(save: Save, fill: ModelFill) -> Record:
         for name in fill.parameter_names
         if "tensor" in (first["model"].get(name) or ()) and (name in sharded or not same_world)
     ]
-    if merged and this_rank() == fill.team.ranks[0]:
+    if merged and this_rank() == fill.rank_set.ranks[0]:
         differing = set(save.differing("model"))
         if lost := [name for name in merged if name in differing]:
             warnings.warn(
@@ -134,11 +140,11 @@ def _check_model(save: Save, record: Record, fill: ModelFill) -> dict[str, Any]:
     return {name: save.read(saved[name]) for name in fill.names if name not in sources}
 
 
-class _FromFiles(Delivery):
-    """Delivers parts from a save's files, where `Delivery` has them from another rank."""
+class _FromFiles(StateSource):
+    """Delivers parts from a save's files, where `StateSource` has them from another rank."""
 
-    def __init__(self, save: Save, team: Team) -> None:
-        super().__init__(None, None, team)
+    def __init__(self, save: Save, rank_set: RankSet) -> None:
+        super().__init__(None, None, rank_set)
         self._save = save
         self._stored: list[StoredTensor] = []
         self._reads: list[tuple[StoredTensor, torch.Tensor]] = []
@@ -164,7 +170,7 @@ class _FromFiles(Delivery):
 
 
 def _plan_optimizer(
-    save: Save, record: Record, model: nn.Module, optimizer: Optimizer, delivery: _FromFiles
+    save: Save, record: Record, model: nn.Module, optimizer: Optimizer, source: _FromFiles
 ) -> OptimizerLoad:
     about = {key: save.read(value) for key, value in record["optimizer"].items()}
     if not about:
@@ -186,7 +192,7 @@ def _plan_optimizer(
             f"The optimizer lacks {listing(left)}, whose state is left out.", stacklevel=3
         )
     state = {
-        name: values.decode(entry, delivery.stand_in)
+        name: values.decode(entry, source.stand_in)
         for name, entry in saved.items()
         if entry is not None and name in own
     }
@@ -199,6 +205,6 @@ def _plan_optimizer(
             if isinstance(value, torch.Tensor) and isinstance(current.get(key), torch.Tensor):
                 group[key] = value.to(current[key].device)
     try:
-        return OptimizerLoad(optimizer, members, {**about["other"], **indexed}, delivery)
+        return OptimizerLoad(optimizer, members, {**about["other"], **indexed}, source)
     except ValueError as error:
         raise ValueError(f"{save.path} was saved with {about['class']}. {error}") from None

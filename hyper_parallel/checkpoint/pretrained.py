@@ -10,7 +10,7 @@ from hyper_parallel.checkpoint.huggingface import hub_files, transformers_models
 from hyper_parallel.checkpoint.model.filling import ModelFill
 from hyper_parallel.checkpoint.model.names import canonical_name
 from hyper_parallel.checkpoint.model.skeleton import skeleton
-from hyper_parallel.comm.agreement import together
+from hyper_parallel.comm.agreement import raise_on_all_ranks
 from hyper_parallel.sharding.blank_buffers import blank_buffers
 from hyper_parallel.sharding.tree import showing_shards
 from hyper_parallel.text import listing
@@ -25,12 +25,12 @@ def load_pretrained(
     the files lack is an error; with `strict=False` it keeps its values, as a new head should.
     """
     fill = ModelFill(model)
-    with together(fill.team.groups):
+    with raise_on_all_ranks(fill.rank_set.groups):
         stored = hub_files.open_weights(name_or_path)
         fill.check(_match(model, fill, stored, name_or_path, strict), name_or_path)
-    with together(fill.team.groups):
+    with raise_on_all_ranks(fill.rank_set.groups):
         fill.give_storage()
-    with showing_shards(model, writing=True), together(fill.team.groups):
+    with showing_shards(model, writing=True), raise_on_all_ranks(fill.rank_set.groups):
         fill.read({})
 
 

@@ -18,7 +18,7 @@ from hyper_parallel.checkpoint.format import folder, store
 from hyper_parallel.checkpoint.format.tensor_files import DamagedFileError, write_json
 from hyper_parallel.checkpoint.model.names import check_is_model
 from hyper_parallel.checkpoint.snapshot import Snapshot
-from hyper_parallel.comm.agreement import Team, check_same, this_rank, together
+from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks, this_rank
 from hyper_parallel.comm.groups import gather_objects
 
 T = TypeVar("T")
@@ -77,8 +77,8 @@ def save_checkpoint(
     With `blocking=False` this returns a future once the state has been copied to the host. A
     failure is raised by the future, and again by the next save.
     """
-    groups = Team.world().groups
-    with together(groups):
+    groups = RankSet.world().groups
+    with raise_on_all_ranks(groups):
         background.raise_failure()
         check_is_model(model)
         root = folder.local_path(path)
@@ -88,11 +88,11 @@ def save_checkpoint(
     check_same(
         [f"blocking={bool(blocking)}", f"optimizer={optimizer is not None}", *snapshot.facts],
         groups,
-        remedy="All ranks must save the same model in the same way.",
+        hint="All ranks must save the same model in the same way.",
     )
     if blocking:
         return _Writer(root, snapshot, keep, lambda mine: gather_objects(mine, groups)).run()
-    with together(groups):
+    with raise_on_all_ranks(groups):
         gather = background.own_gather()
     return background.start(_Writer(root, snapshot, keep, gather).run)
 
@@ -151,7 +151,7 @@ class _Writer:
         return self._on_all(action if self._rank == 0 else str)[0]
 
     def _on_all(self, action: Callable[[], T]) -> list[T]:
-        """Every rank's result, or the first failure on all. `together` needs a registered group."""
+        """Every rank's result, or the first failure on all."""
         result = failure = cause = None
         try:
             result = action()

@@ -24,7 +24,7 @@ from hyper_parallel.checkpoint.model.names import canonical_name, parameter_name
 from hyper_parallel.checkpoint.optimizer.members import Member, members_of
 from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
 from hyper_parallel.checkpoint.staging import Staging
-from hyper_parallel.comm.agreement import Team, this_rank, together, world_size
+from hyper_parallel.comm.agreement import RankSet, raise_on_all_ranks, this_rank, world_size
 from hyper_parallel.comm.regions import check_layout, is_first_replica, region_of
 from hyper_parallel.sharding.tree import showing_shards
 from hyper_parallel.torch_internals.dtensor import local_or_self
@@ -59,15 +59,15 @@ class Snapshot:
     @staticmethod
     def take(model: nn.Module, optimizer: Optimizer | None, extra: Any, copy: bool) -> "Snapshot":
         """All ranks call this. Without `copy`, the snapshot holds views of the live tensors."""
-        snapshot, team = Snapshot(), Team.world()
+        snapshot, rank_set = Snapshot(), RankSet.world()
         with showing_shards(model), torch.no_grad():
-            with together(team.groups):
+            with raise_on_all_ranks(rank_set.groups):
                 names = parameter_names(model)
                 snapshot._add_model(model, names)
                 snapshot._add("extra", "value", "extra", extra)
                 members = [] if optimizer is None else list(members_of(optimizer, names))
-            state = None if optimizer is None else read_optimizer(optimizer, members, team)
-            with together(team.groups):
+            state = None if optimizer is None else read_optimizer(optimizer, members, rank_set)
+            with raise_on_all_ranks(rank_set.groups):
                 if optimizer is not None and state is not None:
                     snapshot._add_optimizer(optimizer, members, state)
                 if copy:

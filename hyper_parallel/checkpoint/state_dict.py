@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions
 from torch.optim import Optimizer
 
-from hyper_parallel.checkpoint.model.access import visiting
+from hyper_parallel.checkpoint.model.access import accessing_shards
 from hyper_parallel.checkpoint.model.loading import ModelLoad
 from hyper_parallel.checkpoint.model.names import canonical_name, parameter_names
 from hyper_parallel.checkpoint.optimizer import forms
@@ -20,8 +20,8 @@ from hyper_parallel.checkpoint.optimizer.loading import OptimizerLoad
 from hyper_parallel.checkpoint.optimizer.members import members_of
 from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
 from hyper_parallel.checkpoint.tensors.nesting import Path, gather_nested, map_leaves
-from hyper_parallel.checkpoint.tensors.source import Delivery
-from hyper_parallel.comm.agreement import Team, check_same, together
+from hyper_parallel.checkpoint.tensors.source import StateSource
+from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks
 from hyper_parallel.comm.regions import laid_out_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.torch_internals.dtensor import local_or_self
@@ -50,8 +50,8 @@ def get_model_state_dict(
     """The model's state under canonical names: its live shards, or whole copies if asked for."""
     options = _checked(options)
     modifiers = options.dsd_fqn_modifiers
-    with visiting(model) as team:
-        with together(team.groups):
+    with accessing_shards(model) as rank_set:
+        with raise_on_all_ranks(rank_set.groups):
             left_out = _frozen_names(model, options)
             named = (
                 (canonical_name(model, k, modifiers), v) for k, v in model.state_dict().items()
@@ -66,7 +66,7 @@ def get_model_state_dict(
                     for name, value in state.items()
                     if name.startswith(prefix)
                 }
-        return _presented(state, options, team)
+        return _presented(state, options, rank_set)
 
 
 def get_optimizer_state_dict(
@@ -82,16 +82,16 @@ def get_optimizer_state_dict(
     result serves as a template for `torch.distributed.checkpoint.load`.
     """
     options = _checked(options)
-    with visiting(model) as team:
+    with accessing_shards(model) as rank_set:
         state: StateDict = {"state": {}, "param_groups": []}
         names = parameter_names(model)
         for optimizer in _listed(optimizers, required=True):
-            with together(team.groups):
+            with raise_on_all_ranks(rank_set.groups):
                 members = list(members_of(optimizer, names))
             indexed = read_optimizer(
-                optimizer, members, team, with_initial=True, initial_on_host=options.cpu_offload
+                optimizer, members, rank_set, with_initial=True, initial_on_host=options.cpu_offload
             )
-            with together(team.groups):
+            with raise_on_all_ranks(rank_set.groups):
                 named = forms.to_named(indexed, members)
                 if shared := [name for name in named["state"] if name in state["state"]]:
                     raise ValueError(
@@ -99,7 +99,7 @@ def get_optimizer_state_dict(
                     )
             state["state"].update(named["state"])
             state["param_groups"] += named["param_groups"]
-        state = _presented(state, options, team)
+        state = _presented(state, options, rank_set)
         return forms.flatten(state) if state and options.flatten_optimizer_state_dict else state
 
 
@@ -156,36 +156,36 @@ def _load(
     optimizer_state: Any,
     options: StateDictOptions,
 ) -> IncompatibleKeys:
-    source = 0 if options.broadcast_from_rank0 else None
-    with visiting(model, writing=bool(model_state) or source == 0) as holders:
-        team = holders if source is None else Team.world()
-        with together(team.groups):
+    source_rank = 0 if options.broadcast_from_rank0 else None
+    with accessing_shards(model, writing=bool(model_state) or source_rank == 0) as holders:
+        rank_set = holders if source_rank is None else RankSet.world()
+        with raise_on_all_ranks(rank_set.groups):
             model_state = _with_prefixes(model, model_state or {}, options.dsd_fqn_modifiers)
-        delivery = Delivery((model_state, optimizer_state), source, team)
-        model_state, optimizer_state = delivery.state
+        source = StateSource((model_state, optimizer_state), source_rank, rank_set)
+        model_state, optimizer_state = source.state
         model_load = None
-        with together(team.groups):
+        with raise_on_all_ranks(rank_set.groups):
             if model_state or not optimizers:
                 model_load = ModelLoad(
                     model,
                     model_state,
-                    delivery,
+                    source,
                     strict=options.strict,
                     optional=_frozen_names(model, options),
                     modifiers=options.dsd_fqn_modifiers,
                 )
-            loads = _optimizer_loads(model, optimizers, optimizer_state, delivery, options)
+            loads = _optimizer_loads(model, optimizers, optimizer_state, source, options)
         check_same(
             ["no state for the model" if model_load is None else "state for the model"],
-            team.groups,
-            remedy="If only rank 0 has it, set `broadcast_from_rank0`.",
+            rank_set.groups,
+            hint="If only rank 0 has it, set `broadcast_from_rank0`.",
         )
-        delivery.complete()
-        with together(team.groups):
+        source.complete()
+        with raise_on_all_ranks(rank_set.groups):
             result = IncompatibleKeys([], []) if model_load is None else model_load.commit()
         for load in loads:
             load.drop_initial_state()
-            with together(team.groups):
+            with raise_on_all_ranks(rank_set.groups):
                 load.commit()
         return result
 
@@ -194,7 +194,7 @@ def _optimizer_loads(
     model: nn.Module,
     optimizers: Sequence[Optimizer],
     saved: Any,
-    delivery: Delivery,
+    source: StateSource,
     options: StateDictOptions,
 ) -> list[OptimizerLoad]:
     if not optimizers:
@@ -217,7 +217,7 @@ def _optimizer_loads(
             else forms.from_indexed(saved, optimizer, members)
         )
         adopt = not options.full_state_dict
-        loads.append(OptimizerLoad(optimizer, members, share, delivery, adopt=adopt))
+        loads.append(OptimizerLoad(optimizer, members, share, source, adopt=adopt))
     return loads
 
 
@@ -271,10 +271,10 @@ def _with_prefixes(model: nn.Module, state: Mapping[Any, Any], modifiers: str) -
     return {prefixes[m] + key: value for m, part in state.items() for key, value in part.items()}
 
 
-def _presented(state: StateDict, options: StateDictOptions, team: Team) -> StateDict:
+def _presented(state: StateDict, options: StateDictOptions, rank_set: RankSet) -> StateDict:
     if options.full_state_dict:
         recipient = 0 if options.cpu_offload else None
-        return gather_nested(state, recipient, to_host=options.cpu_offload, team=team) or {}
+        return gather_nested(state, recipient, to_host=options.cpu_offload, rank_set=rank_set) or {}
     return map_leaves(_on_host, state) if options.cpu_offload else state
 
 

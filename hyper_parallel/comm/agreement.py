@@ -25,31 +25,31 @@ def world_size() -> int:
 
 
 @dataclass(frozen=True)
-class Team:
+class RankSet:
     """The global ranks that make a call together, and process groups that connect them all."""
 
     ranks: Sequence[int]
     groups: Groups
 
     @staticmethod
-    def world() -> "Team":
-        return Team(range(world_size()), [None] if world_size() > 1 else [])
+    def world() -> "RankSet":
+        return RankSet(range(world_size()), [None] if world_size() > 1 else [])
 
     @staticmethod
-    def holding(tensors: Iterable[torch.Tensor], if_plain: "Team | None" = None) -> "Team":
+    def holding(tensors: Iterable[torch.Tensor], if_plain: "RankSet | None" = None) -> "RankSet":
         """The ranks over which `tensors` are spread. If all are plain, by default this one."""
         meshes = dict.fromkeys(t.device_mesh for t in tensors if isinstance(t, DTensor))
         if not meshes:
-            return if_plain or Team([this_rank()], [])
+            return if_plain or RankSet([this_rank()], [])
         ranks = {rank for mesh in meshes for rank in coordinates_of(mesh)}
         for mesh in meshes:
             if mesh.size() == len(ranks) < world_size() and this_rank() in ranks:
-                return Team(sorted(ranks), mesh.get_all_groups())
-        return Team.world()
+                return RankSet(sorted(ranks), mesh.get_all_groups())
+        return RankSet.world()
 
 
 @contextmanager
-def together(groups: Groups = (None,)) -> Iterator[None]:
+def raise_on_all_ranks(groups: Groups = (None,)) -> Iterator[None]:
     """If the body raises on any rank, all raise the lowest such rank's error, which names it.
 
     `groups` has one process group for each dimension of a mesh; the default is the world. The body
@@ -102,7 +102,7 @@ def _travels(kind: type) -> bool:
         return False
 
 
-def check_same(facts: Sequence[str], groups: Groups, *, remedy: str) -> None:
+def check_same(facts: Sequence[str], groups: Groups, *, hint: str) -> None:
     """Raise on all ranks, naming the first difference, unless all list the same facts."""
     digest = int.from_bytes(hashlib.sha256("\n".join(facts).encode()).digest()[:7], "little")
     highest, lowest = max_over([digest, -digest], groups)
@@ -111,4 +111,4 @@ def check_same(facts: Sequence[str], groups: Groups, *, remedy: str) -> None:
     (first_rank, first), *others = gather_objects((this_rank(), [*facts, "nothing more"]), groups)
     rank, other = next(pair for pair in others if pair[1] != first)
     a, b = next(pair for pair in zip(first, other, strict=False) if pair[0] != pair[1])
-    raise ValueError(f"Rank {first_rank} has {a} where rank {rank} has {b}. {remedy}")
+    raise ValueError(f"Rank {first_rank} has {a} where rank {rank} has {b}. {hint}")

@@ -11,9 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm import groups
-from hyper_parallel.comm.agreement import Team, check_same, this_rank, together
+from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks, this_rank
 from hyper_parallel.comm.regions import check_layout, coordinates_of, region_at, region_of
-from hyper_parallel.comm.transfer import Broadcast, Courier, collect, sends_directly
+from hyper_parallel.comm.transfer import Broadcast, Transfer, collect, sends_directly
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.torch_internals.dtensor import local_or_self, local_tensor
 
@@ -26,24 +26,24 @@ def gather(
     recipient: int | None = 0,
     *,
     to_host: bool = True,
-    team: Team | None = None,
+    rank_set: RankSet | None = None,
 ) -> dict[Key, torch.Tensor] | None:
     """Whole copies of `tensors` on the global rank `recipient` (None: on all), and None elsewhere.
 
-    Every rank of `team`, by default the ranks of the tensors' meshes, calls this with the same
+    Every rank of `rank_set`, by default the ranks of the tensors' meshes, calls this with the same
     DTensors in the same order. Each result owns storage of its exact size, on the host or, without
     `to_host`, where its shard is. Of a plain tensor the recipient gets a copy of its own. Errors
     name a tensor by its key.
     """
-    team = team or Team.holding(tensors.values())
+    rank_set = rank_set or RankSet.holding(tensors.values())
     receives = recipient in (None, this_rank())
     sharded = {key: tensor for key, tensor in tensors.items() if isinstance(tensor, DTensor)}
     facts = [f"{key} ({tuple(t.shape)}, {t.dtype})" for key, t in sharded.items()]
     check_same(
-        [f"recipient {recipient}", *facts], team.groups, remedy="All must make the same call."
+        [f"recipient {recipient}", *facts], rank_set.groups, hint="All must make the same call."
     )
     wholes: dict[Key, torch.Tensor] = {}
-    with together(team.groups):
+    with raise_on_all_ranks(rank_set.groups):
         for key, tensor in tensors.items():
             check_layout(str(key), tensor)
             local = local_or_self(tensor)
@@ -100,15 +100,15 @@ def _gather_on_mesh(
             region_of(shard).of(whole).copy_(local_tensor(shard))
 
     if sends_directly():
-        courier = Courier()
+        transfer = Transfer()
         if me != root:
-            courier.send((local_tensor(s) for s in shards if supplies(me, s)), root)
+            transfer.send((local_tensor(s) for s in shards if supplies(me, s)), root)
         else:
             for peer in coordinates:
                 if peer != root:
-                    courier.receive(places(range(len(shards)), peer), peer)
+                    transfer.receive(places(range(len(shards)), peer), peer)
             copy_own()  # while the others arrive
-        courier.finish()
+        transfer.finish()
         return
     by_dims: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for index, shard in enumerate(shards):
@@ -131,17 +131,17 @@ def scatter(
     targets: Sequence[tuple[Key, torch.Tensor]],
     source: int = 0,
     *,
-    team: Team | None = None,
+    rank_set: RankSet | None = None,
 ) -> None:
     """Fill each rank's `targets` with its boxes of the `wholes` that the global rank `source` has.
 
-    Every rank of `team`, by default the world, calls this. Ranks may have different targets, on
+    Every rank of `rank_set`, by default the world, calls this. Ranks may have different targets, on
     different meshes. Each has the key, shape and dtype of its whole; a plain one gets all of it.
     """
-    team = team or Team.world()
-    if len(team.ranks) > 1:
+    rank_set = rank_set or RankSet.world()
+    if len(rank_set.ranks) > 1:
         deal = _scatter_by_sends if sends_directly() else _scatter_by_broadcasts
-        deal(wholes, targets, source, team)
+        deal(wholes, targets, source, rank_set)
     if this_rank() == source:
         for key, target in targets:
             local_or_self(target).copy_(region_of(target).of(wholes[key]))
@@ -151,29 +151,29 @@ def _scatter_by_sends(
     wholes: Mapping[Key, torch.Tensor],
     targets: Sequence[tuple[Key, torch.Tensor]],
     source: int,
-    team: Team,
+    rank_set: RankSet,
 ) -> None:
-    courier = Courier()
+    transfer = Transfer()
     if this_rank() != source:
-        courier.send_object([(key, region_of(target)) for key, target in targets], source)
-        courier.receive((local_or_self(target) for _, target in targets), source)
-        courier.finish()
+        transfer.send_object([(key, region_of(target)) for key, target in targets], source)
+        transfer.receive((local_or_self(target) for _, target in targets), source)
+        transfer.finish()
         return
-    for peer in team.ranks:
+    for peer in rank_set.ranks:
         if peer != source:
-            wanted = courier.receive_object(peer)
-            courier.send((region.of(wholes[key]) for key, region in wanted), peer)
-            courier.finish()
+            wanted = transfer.receive_object(peer)
+            transfer.send((region.of(wholes[key]) for key, region in wanted), peer)
+            transfer.finish()
 
 
 def _scatter_by_broadcasts(
     wholes: Mapping[Key, torch.Tensor],
     targets: Sequence[tuple[Key, torch.Tensor]],
     source: int,
-    team: Team,
+    rank_set: RankSet,
 ) -> None:
     """All ranks see each whole that any of them wants go by, and keep their own boxes of it."""
-    broadcast = Broadcast(source, team.groups)
+    broadcast = Broadcast(source, rank_set.groups)
     forms = broadcast.object([(key, whole.shape, whole.dtype) for key, whole in wholes.items()])
     if not forms:
         return
@@ -184,7 +184,7 @@ def _scatter_by_broadcasts(
         }
         for key, target in targets:
             mine[key].append((region_of(target), local_or_self(target)))
-    wanted = groups.max_over([key in mine for key in wholes], team.groups)
+    wanted = groups.max_over([key in mine for key in wholes], rank_set.groups)
     boxes = [
         (key, box)
         for key, whole in compress(wholes.items(), wanted)

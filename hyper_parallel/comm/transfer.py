@@ -156,9 +156,9 @@ class Broadcast:
     def tensors(self, tensors: Sequence[torch.Tensor]) -> None:
         """Overwrite `tensors` with the source's."""
         for group, sender in self._hops:
-            courier = Courier(group)
-            courier.broadcast(tensors, sender)
-            courier.finish()
+            transfer = Transfer(group)
+            transfer.broadcast(tensors, sender)
+            transfer.finish()
 
     def object(self, value: Any) -> Any:
         """The source's `value`."""
@@ -193,7 +193,7 @@ class Broadcast:
                 use(next(indices), slot)
 
 
-class Courier:
+class Transfer:
     """Starts transfers on a group, and waits only to keep staging within `STAGING_BYTES`.
 
     Peers are global ranks. Nothing is known to have arrived, or left, until `finish` returns.

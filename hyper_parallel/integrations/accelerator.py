@@ -21,7 +21,7 @@ from hyper_parallel.checkpoint.state_dict import (
     get_model_state_dict,
     set_model_state_dict,
 )
-from hyper_parallel.comm.agreement import together
+from hyper_parallel.comm.agreement import raise_on_all_ranks
 from hyper_parallel.integrations.common import (
     any_sharded,
     is_sharded,
@@ -179,7 +179,7 @@ def _save_state(original: Method, *args: Any, **kwargs: Any) -> Any:
     if not any(map(_steps_shards, optimizers)):
         return original(*args, **kwargs)
     call.arguments["optimizers"] = [_consolidated(o) if _steps_shards(o) else o for o in optimizers]
-    with together():
+    with raise_on_all_ranks():
         return original(*call.args, **call.kwargs)
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from hyper_parallel.comm.agreement import Team
+from hyper_parallel.comm.agreement import RankSet
 from hyper_parallel.comm.groups import is_fake
 from hyper_parallel.sharding import registry
 from hyper_parallel.torch_internals.distributed import default_store
@@ -51,23 +51,23 @@ def replace_method(
     setattr(owner, name, method)
 
 
-def team_of(model: nn.Module) -> Team:
+def rank_set_of(model: nn.Module) -> RankSet:
     params = filter(None, map(registry.param_of, model.parameters()))
-    return Team.holding(param.sharded_param for param in params)
+    return RankSet.holding(param.sharded_param for param in params)
 
 
-def roll_call(model: nn.Module, method: str) -> Team:
+def roll_call(model: nn.Module, method: str) -> RankSet:
     """Wait for the model's other ranks, outside any collective, and raise if they do not come.
 
     Under DDP it is usual to save on rank 0 alone. Here, that rank's gather would pair with
     whichever collective the others reach next.
     """
-    team = team_of(model)
-    if not team.groups or any(map(is_fake, team.groups)):
-        return team
-    store, size = default_store(), len(team.ranks)
+    rank_set = rank_set_of(model)
+    if not rank_set.groups or any(map(is_fake, rank_set.groups)):
+        return rank_set
+    store, size = default_store(), len(rank_set.ranks)
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
-    key = f"hyper_parallel/roll_call/{attempt}/{hash(tuple(team.ranks))}"
+    key = f"hyper_parallel/roll_call/{attempt}/{hash(tuple(rank_set.ranks))}"
     meeting, arrived = divmod(store.add(key, 1) - 1, size)
     if arrived == size - 1:
         store.set(f"{key}/{meeting}", "")
@@ -81,4 +81,4 @@ def roll_call(model: nn.Module, method: str) -> Team:
             f"ranks did within {ROLL_CALL_SECONDS:g} s. Each holds a part of the weights, so call "
             "it on every rank; only the first one writes."
         ) from error
-    return team
+    return rank_set

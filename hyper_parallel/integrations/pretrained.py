@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel.checkpoint.model.names import parameter_names
 from hyper_parallel.checkpoint.state_dict import get_model_state_dict
 from hyper_parallel.checkpoint.tensors.nesting import gather_nested
-from hyper_parallel.comm.agreement import Team, this_rank, together
+from hyper_parallel.comm.agreement import RankSet, raise_on_all_ranks, this_rank
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.integrations.common import is_sharded, replace_method, roll_call
 
@@ -53,23 +53,23 @@ def _placeholder(value: Any) -> Any:
 
 
 def prepare_to_save(
-    model: Any, team: Team, folder: str | os.PathLike[str], shards: State | None = None
+    model: Any, rank_set: RankSet, folder: str | os.PathLike[str], shards: State | None = None
 ) -> State:
     """Make the folder, and return the state dict for this rank to save with, or an empty one.
 
     The first rank gets whole tensors. Under peft the others get placeholders and must go through
     the save as well, because it may run a prompt encoder, which takes every rank.
     """
-    with together(team.groups):
-        if this_rank() == team.ranks[0]:
+    with raise_on_all_ranks(rank_set.groups):
+        if this_rank() == rank_set.ranks[0]:
             os.makedirs(folder, exist_ok=True)
     shards = _with_ties(model, get_model_state_dict(model) if shards is None else shards)
     peft = sys.modules.get("peft.peft_model")
     if peft is None or not isinstance(model, peft.PeftModel):
-        return gather_nested(shards, team.ranks[0], team=team) or {}
+        return gather_nested(shards, rank_set.ranks[0], rank_set=rank_set) or {}
     left_out = _frozen_base_weights(model)
     wanted = {name: value for name, value in shards.items() if name not in left_out}
-    wholes = gather_nested(wanted, team.ranks[0], team=team)
+    wholes = gather_nested(wanted, rank_set.ranks[0], rank_set=rank_set)
     return wholes or {name: _placeholder(value) for name, value in wanted.items()}
 
 
@@ -83,10 +83,10 @@ def _save(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -
         if given:  # gathering leaves all ranks but one an empty dict
             original(*call.args, **call.kwargs)
         return
-    team = roll_call(model, "save_pretrained")
-    holder["state_dict"] = prepare_to_save(model, team, arguments["save_directory"], given)
-    arguments["is_main_process"] = arguments["is_main_process"] and this_rank() == team.ranks[0]
-    with together(team.groups):
+    rank_set = roll_call(model, "save_pretrained")
+    holder["state_dict"] = prepare_to_save(model, rank_set, arguments["save_directory"], given)
+    arguments["is_main_process"] = arguments["is_main_process"] and this_rank() == rank_set.ranks[0]
+    with raise_on_all_ranks(rank_set.groups):
         if holder["state_dict"]:
             original(*call.args, **call.kwargs)
 

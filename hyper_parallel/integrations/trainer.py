@@ -14,9 +14,9 @@ from hyper_parallel.checkpoint.consolidate import (
 from hyper_parallel.checkpoint.huggingface.hub_files import INDEX_FILE, SINGLE_FILE
 from hyper_parallel.checkpoint.model.names import parameter_names
 from hyper_parallel.checkpoint.pretrained import load_pretrained
-from hyper_parallel.comm.agreement import check_same, together
+from hyper_parallel.comm.agreement import check_same, raise_on_all_ranks
 from hyper_parallel.integrations.accelerator import bare, check_setup
-from hyper_parallel.integrations.common import is_sharded, replace_method, roll_call, team_of
+from hyper_parallel.integrations.common import is_sharded, rank_set_of, replace_method, roll_call
 from hyper_parallel.integrations.pretrained import prepare_to_save
 
 Method = Callable[..., Any]
@@ -53,13 +53,13 @@ def _stay_in_place(original: Method, self: Any, model: Any, *args: Any, **kwargs
 def _save_model(
     original: Method, self: Any, output_dir: str | None = None, _internal_call: bool = False
 ) -> None:
-    team = roll_call(self.model, "Trainer.save_model")
+    rank_set = roll_call(self.model, "Trainer.save_model")
     output_dir = self.args.output_dir if output_dir is None else output_dir
-    state = prepare_to_save(self.model, team, output_dir)
+    state = prepare_to_save(self.model, rank_set, output_dir)
     if not hasattr(self.model, "save_pretrained"):  # safetensors refuses one tensor under two names
         tied = {name for _, *others in parameter_names(self.model).values() for name in others}
         state = {name: value for name, value in state.items() if name not in tied}
-    with together(team.groups):
+    with raise_on_all_ranks(rank_set.groups):
         if self.args.should_save:
             self._save(output_dir, state_dict=state)
         elif state:
@@ -70,7 +70,7 @@ def _save_model(
 
 def _save_optimizer(original: Method, self: Any, output_dir: str) -> None:
     state = consolidate_optimizer_state(self.model, bare(self.optimizer))
-    with together(team_of(self.model).groups):
+    with raise_on_all_ranks(rank_set_of(self.model).groups):
         if state is not None:
             torch.save(state, Path(output_dir, OPTIMIZER_FILE))
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_FILE))
@@ -79,7 +79,7 @@ def _save_optimizer(original: Method, self: Any, output_dir: str) -> None:
 def _present(self: Any, folder: str, *files: str) -> list[bool]:
     found = {file: Path(folder, file).is_file() for file in files}
     facts = [f"{'a' if there else 'no'} file {file}" for file, there in found.items()]
-    check_same(facts, team_of(self.model).groups, remedy=f"All hosts must share {folder}.")
+    check_same(facts, rank_set_of(self.model).groups, hint=f"All hosts must share {folder}.")
     return list(found.values())
 
 
@@ -87,7 +87,7 @@ def _load_optimizer(original: Method, self: Any, checkpoint: str | None) -> None
     if checkpoint is None or not all(_present(self, checkpoint, OPTIMIZER_FILE, SCHEDULER_FILE)):
         return
     state = None
-    with together(team_of(self.model).groups):
+    with raise_on_all_ranks(rank_set_of(self.model).groups):
         schedule = torch.load(Path(checkpoint, SCHEDULER_FILE), weights_only=True)
         if self.args.process_index == 0:
             path = Path(checkpoint, OPTIMIZER_FILE)

@@ -66,7 +66,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             "hyper_parallel.onload_optimizer_states(optimizer) before step()."
         )
     if record.unsettled:
-        record.send_home(layers)
+        record.send_back(layers)
         record.unsettled = False
 
 
@@ -77,7 +77,7 @@ class _Record:
         self.offloaded = False
         self.unsettled = False
         """Some state follows its parameters, which may come back to the device after it."""
-        self._homes: dict[Path, torch.device] = {}
+        self._storage_devices: dict[Path, torch.device] = {}
         self._pinned: list[UntypedStorage] = []
 
     def offload(self, optimizer: Optimizer) -> None:
@@ -86,15 +86,15 @@ class _Record:
         found = _tensors(optimizer)
         away = {path: tensor for path, tensor in found.items() if _device(tensor) != HOST}
         _replace(optimizer, _relocated(away, self._pinned_like))
-        # What was loaded, and is still waiting for its parameters, has no home yet.
+        # What was loaded, and is still waiting for its parameters, has no device yet.
         placed = away if self.unsettled else found
-        self._homes = {path: _device(tensor) for path, tensor in placed.items()}
+        self._storage_devices = {path: _device(tensor) for path, tensor in placed.items()}
         self.offloaded = True
         # Not a hook: this has to run after all of the user's, whenever those were registered.
         optimizer.load_state_dict = functools.partial(self._load, optimizer)  # type: ignore[method-assign]
 
     def onload(self, layers: Sequence[Optimizer]) -> None:
-        self.send_home(layers)
+        self.send_back(layers)
         self.offloaded = False
         del layers[-1].load_state_dict
 
@@ -108,25 +108,25 @@ class _Record:
         with placing_state(optimizer, place):
             type(optimizer).load_state_dict(optimizer, state_dict)
         _replace(optimizer, {path: moved(t, HOST) for path, t in _tensors(optimizer).items()})
-        self._homes = {}
+        self._storage_devices = {}
 
-    def send_home(self, layers: Sequence[Optimizer]) -> None:
+    def send_back(self, layers: Sequence[Optimizer]) -> None:
         optimizer = layers[-1]
         swapped = next((layer for layer in layers if isinstance(layer, SwapOptimizer)), None)
         owners = {id(p): (p, group) for group in optimizer.param_groups for p in group["params"]}
         leaving: dict[torch.device, dict[Path, Tensor]] = {}
         for path, tensor in _tensors(optimizer).items():
-            home = self._homes.get(path)
+            target = self._storage_devices.get(path)
             if path[0] in owners:
                 (param, group), key = owners[path[0]], str(path[1])
                 if swapped is not None and swapped._host.swaps(param, key, tensor):
                     continue
                 # torch's rule for loaded state
                 follows = key != "step" or group.get("fused") or group.get("capturable")
-                if home is None and follows:
-                    home, self.unsettled = _device(param), True
-            if home is not None and home != _device(tensor):
-                leaving.setdefault(home, {})[path] = tensor
+                if target is None and follows:
+                    target, self.unsettled = _device(param), True
+            if target is not None and target != _device(tensor):
+                leaving.setdefault(target, {})[path] = tensor
         for device, tensors in leaving.items():
             _replace(optimizer, _relocated(tensors, functools.partial(_allocate, device)))
 

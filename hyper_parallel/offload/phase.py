@@ -17,11 +17,11 @@ from hyper_parallel.sharding.param_group import HSDPParamGroup
 from hyper_parallel.sharding.tree import units_in
 
 
-def _move_gradients(groups: Sequence[HSDPParamGroup], *, home: bool) -> None:
+def _move_gradients(groups: Sequence[HSDPParamGroup], *, onload: bool) -> None:
     for group in groups:
         reduced = [g for param in group.params if (g := param.sharded_param.grad) is not None]
-        parking.move_tensors(reduced, group.params[0].home if home else HOST)
-        parking.move_tensors(group.pending_gradients(), group.parallel.device if home else HOST)
+        parking.move_tensors(reduced, group.params[0].home if onload else HOST)
+        parking.move_tensors(group.pending_gradients(), group.parallel.device if onload else HOST)
 
 
 @contextlib.contextmanager
@@ -43,8 +43,8 @@ def offloaded(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) 
         undo.callback(parking.unpark, present, parking.ONLOAD)
         parking.park(present, parking.ONLOAD)
         if training := [unit for unit in units if unit.gradients_allowed]:
-            undo.callback(lambda: _move_gradients(parking.groups_of(training), home=True))
+            undo.callback(lambda: _move_gradients(parking.groups_of(training), onload=True))
             undo.callback(parking.allow_gradients, training)
-            _move_gradients(parking.groups_of(training), home=False)
+            _move_gradients(parking.groups_of(training), onload=False)
             parking.forbid_gradients(training)
         yield

@@ -62,8 +62,8 @@ def lines_to_paste(
     if source is not None and source.weights is not None:
         lines.append(f"hp.load_pretrained(model, {source.weights!r})")
     elif source is not None:
-        home = '"cpu"' if choice.offload == "all" else "device"
-        lines += [f"model.to_empty(device={home})", "model.init_weights()"]
+        storage_device = '"cpu"' if choice.offload == "all" else "device"
+        lines += [f"model.to_empty(device={storage_device})", "model.init_weights()"]
     optimizer = "hp.optim.AdamW(model.parameters())"
     if choice.offload == "optimizer":
         optimizer = f"hp.swap_optimizer({optimizer})"

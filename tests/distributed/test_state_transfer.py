@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import hyper_parallel as hp
 from hyper_parallel.comm import groups
-from hyper_parallel.comm.agreement import together
+from hyper_parallel.comm.agreement import raise_on_all_ranks
 from hyper_parallel.comm.gather_scatter import gather, scatter
 from hyper_parallel.comm.regions import is_first_replica, laid_out_like, region_of
 from hyper_parallel.torch_internals.dtensor import local_tensor
@@ -151,7 +151,11 @@ def test_an_error_on_one_rank_is_the_same_error_on_all():
         pass
 
     def raised(error):
-        with pytest.raises(Exception, match="On rank 1: ") as caught, together(), together():
+        with (
+            pytest.raises(Exception, match="On rank 1: ") as caught,
+            raise_on_all_ranks(),
+            raise_on_all_ranks(),
+        ):
             if dist.get_rank() == 1:
                 raise error
         assert str(caught.value).count("On rank") == 1

@@ -5,18 +5,18 @@ from contextlib import contextmanager, nullcontext
 
 from torch import nn
 
-from hyper_parallel.comm.agreement import Team
+from hyper_parallel.comm.agreement import RankSet
 from hyper_parallel.comm.groups import max_over
 from hyper_parallel.sharding.registry import param_of
 from hyper_parallel.sharding.tree import showing_shards
 
 
 @contextmanager
-def visiting(model: nn.Module, *, writing: bool = False) -> Iterator[Team]:
+def accessing_shards(model: nn.Module, *, writing: bool = False) -> Iterator[RankSet]:
     """Shows the model's shards, and gives the ranks that hold them, which must all enter."""
     shards = [ours.sharded_param if (ours := param_of(p)) else p for p in model.parameters()]
-    team = Team.holding(shards)
+    rank_set = RankSet.holding(shards)
     # A model that is still on the meta device has gathered nothing, and cannot have its first use.
-    (on_meta,) = max_over([any(shard.is_meta for shard in shards)], team.groups)
+    (on_meta,) = max_over([any(shard.is_meta for shard in shards)], rank_set.groups)
     with nullcontext() if on_meta else showing_shards(model, writing=writing):
-        yield team
+        yield rank_set

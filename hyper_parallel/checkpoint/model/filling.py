@@ -9,7 +9,7 @@ from torch import nn
 from hyper_parallel.checkpoint.format.tensor_files import StoredTensor
 from hyper_parallel.checkpoint.model.buffers import place_buffers, recompute_buffers
 from hyper_parallel.checkpoint.model.names import canonical_name, check_is_model, parameter_names
-from hyper_parallel.comm.agreement import Team
+from hyper_parallel.comm.agreement import RankSet
 from hyper_parallel.comm.regions import check_layout, region_of
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.sharding.tree import materialize
@@ -33,7 +33,7 @@ class ModelFill:
             and name.rpartition(".")[2] != "_extra_state"
         }
         """The entries whose shape is fixed. The others are whatever was saved."""
-        self.team = Team.holding(self.tensors.values())
+        self.rank_set = RankSet.holding(self.tensors.values())
         self.is_meta = any(tensor.is_meta for tensor in self.tensors.values())
         names = parameter_names(model).values()
         self.parameter_names = [name for tied in names for name in tied]

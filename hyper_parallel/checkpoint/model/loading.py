@@ -8,8 +8,8 @@ from torch import nn
 
 from hyper_parallel.checkpoint.model.names import canonical_name
 from hyper_parallel.checkpoint.tensors.nesting import map_leaves
-from hyper_parallel.checkpoint.tensors.placement import home_of
-from hyper_parallel.checkpoint.tensors.source import Delivery, Remote, Saved
+from hyper_parallel.checkpoint.tensors.placement import storage_device
+from hyper_parallel.checkpoint.tensors.source import Remote, Saved, StateSource
 from hyper_parallel.comm.regions import laid_out_like
 from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import local_or_self
@@ -26,13 +26,13 @@ class ModelLoad:
         self,
         model: nn.Module,
         saved: Mapping[str, Any],
-        delivery: Delivery,
+        source: StateSource,
         *,
         strict: bool,
         optional: Collection[str],
         modifiers: str,
     ) -> None:
-        self._model, self._delivery, self._modifiers = model, delivery, modifiers
+        self._model, self._source, self._modifiers = model, source, modifiers
         self._optional = optional
         # Reused for its metadata, from which modules learn the version of their keys.
         self._values = model.state_dict()
@@ -56,9 +56,7 @@ class ModelLoad:
         is_extra = key.rpartition(".")[2] == "_extra_state"
         if is_extra or not isinstance(own, torch.Tensor) or nn.parameter.is_lazy(own):
             return map_leaves(
-                lambda _, x: (
-                    self._delivery.part(name, x, None, None) if isinstance(x, Remote) else x
-                ),
+                lambda _, x: self._source.part(name, x, None, None) if isinstance(x, Remote) else x,
                 value,
             )
         if not isinstance(value, Saved):
@@ -68,10 +66,10 @@ class ModelLoad:
                 f"There is a size mismatch for {name}: it was saved with shape "
                 f"{tuple(value.shape)}, but the model's is {tuple(own.shape)}."
             )
-        return self._delivery.part(name, value, own, None)
+        return self._source.part(name, value, own, None)
 
     def commit(self) -> IncompatibleKeys:
-        """Change the model. The delivery must be complete."""
+        """Change the model. The source must be complete."""
         self._give_storage_to_meta_tensors()
         result = self._model.load_state_dict(self._values, strict=False)
         missing = [
@@ -90,7 +88,7 @@ class ModelLoad:
         real = [local_or_self(t).device for _, t in named if t.ndim and not t.is_meta]
         for name, tensor in named:
             if tensor.is_meta and self._name(name) in loading:
-                device = home_of(tensor, next(iter(real), None))
+                device = storage_device(tensor, next(iter(real), None))
                 local = torch.empty_like(local_or_self(tensor), device=device)
                 fresh = laid_out_like(tensor, local)
                 if isinstance(tensor, nn.Parameter):

@@ -100,8 +100,8 @@ def from_indexed(
         )
     keys = (key for group in saved["param_groups"] for key in group["params"])
     indices = {key: member.index for key, member in zip(keys, members, strict=True)}
-    if strays := [key for key in saved["state"] if isinstance(key, int) and key not in indices]:
-        raise ValueError(f"The saved state has entries {listing(strays)} that are in no group.")
+    if ungrouped := [key for key in saved["state"] if isinstance(key, int) and key not in indices]:
+        raise ValueError(f"The saved state has entries {listing(ungrouped)} that are in no group.")
     state = {indices.get(key, key): entry for key, entry in saved["state"].items()}
     groups = [{**g, "params": [indices[key] for key in g["params"]]} for g in saved["param_groups"]]
     return {**saved, "state": state, "param_groups": groups}

@@ -12,8 +12,8 @@ from hyper_parallel.checkpoint.optimizer.members import Member
 from hyper_parallel.checkpoint.optimizer.reading import describe
 from hyper_parallel.checkpoint.tensors.nesting import Path, leaves, map_leaves
 from hyper_parallel.checkpoint.tensors.placement import layers_of, state_device
-from hyper_parallel.checkpoint.tensors.source import Delivery, Remote, Saved
-from hyper_parallel.comm.agreement import Team, check_same, together
+from hyper_parallel.checkpoint.tensors.source import Remote, Saved, StateSource
+from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks
 from hyper_parallel.comm.groups import max_over
 from hyper_parallel.comm.regions import laid_out_like
 from hyper_parallel.device.discovery import HOST
@@ -37,13 +37,13 @@ class OptimizerLoad:
         optimizer: torch.optim.Optimizer,
         members: Sequence[Member],
         saved: Mapping[str, Any],
-        delivery: Delivery,
+        source: StateSource,
         *,
         adopt: bool = False,
     ) -> None:
         self._optimizer = optimizer
         self._members = {member.index: member for member in members}
-        self._delivery = delivery
+        self._source = source
         self._adopt = adopt
         self._dtypes: dict[tuple[int, Path], torch.dtype] = {}
         self._saved = map_leaves(self._whole, {k: v for k, v in saved.items() if k != "state"})
@@ -59,7 +59,7 @@ class OptimizerLoad:
 
     def _whole(self, path: Path, value: Any) -> Any:
         if isinstance(value, Saved):
-            return self._delivery.part(str(path), value, None, getattr(value, "device", HOST))
+            return self._source.part(str(path), value, None, getattr(value, "device", HOST))
         return copy.deepcopy(value)
 
     def _merged(self, current: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,7 +118,7 @@ class OptimizerLoad:
             shard = local_or_self(value)
             if same_form and shard.device == device and shard.shape == local_or_self(param).shape:
                 device = None
-        placed = self._delivery.part(describe(member, path), value, like, device)
+        placed = self._source.part(describe(member, path), value, like, device)
         if example is None:
             return placed
         keeps_fp32 = getattr(self._optimizer, "supports_main_grad", False)
@@ -133,8 +133,8 @@ class OptimizerLoad:
         """
         if isinstance(layers_of(self._optimizer)[-1], torch.optim.Adagrad):
             return  # it makes its state up front
-        team = Team.holding(member.param for member in self._members.values())
-        with together(team.groups):
+        rank_set = RankSet.holding(member.param for member in self._members.values())
+        with raise_on_all_ranks(rank_set.groups):
             started = {
                 member: index not in self._state
                 or not self._initial.describes(self._state[index], member.param, member.group)
@@ -142,16 +142,16 @@ class OptimizerLoad:
             }
         sharded = [member for member in started if isinstance(member.param, DTensor)]
         if sharded:
-            remedy = "All ranks must build their optimizers alike."
-            check_same([str(member) for member in sharded], team.groups, remedy=remedy)
-            votes = max_over([started[member] for member in sharded], team.groups)
+            hint = "All ranks must build their optimizers alike."
+            check_same([str(member) for member in sharded], rank_set.groups, hint=hint)
+            votes = max_over([started[member] for member in sharded], rank_set.groups)
             started.update(zip(sharded, map(bool, votes), strict=True))
         for member, has_started in started.items():
             if not has_started:
                 del self._state[member.index]
 
     def commit(self) -> None:
-        """Change the optimizer. The delivery must be complete."""
+        """Change the optimizer. The source must be complete."""
         state = {
             key: map_leaves(self._cast, entry, (key,)) if key in self._members else entry
             for key, entry in self._state.items()

@@ -16,7 +16,7 @@ from hyper_parallel.checkpoint.optimizer.initial_state import (
 from hyper_parallel.checkpoint.optimizer.members import Member
 from hyper_parallel.checkpoint.tensors.nesting import Path, dotted, leaves, map_leaves
 from hyper_parallel.checkpoint.tensors.placement import state_device
-from hyper_parallel.comm.agreement import Team, check_same, together
+from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks
 from hyper_parallel.comm.groups import max_over
 from hyper_parallel.comm.regions import check_layout, laid_out_like
 from hyper_parallel.device.discovery import HOST
@@ -30,17 +30,17 @@ def describe(member: Member, path: Path) -> str:
 def read_optimizer(
     optimizer: torch.optim.Optimizer,
     members: Sequence[Member],
-    team: Team,
+    rank_set: RankSet,
     *,
     with_initial: bool = False,
     initial_on_host: bool = False,
 ) -> dict[str, Any]:
     """`optimizer.state_dict()` in new containers, which hold the optimizer's own tensors.
 
-    All ranks of `team` call this. `with_initial` gives initial state to the trainable parameters
-    that have none.
+    All ranks of `rank_set` call this. `with_initial` gives initial state to the trainable
+    parameters that have none.
     """
-    with together(team.groups):
+    with raise_on_all_ranks(rank_set.groups):
         saved = map_leaves(
             lambda _, x: x if isinstance(x, torch.Tensor) else copy.deepcopy(x),
             optimizer.state_dict(),
@@ -59,11 +59,11 @@ def read_optimizer(
                 check_layout(describe(*key), tensor)
     check_same(
         [f"{describe(*key)} ({_kind(tensor)})" for key, tensor in tensors.items()],
-        team.groups,
-        remedy="All ranks must build and step their optimizers alike.",
+        rank_set.groups,
+        hint="All ranks must build and step their optimizers alike.",
     )
     bare = {key: t for key, t in tensors.items() if t.ndim and not isinstance(t, DTensor)}
-    for (member, path), shard in _shards_among(bare, team).items():
+    for (member, path), shard in _shards_among(bare, rank_set).items():
         saved["state"][member.index] = _replace(saved["state"][member.index], path, shard)
     return saved
 
@@ -77,7 +77,7 @@ def _replace(entry: Any, path: Path, value: Any) -> Any:
 
 
 def _shards_among(
-    bare: Mapping[tuple[Member, Path], torch.Tensor], team: Team
+    bare: Mapping[tuple[Member, Path], torch.Tensor], rank_set: RankSet
 ) -> dict[tuple[Member, Path], torch.Tensor]:
     """Of the plain tensors that sharded parameters have, those that are shards, as DTensors.
 
@@ -89,7 +89,7 @@ def _shards_among(
     for (member, _), tensor in bare.items():
         objections.append(tensor.shape != local_or_self(member.param).shape)
         objections.append(tensor.shape != member.param.shape and tensor.numel() != 1)
-    objections = max_over(objections, team.groups)
+    objections = max_over(objections, rank_set.groups)
     shards = {}
     for (key, tensor), not_shard, not_whole in zip(
         bare.items(), objections[::2], objections[1::2], strict=True

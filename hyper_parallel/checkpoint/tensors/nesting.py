@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.comm.agreement import Team
+from hyper_parallel.comm.agreement import RankSet
 from hyper_parallel.comm.gather_scatter import gather
 
 Path = tuple[Any, ...]
@@ -33,14 +33,16 @@ def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def gather_nested(state: Any, recipient: int | None, *, to_host: bool = True, team: Team) -> Any:
+def gather_nested(
+    state: Any, recipient: int | None, *, to_host: bool = True, rank_set: RankSet
+) -> Any:
     """`gather` for the tensors in nested containers. One that is there twice is gathered once."""
     first_paths: dict[int, _Place] = {}
     tensors: dict[_Place, torch.Tensor] = {}
     for path, leaf in leaves(state).items():
         if isinstance(leaf, torch.Tensor):
             tensors[first_paths.setdefault(id(leaf), _Place(path))] = leaf
-    wholes = gather(tensors, recipient, to_host=to_host, team=team)
+    wholes = gather(tensors, recipient, to_host=to_host, rank_set=rank_set)
     if wholes is None:
         return None
     return map_leaves(lambda _, x: wholes[first_paths[id(x)]] if id(x) in first_paths else x, state)

@@ -19,7 +19,7 @@ def layers_of(optimizer: Optimizer) -> list[Optimizer]:
     return layers
 
 
-def home_of(tensor: torch.Tensor, neighbours: torch.device | None = None) -> torch.device:
+def storage_device(tensor: torch.Tensor, default: torch.device | None = None) -> torch.device:
     """Where a model's tensor is or, if that is the meta device, where it should go."""
     if not tensor.is_meta:
         return local_or_self(tensor).device
@@ -27,11 +27,11 @@ def home_of(tensor: torch.Tensor, neighbours: torch.device | None = None) -> tor
         return ours.home
     if isinstance(tensor, DTensor):
         return current_device(tensor.device_mesh.device_type)
-    return neighbours or current_device(default_device_type())
+    return default or current_device(default_device_type())
 
 
 def state_device(optimizer: Optimizer, param: torch.Tensor) -> torch.device:
     """Where new state for `param` is built."""
     if any(map(is_swap_optimizer, layers_of(optimizer))) or optimizer_states_offloaded(optimizer):
         return HOST
-    return home_of(param)
+    return storage_device(param)

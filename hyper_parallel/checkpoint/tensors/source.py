@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.checkpoint.tensors.nesting import Path, dotted, map_leaves
-from hyper_parallel.comm.agreement import Team, this_rank, together
+from hyper_parallel.comm.agreement import RankSet, raise_on_all_ranks, this_rank
 from hyper_parallel.comm.gather_scatter import scatter
 from hyper_parallel.comm.regions import check_layout, laid_out_like, region_of
 from hyper_parallel.comm.transfer import Broadcast
@@ -28,25 +28,25 @@ class Remote:
 Saved = torch.Tensor | Remote
 
 
-class Delivery:
-    """Every rank of `team` makes one, asks for its parts of `state`, and calls `complete`.
+class StateSource:
+    """Every rank of `rank_set` makes one, asks for its parts of `state`, and calls `complete`.
 
-    With a `source`, only that global rank's state counts, and `state` has a `Remote` for each of
-    its tensors but the scalars. Without one, each rank reads its own.
+    With a `source_rank`, only that global rank's state counts, and `state` has a `Remote` for
+    each of its tensors but the scalars. Without one, each rank reads its own.
     """
 
-    def __init__(self, state: Any, source: int | None, team: Team) -> None:
-        self.team = team
-        self._source = source
+    def __init__(self, state: Any, source_rank: int | None, rank_set: RankSet) -> None:
+        self.rank_set = rank_set
+        self._source_rank = source_rank
         self._wholes: dict[int, torch.Tensor] = {}
         self._targets: list[tuple[int, torch.Tensor]] = []
         self.state = state
-        if source is not None:
+        if source_rank is not None:
             outline = b""
-            with together(team.groups):
-                if this_rank() == source:
+            with raise_on_all_ranks(rank_set.groups):
+                if this_rank() == source_rank:
                     outline = pickle.dumps(map_leaves(self._outline, state))
-            self.state = pickle.loads(Broadcast(source, team.groups).object(outline))
+            self.state = pickle.loads(Broadcast(source_rank, rank_set.groups).object(outline))
 
     def _outline(self, path: Path, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -95,5 +95,5 @@ class Delivery:
         return laid_out_like(like, local)
 
     def complete(self) -> None:
-        if self._source is not None:
-            scatter(self._wholes, self._targets, self._source, team=self.team)
+        if self._source_rank is not None:
+            scatter(self._wholes, self._targets, self._source_rank, rank_set=self.rank_set)
