@@ -22,7 +22,7 @@ from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
 from hyper_parallel.checkpoint.tensors.nesting import Path, gather_nested, map_leaves
 from hyper_parallel.checkpoint.tensors.source import StateSource
 from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks
-from hyper_parallel.comm.regions import laid_out_like
+from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.state_dicts import IncompatibleKeys
@@ -281,4 +281,4 @@ def _presented(state: StateDict, options: StateDictOptions, rank_set: RankSet) -
 def _on_host(_: Path, value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
-    return laid_out_like(value, local_or_self(value).detach().to(HOST))
+    return sharded_like(value, local_or_self(value).detach().to(HOST))

@@ -9,7 +9,14 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from hyper_parallel.torch_internals.dtensor import local_tensor, make_spec, sharded_dim, wrap
+from hyper_parallel.torch_internals.dtensor import (
+    local_tensor,
+    make_spec,
+    rebind,
+    sharded_dim,
+    spec_of,
+    wrap,
+)
 from hyper_parallel.torch_internals.state_dicts import earlier_splits
 
 
@@ -135,8 +142,16 @@ def check_layout(name: str, tensor: torch.Tensor) -> None:
         raise ValueError(f"{name} cannot be put together: {error}.") from None
 
 
-def laid_out_like(model: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
-    """`local` as this rank's part of a tensor that is sharded as `model` is. Nothing is copied."""
+def sharded_like(model: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
+    """`local` as this rank's part of a tensor that is laid out as `model` is."""
     if not isinstance(model, DTensor):
         return local
-    return wrap(local, make_spec(model.device_mesh, model.placements, model.shape, local.dtype))
+    spec = spec_of(model)
+    if local.dtype != model.dtype:
+        spec = make_spec(spec.mesh, spec.placements, model.shape, local.dtype)
+    if not local.storage_offset():
+        return wrap(local, spec)
+    # A DTensor takes on its first local tensor's offset, and with one cannot be saved or copied.
+    result = wrap(local.as_strided(local.shape, local.stride(), 0), spec)
+    rebind(result, local)
+    return result

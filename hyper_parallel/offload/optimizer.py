@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
+from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import allocate_host, flat_tensor
 from hyper_parallel.device.worker import awaiting_copies
-from hyper_parallel.optim.state import loaded_dtype, moved, placing_state, sharded_like
+from hyper_parallel.optim.state import layers_of, loaded_dtype, moved, placing_state
 from hyper_parallel.swapping.pytorch.optimizer import SwapOptimizer
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
@@ -29,7 +30,7 @@ def offload_optimizer_states(optimizer: Optimizer) -> None:
     Meanwhile its state dict can be read and loaded, but it cannot step. Calling it again does
     nothing. It does not communicate.
     """
-    innermost = _layers(optimizer)[-1]
+    innermost = _innermost(optimizer)
     if innermost not in _records:
         _records[innermost] = _Record()
         innermost.register_step_pre_hook(_before_step)
@@ -39,26 +40,23 @@ def offload_optimizer_states(optimizer: Optimizer) -> None:
 @torch.inference_mode(False)  # tensors made in inference mode could never be stepped
 def onload_optimizer_states(optimizer: Optimizer) -> None:
     """Undo `offload_optimizer_states`. It does nothing if the state is not offloaded."""
-    layers = _layers(optimizer)
     if optimizer_states_offloaded(optimizer):
-        _records[layers[-1]].onload(layers)
+        _records[_innermost(optimizer)].onload(layers_of(optimizer))
 
 
 def optimizer_states_offloaded(optimizer: Optimizer) -> bool:
-    record = _records.get(_layers(optimizer)[-1])
+    record = _records.get(_innermost(optimizer))
     return record is not None and record.offloaded
 
 
-def _layers(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimizer and those that it wraps, as swapping and accelerate do."""
+def _innermost(optimizer: Optimizer) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"Expected a torch.optim.Optimizer, got {type(optimizer).__name__}.")
-    inner = getattr(optimizer, "optimizer", None)
-    return [optimizer, *(_layers(inner) if isinstance(inner, Optimizer) else ())]
+    return layers_of(optimizer)[-1]
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    layers = _layers(optimizer)
+    layers = layers_of(optimizer)
     record = _records[layers[-1]]
     if record.offloaded:
         raise RuntimeError(

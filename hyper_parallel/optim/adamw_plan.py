@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim.runs import Layout, Pattern, Run, find_runs, layout_of, views
-from hyper_parallel.optim.state import sharded_like
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.optim import local_tensors
 

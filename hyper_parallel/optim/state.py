@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from hyper_parallel.torch_internals.dtensor import local_or_self, make_spec, rebind, spec_of, wrap
+from hyper_parallel.comm.regions import sharded_like
+from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.optim import local_tensors, specs_or
 
 LOW_PRECISION = (torch.float16, torch.bfloat16)
@@ -24,19 +24,12 @@ Place = Callable[[Tensor, str, Tensor], Tensor]
 StatesOf = Callable[[Sequence[Tensor]], list[dict[str, Any]]]
 
 
-def sharded_like(model: Tensor, local: Tensor) -> Tensor:
-    """`local` as this rank's part of a tensor that is laid out as `model` is."""
-    if not isinstance(model, DTensor):
-        return local
-    spec = spec_of(model)
-    if local.dtype != model.dtype:
-        spec = make_spec(spec.mesh, spec.placements, model.shape, local.dtype)
-    if not local.storage_offset():
-        return wrap(local, spec)
-    # A DTensor takes on its first local tensor's offset, and with one cannot be saved or copied.
-    result = wrap(local.as_strided(local.shape, local.stride(), 0), spec)
-    rebind(result, local)
-    return result
+def layers_of(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizer and, from the outside in, those that it wraps, as swapping does."""
+    layers = [optimizer]
+    while isinstance(inner := getattr(layers[-1], "optimizer", None), Optimizer):
+        layers.append(inner)
+    return layers
 
 
 def moved(value: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

@@ -16,7 +16,7 @@ import hyper_parallel as hp
 from hyper_parallel.comm import groups
 from hyper_parallel.comm.agreement import raise_on_all_ranks
 from hyper_parallel.comm.gather_scatter import gather, scatter
-from hyper_parallel.comm.regions import is_first_replica, laid_out_like, region_of
+from hyper_parallel.comm.regions import is_first_replica, region_of, sharded_like
 from hyper_parallel.torch_internals.dtensor import local_tensor
 from tests import simdevice
 from tests.ranks import ALL_DEVICES, on_ranks
@@ -71,7 +71,7 @@ def test_host_state_crosses_a_device_only_backend_in_bounded_buckets(monkeypatch
     for key, whole in wholes.items():
         placements = [Shard(1 if key == "wide" else 0)]
         zeros = distribute_tensor(torch.zeros(whole.shape), mesh, placements, src_data_rank=None)
-        shards[key] = laid_out_like(zeros, torch.zeros(zeros.to_local().shape, dtype=whole.dtype))
+        shards[key] = sharded_like(zeros, torch.zeros(zeros.to_local().shape, dtype=whole.dtype))
     del zeros
     torch.accelerator.reset_peak_memory_stats()
     before = torch.accelerator.memory_allocated()

@@ -10,7 +10,7 @@ from hyper_parallel.checkpoint.model.names import canonical_name
 from hyper_parallel.checkpoint.tensors.nesting import map_leaves
 from hyper_parallel.checkpoint.tensors.placement import storage_device
 from hyper_parallel.checkpoint.tensors.source import Remote, Saved, StateSource
-from hyper_parallel.comm.regions import laid_out_like
+from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.state_dicts import IncompatibleKeys
@@ -90,7 +90,7 @@ class ModelLoad:
             if tensor.is_meta and self._name(name) in loading:
                 device = storage_device(tensor, next(iter(real), None))
                 local = torch.empty_like(local_or_self(tensor), device=device)
-                fresh = laid_out_like(tensor, local)
+                fresh = sharded_like(tensor, local)
                 if isinstance(tensor, nn.Parameter):
                     fresh = nn.Parameter(fresh, tensor.requires_grad)
                 vars(fresh).update(vars(tensor))

@@ -19,10 +19,9 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from hyper_parallel.checkpoint.tensors.nesting import leaves, map_leaves
-from hyper_parallel.checkpoint.tensors.placement import layers_of
-from hyper_parallel.comm.regions import laid_out_like
+from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim.state import LOW_PRECISION
+from hyper_parallel.optim.state import LOW_PRECISION, layers_of
 from hyper_parallel.swapping import is_swap_optimizer
 from hyper_parallel.swapping.config import MASTER
 from hyper_parallel.torch_internals.dtensor import local_or_self, make_spec, wrap
@@ -66,7 +65,7 @@ class _Recipe:
             )
         if not self.is_dtensor:
             return local
-        return laid_out_like(param, local) if self.follows(param) else _replicated(local, param)
+        return sharded_like(param, local) if self.follows(param) else _replicated(local, param)
 
     def describes(self, value: Any, param: torch.Tensor) -> bool:
         if not isinstance(value, torch.Tensor):

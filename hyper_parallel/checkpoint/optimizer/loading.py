@@ -11,13 +11,13 @@ from hyper_parallel.checkpoint.optimizer.initial_state import InitialState, Unkn
 from hyper_parallel.checkpoint.optimizer.members import Member
 from hyper_parallel.checkpoint.optimizer.reading import describe
 from hyper_parallel.checkpoint.tensors.nesting import Path, leaves, map_leaves
-from hyper_parallel.checkpoint.tensors.placement import layers_of, state_device
+from hyper_parallel.checkpoint.tensors.placement import state_device
 from hyper_parallel.checkpoint.tensors.source import Remote, Saved, StateSource
 from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks
 from hyper_parallel.comm.groups import max_over
-from hyper_parallel.comm.regions import laid_out_like
+from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim.state import LOW_PRECISION
+from hyper_parallel.optim.state import LOW_PRECISION, layers_of
 from hyper_parallel.swapping.config import MASTER
 from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import local_or_self
@@ -172,7 +172,7 @@ class OptimizerLoad:
         dtype = self._dtypes.get((path[0], path[1:]))
         if dtype is None or dtype == value.dtype:
             return value
-        return laid_out_like(value, local_or_self(value).to(dtype))
+        return sharded_like(value, local_or_self(value).to(dtype))
 
 
 def _layout_for(
@@ -209,7 +209,7 @@ def _uncast(loaded: Any, given: Any, param_dtype: torch.dtype) -> Any:
     if isinstance(loaded, torch.Tensor) and isinstance(given, torch.Tensor):
         if loaded.dtype == given.dtype or loaded.dtype != param_dtype:
             return loaded
-        return laid_out_like(given, local_or_self(given).to(local_or_self(loaded).device))
+        return sharded_like(given, local_or_self(given).to(local_or_self(loaded).device))
     if type(loaded) is not type(given):
         return loaded
     if isinstance(given, dict) and loaded.keys() == given.keys():

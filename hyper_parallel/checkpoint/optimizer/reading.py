@@ -18,7 +18,7 @@ from hyper_parallel.checkpoint.tensors.nesting import Path, dotted, leaves, map_
 from hyper_parallel.checkpoint.tensors.placement import state_device
 from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks
 from hyper_parallel.comm.groups import max_over
-from hyper_parallel.comm.regions import check_layout, laid_out_like
+from hyper_parallel.comm.regions import check_layout, sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
@@ -95,7 +95,7 @@ def _shards_among(
         bare.items(), objections[::2], objections[1::2], strict=True
     ):
         if not not_shard:
-            shards[key] = laid_out_like(key[0].param, tensor)
+            shards[key] = sharded_like(key[0].param, tensor)
         elif not_whole:
             raise ValueError(
                 f"Cannot put together {describe(*key)}: it is a plain tensor that is not a scalar, "
@@ -135,5 +135,5 @@ def _add_initial(
 def _unmarked(_: Path, value: Any) -> Any:
     """Real state must not pass for initial state. See Note [Negative zero]."""
     if isinstance(value, torch.Tensor) and is_negative_zero(local := local_or_self(value)):
-        return laid_out_like(value, torch.zeros_like(local))
+        return sharded_like(value, torch.zeros_like(local))
     return value

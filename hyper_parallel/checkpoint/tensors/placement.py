@@ -6,17 +6,10 @@ from torch.optim import Optimizer
 
 from hyper_parallel.device.discovery import HOST, current_device, default_device_type
 from hyper_parallel.offload.optimizer import optimizer_states_offloaded
+from hyper_parallel.optim.state import layers_of
 from hyper_parallel.sharding.registry import param_of
 from hyper_parallel.swapping import is_swap_optimizer
 from hyper_parallel.torch_internals.dtensor import local_or_self
-
-
-def layers_of(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimizer and, from the outside in, those that it wraps."""
-    layers = [optimizer]
-    while isinstance(inner := getattr(layers[-1], "optimizer", None), Optimizer):
-        layers.append(inner)
-    return layers
 
 
 def storage_device(tensor: torch.Tensor, default: torch.device | None = None) -> torch.device:

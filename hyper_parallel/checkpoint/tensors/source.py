@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel.checkpoint.tensors.nesting import Path, dotted, map_leaves
 from hyper_parallel.comm.agreement import RankSet, raise_on_all_ranks, this_rank
 from hyper_parallel.comm.gather_scatter import scatter
-from hyper_parallel.comm.regions import check_layout, laid_out_like, region_of
+from hyper_parallel.comm.regions import check_layout, region_of, sharded_like
 from hyper_parallel.comm.transfer import Broadcast
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.torch_internals.dtensor import local_or_self, local_tensor
@@ -73,8 +73,8 @@ class StateSource:
         region = region_of(like)
         if isinstance(value, Remote):
             local = torch.empty(region.sizes, dtype=value.dtype, device=device or HOST)
-            self._targets.append((value.number, laid_out_like(like, local)))
-            return laid_out_like(like, local)
+            self._targets.append((value.number, sharded_like(like, local)))
+            return sharded_like(like, local)
         if local_or_self(value).is_meta:
             raise ValueError(f"The saved value of {name} is on the meta device.")
         if not isinstance(value, DTensor):
@@ -92,7 +92,7 @@ class StateSource:
                 local = region.of(local)
         if device is not None:
             local = local.to(device, copy=True).contiguous()
-        return laid_out_like(like, local)
+        return sharded_like(like, local)
 
     def complete(self) -> None:
         if self._source_rank is not None:

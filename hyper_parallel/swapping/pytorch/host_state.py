@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import allocate_host
-from hyper_parallel.optim.state import LOW_PRECISION, sharded_like
+from hyper_parallel.optim.state import LOW_PRECISION
 from hyper_parallel.swapping import SwapOptimizerConfig
 from hyper_parallel.swapping.config import MASTER
 from hyper_parallel.torch_internals.dtensor import local_or_self

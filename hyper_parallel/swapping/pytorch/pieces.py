@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim.state import SCALAR_KEYS, moved, sharded_like
+from hyper_parallel.optim.state import SCALAR_KEYS, moved
 from hyper_parallel.swapping.config import MASTER
 from hyper_parallel.swapping.pytorch.host_state import HostState, is_full_size
 from hyper_parallel.swapping.pytorch.staging import Span, Transfers
