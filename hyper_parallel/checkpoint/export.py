@@ -8,8 +8,9 @@ from torch import nn
 
 from hyper_parallel.checkpoint.format import folder
 from hyper_parallel.checkpoint.huggingface import hub_files, transformers_models
-from hyper_parallel.checkpoint.model.names import canonical_name, check_is_model, parameter_names
+from hyper_parallel.checkpoint.model.names import canonical_name, check_is_model
 from hyper_parallel.checkpoint.model.skeleton import skeleton
+from hyper_parallel.checkpoint.model.ties import ties_of
 from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks, this_rank
 from hyper_parallel.comm.gather_scatter import gather
 from hyper_parallel.sharding.tree import showing_shards
@@ -86,11 +87,12 @@ def _tensors_to_write(model: nn.Module, plain: nn.Module) -> dict[str, torch.Ten
             f"from_pretrained would convert {listing(changed)} as it loads them. Use the model's "
             "save_pretrained on a full state dict from get_model_state_dict."
         )
-    for first, *tied in parameter_names(model).values():
-        names = [first, *tied]
+    for names in ties_of(model):
         # from_pretrained restores only the ties that the model declares.
-        repeats = [n for n in names if declared.get(n) in names] if from_transformers else tied
-        if any(name in tensors for name in names if name not in repeats):
-            for name in repeats:
+        left_out = (
+            [n for n in names if declared.get(n) in names] if from_transformers else names[1:]
+        )
+        if any(name in tensors for name in names if name not in left_out):
+            for name in left_out:
                 tensors.pop(name, None)
     return tensors

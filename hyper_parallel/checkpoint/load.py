@@ -51,7 +51,7 @@ def load_checkpoint(
     rank_set = fill.rank_set
     save = _choose(path, rank_set, with_optimizer=optimizer is not None)
     with raise_on_all_ranks(rank_set.groups):
-        record = _record_for(save, fill)
+        record = _record_for(save, model, fill)
         others = _check_model(save, record, fill)
         extra = save.read(record["extra"]["value"])
         if optimizer is not None and fill.is_meta:  # a rehearsal, which allocates nothing
@@ -99,7 +99,7 @@ def _saved_rank(save: Save) -> int:
     return this_rank() if save.index["world_size"] == world_size() else 0
 
 
-def _record_for(save: Save, fill: ModelFill) -> Record:
+def _record_for(save: Save, model: nn.Module, fill: ModelFill) -> Record:
     """This rank's own values, where it can have its own."""
     record, first = save.record(_saved_rank(save)), save.record(0)
     sharded = {name for name, tensor in fill.tensors.items() if isinstance(tensor, DTensor)}
@@ -108,7 +108,8 @@ def _record_for(save: Save, fill: ModelFill) -> Record:
     same_world = save.index["world_size"] == world_size()
     merged = [
         name
-        for name in fill.parameter_names
+        for names in parameter_names(model).values()
+        for name in names
         if "tensor" in (first["model"].get(name) or ()) and (name in sharded or not same_world)
     ]
     if merged and this_rank() == fill.rank_set.ranks[0]:

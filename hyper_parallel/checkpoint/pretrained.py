@@ -10,6 +10,7 @@ from hyper_parallel.checkpoint.huggingface import hub_files, transformers_models
 from hyper_parallel.checkpoint.model.filling import ModelFill
 from hyper_parallel.checkpoint.model.names import canonical_name
 from hyper_parallel.checkpoint.model.skeleton import skeleton
+from hyper_parallel.checkpoint.model.ties import fill_ties
 from hyper_parallel.comm.agreement import raise_on_all_ranks
 from hyper_parallel.sharding.blank_buffers import blank_buffers
 from hyper_parallel.sharding.tree import showing_shards
@@ -41,9 +42,7 @@ def _match(
     shapes = {name: tuple(tensor.shape) for name, tensor in fill.tensors.items()}
     sources, unexpected = transformers_models.Translator(plain, shapes).translate(stored, shapes)
     # `to_empty` breaks the ties of a plain model, so the declared ones count as well.
-    for names in (*fill.ties, *transformers_models.declared_ties(plain).items()):
-        if present := next((name for name in names if name in sources), None):
-            sources.update({n: sources[present] for n in names if n in shapes and n not in sources})
+    fill_ties(sources, [*fill.ties, *transformers_models.declared_ties(plain).items()], shapes)
     unexpected = transformers_models.worth_reporting(plain, unexpected)
     missing = [name for name in shapes if name not in sources]
     needed = [name for name in missing if not transformers_models.may_be_missing(plain, name)]

@@ -21,6 +21,7 @@ from hyper_parallel.checkpoint.format import values
 from hyper_parallel.checkpoint.format.store import HeldPiece, Record
 from hyper_parallel.checkpoint.format.tensor_files import byte_blocks
 from hyper_parallel.checkpoint.model.names import canonical_name, parameter_names
+from hyper_parallel.checkpoint.model.ties import repeats, ties_of
 from hyper_parallel.checkpoint.optimizer.members import Member, members_of
 from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
 from hyper_parallel.checkpoint.staging import Staging
@@ -63,7 +64,7 @@ class Snapshot:
         with showing_shards(model), torch.no_grad():
             with raise_on_all_ranks(rank_set.groups):
                 names = parameter_names(model)
-                snapshot._add_model(model, names)
+                snapshot._add_model(model)
                 snapshot._add("extra", "value", "extra", extra)
                 members = [] if optimizer is None else list(members_of(optimizer, names))
             state = None if optimizer is None else read_optimizer(optimizer, members, rank_set)
@@ -75,10 +76,10 @@ class Snapshot:
                     snapshot._staging.copy([*(piece for _, piece in snapshot._shards), *plain])
         return snapshot
 
-    def _add_model(self, model: nn.Module, names: dict[torch.Tensor, list[str]]) -> None:
-        first_names = {name: tied[0] for tied in names.values() for name in tied}
-        for key, value in model.state_dict().items():
-            name = canonical_name(model, key)
+    def _add_model(self, model: nn.Module) -> None:
+        state = [(canonical_name(model, key), value) for key, value in model.state_dict().items()]
+        first_names = repeats(dict(state), ties_of(model))
+        for name, value in state:
             if tied := self._entries.get(("model", first_names.get(name, name))):
                 self._entries["model", name] = tied
             else:

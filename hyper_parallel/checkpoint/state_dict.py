@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from hyper_parallel.checkpoint.model.access import accessing_shards
 from hyper_parallel.checkpoint.model.loading import ModelLoad
 from hyper_parallel.checkpoint.model.names import canonical_name, parameter_names
+from hyper_parallel.checkpoint.model.ties import retied, ties_of
 from hyper_parallel.checkpoint.optimizer import forms
 from hyper_parallel.checkpoint.optimizer.loading import OptimizerLoad
 from hyper_parallel.checkpoint.optimizer.members import members_of
@@ -58,7 +59,7 @@ def get_model_state_dict(
             )
             state = {name: value for name, value in named if name not in left_out}
             if options.full_state_dict:
-                _retie(state, model, modifiers)
+                state = retied(state, ties_of(model, modifiers))
             if submodules:
                 state = {
                     name if options.keep_submodule_prefixes else name.removeprefix(prefix): value
@@ -233,15 +234,6 @@ def _listed(optimizers: Optimizers, *, required: bool) -> list[Optimizer]:
     if required and not listed:
         raise RuntimeError("No optimizer was given.")
     return listed
-
-
-def _retie(state: StateDict, model: nn.Module, modifiers: str) -> None:
-    """Make a tied weight one object again, so that it is gathered and stored once."""
-    first_names: dict[torch.Tensor, str] = {}
-    for key, param in model.named_parameters(remove_duplicate=False):
-        name = canonical_name(model, key, modifiers)
-        if name in state:
-            state[name] = state[first_names.setdefault(param, name)]
 
 
 def _frozen_names(model: nn.Module, options: StateDictOptions) -> set[str]:

@@ -15,7 +15,7 @@ from hyper_parallel.checkpoint.consolidate import (
     consolidate_optimizer_state,
     load_consolidated_optimizer_state,
 )
-from hyper_parallel.checkpoint.model.names import parameter_names
+from hyper_parallel.checkpoint.model.ties import fill_ties, ties_of
 from hyper_parallel.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -162,9 +162,7 @@ def _consolidated(optimizer: Any) -> _StandIn:
 
 
 def _load_model(model: nn.Module, state: dict[str, Any], *, strict: bool) -> None:
-    for names in parameter_names(model).values():  # the file holds a tied weight once
-        if present := next((name for name in names if name in state), None):
-            state.update({name: state[present] for name in names if name not in state})
+    fill_ties(state, ties_of(model))  # the file holds a tied weight once
     options = StateDictOptions(full_state_dict=True, strict=strict)
     set_model_state_dict(model, state, options=options)
 

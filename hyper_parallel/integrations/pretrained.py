@@ -11,6 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.checkpoint.model.names import parameter_names
+from hyper_parallel.checkpoint.model.ties import retied, ties_of
 from hyper_parallel.checkpoint.state_dict import get_model_state_dict
 from hyper_parallel.checkpoint.tensors.nesting import gather_nested
 from hyper_parallel.comm.agreement import RankSet, raise_on_all_ranks, this_rank
@@ -37,15 +38,6 @@ def _frozen_base_weights(model: Any) -> set[str]:
     }
 
 
-def _with_ties(model: Any, state: State) -> State:
-    """The aliases of one shard as one object, so that they come out as one tensor."""
-    state = dict(state)
-    for names in parameter_names(model).values():
-        if present := [name for name in names if name in state]:
-            state.update(dict.fromkeys(present, state[present[0]]))
-    return state
-
-
 def _placeholder(value: Any) -> Any:
     if not isinstance(value, DTensor):
         return value
@@ -63,7 +55,7 @@ def prepare_to_save(
     with raise_on_all_ranks(rank_set.groups):
         if this_rank() == rank_set.ranks[0]:
             os.makedirs(folder, exist_ok=True)
-    shards = _with_ties(model, get_model_state_dict(model) if shards is None else shards)
+    shards = retied(get_model_state_dict(model) if shards is None else shards, ties_of(model))
     peft = sys.modules.get("peft.peft_model")
     if peft is None or not isinstance(model, peft.PeftModel):
         return gather_nested(shards, rank_set.ranks[0], rank_set=rank_set) or {}

@@ -12,7 +12,7 @@ from hyper_parallel.checkpoint.consolidate import (
     load_consolidated_optimizer_state,
 )
 from hyper_parallel.checkpoint.huggingface.hub_files import INDEX_FILE, SINGLE_FILE
-from hyper_parallel.checkpoint.model.names import parameter_names
+from hyper_parallel.checkpoint.model.ties import repeats, ties_of
 from hyper_parallel.checkpoint.pretrained import load_pretrained
 from hyper_parallel.comm.agreement import check_same, raise_on_all_ranks
 from hyper_parallel.integrations.accelerator import bare, check_setup
@@ -57,7 +57,7 @@ def _save_model(
     output_dir = self.args.output_dir if output_dir is None else output_dir
     state = prepare_to_save(self.model, rank_set, output_dir)
     if not hasattr(self.model, "save_pretrained"):  # safetensors refuses one tensor under two names
-        tied = {name for _, *others in parameter_names(self.model).values() for name in others}
+        tied = repeats(state, ties_of(self.model))
         state = {name: value for name, value in state.items() if name not in tied}
     with raise_on_all_ranks(rank_set.groups):
         if self.args.should_save:

@@ -8,7 +8,8 @@ from torch import nn
 
 from hyper_parallel.checkpoint.format.tensor_files import StoredTensor
 from hyper_parallel.checkpoint.model.buffers import place_buffers, recompute_buffers
-from hyper_parallel.checkpoint.model.names import canonical_name, check_is_model, parameter_names
+from hyper_parallel.checkpoint.model.names import canonical_name, check_is_model
+from hyper_parallel.checkpoint.model.ties import repeats, ties_of
 from hyper_parallel.comm.agreement import RankSet
 from hyper_parallel.comm.regions import check_layout, region_of
 from hyper_parallel.device.discovery import HOST
@@ -35,9 +36,7 @@ class ModelFill:
         """The entries whose shape is fixed. The others are whatever was saved."""
         self.rank_set = RankSet.holding(self.tensors.values())
         self.is_meta = any(tensor.is_meta for tensor in self.tensors.values())
-        names = parameter_names(model).values()
-        self.parameter_names = [name for tied in names for name in tied]
-        self.ties = [tied for tied in names if len(tied) > 1]
+        self.ties = ties_of(model)
         self._sources: dict[str, StoredTensor] = {}
         self._buffers: dict[Any, torch.Tensor] = {}
 
@@ -57,14 +56,12 @@ class ModelFill:
                     "model. A cast would not give its values: is one of them quantized?"
                 )
         self._sources = dict(sources)
-        for names in self.ties:
-            present = [name for name in names if name in sources]
-            for name in present[1:]:
-                if not self._agree(name, self._sources.pop(name), sources[present[0]]):
-                    raise ValueError(
-                        f"{present[0]} and {name} are tied in the model, but have different "
-                        f"values in {origin}. Build the model without that tie."
-                    )
+        for name, first in repeats(sources, self.ties).items():
+            if not self._agree(name, self._sources.pop(name), sources[first]):
+                raise ValueError(
+                    f"{first} and {name} are tied in the model, but have different values in "
+                    f"{origin}. Build the model without that tie."
+                )
         self._buffers = recompute_buffers(self._model)
 
     def _agree(self, name: str, one: StoredTensor, other: StoredTensor) -> bool:

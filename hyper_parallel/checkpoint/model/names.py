@@ -40,9 +40,11 @@ def canonical_name(model: nn.Module, name: str, modifiers: str | None = None) ->
     return ".".join(kept)
 
 
-def parameter_names(model: nn.Module) -> dict[torch.Tensor, list[str]]:
+def parameter_names(
+    model: nn.Module, modifiers: str | None = None
+) -> dict[torch.Tensor, list[str]]:
     """Each parameter's canonical names. A tied one has several, and is saved under the first."""
     names: dict[torch.Tensor, list[str]] = {}
     for name, param in model.named_parameters(remove_duplicate=False):
-        names.setdefault(param, []).append(canonical_name(model, name))
+        names.setdefault(param, []).append(canonical_name(model, name, modifiers))
     return names
