@@ -14,7 +14,7 @@ from hyper_parallel.checkpoint import background
 from hyper_parallel.checkpoint.format import folder, values
 from hyper_parallel.checkpoint.format.store import Record, Save, first_undamaged
 from hyper_parallel.checkpoint.format.tensor_files import StoredTensor
-from hyper_parallel.checkpoint.model.filling import ModelFill
+from hyper_parallel.checkpoint.model.loading import ModelLoad
 from hyper_parallel.checkpoint.model.names import parameter_names
 from hyper_parallel.checkpoint.optimizer.forms import from_named
 from hyper_parallel.checkpoint.optimizer.loading import OptimizerLoad
@@ -47,17 +47,17 @@ def load_checkpoint(
     """
     if (failure := background.wait()) is not None:
         warnings.warn(f"The last non-blocking save failed: {failure}", RuntimeWarning, stacklevel=2)
-    fill = ModelFill(model)
-    rank_set = fill.rank_set
+    load = ModelLoad(model)
+    rank_set = load.rank_set
     save = _choose(path, rank_set, with_optimizer=optimizer is not None)
     with raise_on_all_ranks(rank_set.groups):
-        record = _record_for(save, model, fill)
-        others = _check_model(save, record, fill)
+        record = _record_for(save, model, load)
+        _plan_model(save, record, load)
         extra = save.read(record["extra"]["value"])
-        if optimizer is not None and fill.is_meta:  # a rehearsal, which allocates nothing
+        if optimizer is not None and load.is_meta:  # a rehearsal, which allocates nothing
             _plan_optimizer(save, record, model, optimizer, _FromFiles(save, rank_set))
     with raise_on_all_ranks(rank_set.groups):
-        fill.give_storage()
+        load.materialize()
     with showing_shards(model, writing=True):
         optimizer_load = None
         with raise_on_all_ranks(rank_set.groups):
@@ -68,7 +68,7 @@ def load_checkpoint(
         with raise_on_all_ranks(rank_set.groups):
             if optimizer_load is not None:
                 optimizer_load.commit()
-            fill.read(others)
+            load.commit()
     return extra
 
 
@@ -99,10 +99,10 @@ def _saved_rank(save: Save) -> int:
     return this_rank() if save.index["world_size"] == world_size() else 0
 
 
-def _record_for(save: Save, model: nn.Module, fill: ModelFill) -> Record:
+def _record_for(save: Save, model: nn.Module, load: ModelLoad) -> Record:
     """This rank's own values, where it can have its own."""
     record, first = save.record(_saved_rank(save)), save.record(0)
-    sharded = {name for name, tensor in fill.tensors.items() if isinstance(tensor, DTensor)}
+    sharded = {name for name, tensor in load.tensors.items() if isinstance(tensor, DTensor)}
     for section in ("model", "state"):
         record[section].update({name: first[section][name] for name in sharded & {*first[section]}})
     same_world = save.index["world_size"] == world_size()
@@ -112,7 +112,7 @@ def _record_for(save: Save, model: nn.Module, fill: ModelFill) -> Record:
         for name in names
         if "tensor" in (first["model"].get(name) or ()) and (name in sharded or not same_world)
     ]
-    if merged and this_rank() == fill.rank_set.ranks[0]:
+    if merged and this_rank() == load.rank_set.ranks[0]:
         differing = set(save.differing("model"))
         if lost := [name for name in merged if name in differing]:
             warnings.warn(
@@ -123,26 +123,27 @@ def _record_for(save: Save, model: nn.Module, fill: ModelFill) -> Record:
     return record
 
 
-def _check_model(save: Save, record: Record, fill: ModelFill) -> dict[str, Any]:
-    """Returns the values of the entries that are not plain tensors, such as extra state."""
-    saved, names = record["model"], set(fill.names)
-    missing = [name for name in fill.names if name not in saved]
-    unexpected = [name for name in saved if name not in names]
+def _plan_model(save: Save, record: Record, load: ModelLoad) -> None:
+    saved = record["model"]
+    missing = [name for name in load.keys if name not in saved]
+    unexpected = [name for name in saved if name not in load.keys]
     if missing or unexpected:
         raise ValueError(
             f"{save.path} was saved from another model."
             + (f" It lacks {listing(missing)}." if missing else "")
             + (f" The model lacks {listing(unexpected)}." if unexpected else "")
         )
-    sources = {name: save.outline(saved[name]) for name in fill.tensors}
+    sources = {name: save.outline(saved[name]) for name in load.tensors}
     if wrong := [name for name, value in sources.items() if not isinstance(value, StoredTensor)]:
         raise ValueError(f"In {save.path}, {listing(wrong)} is not a tensor.")
-    fill.check(sources, save.path)
-    return {name: save.read(saved[name]) for name in fill.names if name not in sources}
+    load.plan_files(sources, save.path)
+    for name in load.keys:
+        if name not in sources:  # such as extra state
+            load.add_value(name, save.read(saved[name]))
 
 
 class _FromFiles(StateSource):
-    """Delivers parts from a save's files, where `StateSource` has them from another rank."""
+    """Gives each rank its parts from a save's files, rather than from another rank."""
 
     def __init__(self, save: Save, rank_set: RankSet) -> None:
         super().__init__(None, None, rank_set)

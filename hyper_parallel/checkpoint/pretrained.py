@@ -7,10 +7,10 @@ from torch import nn
 
 from hyper_parallel.checkpoint.format.tensor_files import StoredTensor
 from hyper_parallel.checkpoint.huggingface import hub_files, transformers_models
-from hyper_parallel.checkpoint.model.filling import ModelFill
+from hyper_parallel.checkpoint.model.loading import ModelLoad
 from hyper_parallel.checkpoint.model.names import canonical_name
 from hyper_parallel.checkpoint.model.skeleton import skeleton
-from hyper_parallel.checkpoint.model.ties import fill_ties
+from hyper_parallel.checkpoint.model.ties import fill_ties, ties_of
 from hyper_parallel.comm.agreement import raise_on_all_ranks
 from hyper_parallel.sharding.blank_buffers import blank_buffers
 from hyper_parallel.sharding.tree import showing_shards
@@ -25,24 +25,24 @@ def load_pretrained(
     The model may be sharded, and may be on the meta device. Values are cast to its dtypes. What
     the files lack is an error; with `strict=False` it keeps its values, as a new head should.
     """
-    fill = ModelFill(model)
-    with raise_on_all_ranks(fill.rank_set.groups):
+    load = ModelLoad(model)
+    with raise_on_all_ranks(load.rank_set.groups):
         stored = hub_files.open_weights(name_or_path)
-        fill.check(_match(model, fill, stored, name_or_path, strict), name_or_path)
-    with raise_on_all_ranks(fill.rank_set.groups):
-        fill.give_storage()
-    with showing_shards(model, writing=True), raise_on_all_ranks(fill.rank_set.groups):
-        fill.read({})
+        load.plan_files(_match(model, load, stored, name_or_path, strict), name_or_path)
+    with raise_on_all_ranks(load.rank_set.groups):
+        load.materialize()
+    with showing_shards(model, writing=True), raise_on_all_ranks(load.rank_set.groups):
+        load.commit()
 
 
 def _match(
-    model: nn.Module, fill: ModelFill, stored: dict[str, StoredTensor], origin: object, strict: bool
+    model: nn.Module, load: ModelLoad, stored: dict[str, StoredTensor], origin: object, strict: bool
 ) -> dict[str, StoredTensor]:
     plain, _ = skeleton(model)
-    shapes = {name: tuple(tensor.shape) for name, tensor in fill.tensors.items()}
+    shapes = {name: tuple(tensor.shape) for name, tensor in load.tensors.items()}
     sources, unexpected = transformers_models.Translator(plain, shapes).translate(stored, shapes)
     # `to_empty` breaks the ties of a plain model, so the declared ones count as well.
-    fill_ties(sources, [*fill.ties, *transformers_models.declared_ties(plain).items()], shapes)
+    fill_ties(sources, [*ties_of(model), *transformers_models.declared_ties(plain).items()], shapes)
     unexpected = transformers_models.worth_reporting(plain, unexpected)
     missing = [name for name in shapes if name not in sources]
     needed = [name for name in missing if not transformers_models.may_be_missing(plain, name)]
@@ -54,7 +54,7 @@ def _match(
             f"{origin} lacks {listing(needed)}.{instead} If these are new, pass strict=False to "
             "keep their values."
         )
-    if without_values := [name for name in missing if fill.tensors[name].is_meta]:
+    if without_values := [name for name in missing if load.tensors[name].is_meta]:
         raise ValueError(
             f"{origin} lacks {listing(without_values)}, and they are on the meta device. Give "
             "them values before sharding: build their modules on a real device."

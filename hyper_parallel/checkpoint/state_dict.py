@@ -167,14 +167,9 @@ def _load(
         model_load = None
         with raise_on_all_ranks(rank_set.groups):
             if model_state or not optimizers:
-                model_load = ModelLoad(
-                    model,
-                    model_state,
-                    source,
-                    strict=options.strict,
-                    optional=_frozen_names(model, options),
-                    modifiers=options.dsd_fqn_modifiers,
-                )
+                model_load = ModelLoad(model, options.dsd_fqn_modifiers)
+                frozen = _frozen_names(model, options)
+                model_load.plan_state(model_state, source, strict=options.strict, optional=frozen)
             loads = _optimizer_loads(model, optimizers, optimizer_state, source, options)
         check_same(
             ["no state for the model" if model_load is None else "state for the model"],
@@ -182,8 +177,11 @@ def _load(
             hint="If only rank 0 has it, set `broadcast_from_rank0`.",
         )
         source.complete()
+        result = IncompatibleKeys([], [])
         with raise_on_all_ranks(rank_set.groups):
-            result = IncompatibleKeys([], []) if model_load is None else model_load.commit()
+            if model_load is not None:
+                model_load.materialize()
+                result = model_load.commit()
         for load in loads:
             load.drop_initial_state()
             with raise_on_all_ranks(rank_set.groups):

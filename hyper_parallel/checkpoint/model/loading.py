@@ -1,4 +1,4 @@
-"""Loads a state dict into a model: checks and lays out everything first, and changes it last."""
+"""Loads a model from a state dict or from files: checks everything first, and changes it last."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -6,95 +6,184 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyper_parallel.checkpoint.model.names import canonical_name
+from hyper_parallel.checkpoint.format.tensor_files import StoredTensor
+from hyper_parallel.checkpoint.model.buffers import Place, place_buffers, recompute_buffers
+from hyper_parallel.checkpoint.model.materialize import materialize, materialize_parameters
+from hyper_parallel.checkpoint.model.names import canonical_name, check_is_model
+from hyper_parallel.checkpoint.model.ties import repeats, ties_of
 from hyper_parallel.checkpoint.tensors.nesting import map_leaves
 from hyper_parallel.checkpoint.tensors.placement import storage_device
 from hyper_parallel.checkpoint.tensors.source import Remote, Saved, StateSource
-from hyper_parallel.comm.regions import sharded_like
+from hyper_parallel.comm.agreement import RankSet
+from hyper_parallel.comm.regions import check_layout, region_of
+from hyper_parallel.device.discovery import HOST
 from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.state_dicts import IncompatibleKeys
 
 
 class ModelLoad:
-    """A load that has been checked. Making one changes nothing and talks to no other rank.
+    """One load into a model, in three steps, none of which talks to another rank.
 
-    `optional` are the names whose absence `strict` forgives.
+    1. `plan_state` or `plan_files` raises if the values do not fit, and changes nothing.
+    2. `materialize` gives memory to what is on the meta device.
+    3. `commit` changes the values, while the model's parameters are its shards.
     """
 
-    def __init__(
+    def __init__(self, model: nn.Module, modifiers: str | None = None) -> None:
+        check_is_model(model)
+        self._model, self._modifiers = model, modifiers
+        # Reused for its metadata, from which modules learn the version of their keys.
+        self._values = model.state_dict()
+        self.keys = {self._name(key): key for key in self._values}
+        """The key in the model's own state dict of each canonical name."""
+        self.tensors = {
+            name: value
+            for name, key in self.keys.items()
+            if isinstance(value := self._values[key], torch.Tensor)
+            and not nn.parameter.is_lazy(value)
+            and name.rpartition(".")[2] != "_extra_state"
+        }
+        """The entries whose shape is fixed, by name. The others are whatever was saved."""
+        self.rank_set = RankSet.holding(self.tensors.values())
+        self.is_meta = any(tensor.is_meta for tensor in self.tensors.values())
+        self._known_keys = set(self._values)
+        self._values.clear()
+        self._optional: Collection[str] = ()
+        self._stored: dict[str, StoredTensor] | None = None
+        self._buffers: dict[Place, torch.Tensor] = {}
+
+    def _name(self, key: str) -> str:
+        return canonical_name(self._model, key, self._modifiers)
+
+    def plan_state(
         self,
-        model: nn.Module,
         saved: Mapping[str, Any],
         source: StateSource,
         *,
         strict: bool,
         optional: Collection[str],
-        modifiers: str,
     ) -> None:
-        self._model, self._source, self._modifiers = model, source, modifiers
+        """Ask `source` for this rank's parts of `saved`. It must be complete before `commit`.
+
+        `optional` are the names whose absence `strict` forgives.
+        """
         self._optional = optional
-        # Reused for its metadata, from which modules learn the version of their keys.
-        self._values = model.state_dict()
-        self._own = dict(self._values)
-        self._values.clear()
-        keys = {self._name(key): key for key in self._own}
         # A key may also come with its wrappers' prefixes, straight from `model.state_dict()`.
-        saved = {keys.get(name, name): value for name, value in saved.items()}
-        missing = [name for name, key in keys.items() if key not in saved and name not in optional]
-        unexpected = [key for key in saved if key not in self._own]
+        saved = {self.keys.get(name, name): value for name, value in saved.items()}
+        missing = [n for n, key in self.keys.items() if key not in saved and n not in optional]
+        unexpected = [key for key in saved if key not in self._known_keys]
         if strict and (missing or unexpected):
             raise RuntimeError(_mismatch(missing, unexpected, empty=not saved))
         for key, value in saved.items():
-            self._values[key] = self._place(key, value)
+            name = self._name(key)
+            own = self.tensors.get(name) if key in self._known_keys else None
+            self._values[key] = _part(source, repr(name), value, own)
 
-    def _name(self, key: str) -> str:
-        return canonical_name(self._model, key, self._modifiers)
+    def plan_files(self, stored: Mapping[str, StoredTensor], origin: object) -> None:
+        """Read `stored` straight into the model's tensors. Errors call the files `origin`."""
+        wrong = [
+            f"{name} is {source.shape} there and {tuple(self.tensors[name].shape)} in the model"
+            for name, source in stored.items()
+            if source.shape != self.tensors[name].shape
+        ]
+        if wrong:
+            raise ValueError(f"The shapes in {origin} do not fit the model: {listing(wrong, 4)}.")
+        for name, source in stored.items():
+            check_layout(name, self.tensors[name])
+            if not _converts(source.dtype, self.tensors[name].dtype):
+                raise ValueError(
+                    f"{name} is {source.dtype} in {origin} and {self.tensors[name].dtype} in the "
+                    "model. A cast would not give its values: is one of them quantized?"
+                )
+        self._stored = dict(stored)
+        for name, first in repeats(stored, ties_of(self._model)).items():
+            if not _same_box(self.tensors[name], self._stored.pop(name), stored[first]):
+                raise ValueError(
+                    f"{first} and {name} are tied in the model, but have different values in "
+                    f"{origin}. Build the model without that tie."
+                )
+        self._buffers = recompute_buffers(self._model)
 
-    def _place(self, key: str, value: Any) -> Any:
-        name, own = repr(self._name(key)), self._own.get(key)
-        is_extra = key.rpartition(".")[2] == "_extra_state"
-        if is_extra or not isinstance(own, torch.Tensor) or nn.parameter.is_lazy(own):
-            return map_leaves(
-                lambda _, x: self._source.part(name, x, None, None) if isinstance(x, Remote) else x,
-                value,
-            )
-        if not isinstance(value, Saved):
-            raise RuntimeError(f"The saved {name} is a {type(value).__name__}, not a tensor.")
-        if value.shape != own.shape:
-            raise RuntimeError(
-                f"There is a size mismatch for {name}: it was saved with shape "
-                f"{tuple(value.shape)}, but the model's is {tuple(own.shape)}."
-            )
-        return self._source.part(name, value, own, None)
+    def add_value(self, name: str, value: Any) -> None:
+        """After `plan_files`, the value of an entry that is not in `tensors`."""
+        self._values[self.keys[name]] = value
 
+    def materialize(self) -> None:
+        """A load from files leaves nothing on meta. A state dict affects only what it holds."""
+        self.tensors.clear()  # torch swaps no tensor of which there is a view
+        if self._stored is not None:
+            if self.is_meta:
+                materialize_parameters(self._model)
+            return
+        loading = set(map(self._name, self._values))
+        named = [
+            *self._model.named_parameters(remove_duplicate=False),
+            *self._model.named_buffers(remove_duplicate=False),
+        ]
+        beside = next((local_or_self(t).device for _, t in named if t.ndim and not t.is_meta), None)
+        materialize(
+            (tensor for name, tensor in named if tensor.is_meta and self._name(name) in loading),
+            lambda tensor: storage_device(tensor, beside),
+        )
+
+    @torch.no_grad()
     def commit(self) -> IncompatibleKeys:
-        """Change the model. The source must be complete."""
-        self._give_storage_to_meta_tensors()
-        result = self._model.load_state_dict(self._values, strict=False)
+        values = self._values if self._stored is None else self._read_in_place(self._stored)
+        result = self._model.load_state_dict(values, strict=False)
         missing = [
             name for name in map(self._name, result.missing_keys) if name not in self._optional
         ]
         return IncompatibleKeys(missing, list(result.unexpected_keys))
 
-    def _give_storage_to_meta_tensors(self) -> None:
-        """In place, so that ties and optimizers stay valid. A copy into meta would do nothing."""
-        loading = {self._name(key) for key in self._values}
-        named = [
-            *self._model.named_parameters(remove_duplicate=False),
-            *self._model.named_buffers(remove_duplicate=False),
-        ]
-        self._own.clear()
-        real = [local_or_self(t).device for _, t in named if t.ndim and not t.is_meta]
-        for name, tensor in named:
-            if tensor.is_meta and self._name(name) in loading:
-                device = storage_device(tensor, next(iter(real), None))
-                local = torch.empty_like(local_or_self(tensor), device=device)
-                fresh = sharded_like(tensor, local)
-                if isinstance(tensor, nn.Parameter):
-                    fresh = nn.Parameter(fresh, tensor.requires_grad)
-                vars(fresh).update(vars(tensor))
-                torch.utils.swap_tensors(tensor, fresh)
+    def _read_in_place(self, stored: Mapping[str, StoredTensor]) -> dict[str, Any]:
+        """Returns the model's own state dict: loading it runs the hooks, and copies nothing."""
+        place_buffers(self._model, self._buffers)
+        state = self._model.state_dict()
+        for key, target in list(state.items()):
+            if (name := self._name(key)) in stored:
+                stored[name].read_into(local_or_self(target), region_of(target).offsets)
+            elif key in self._values:
+                state[key] = self._values[key]
+        return state
+
+
+def _part(source: StateSource, name: str, value: Any, own: torch.Tensor | None) -> Any:
+    """This rank's part of a saved value. Without a tensor of its `own` to match, all of it."""
+    if own is None:
+        return map_leaves(
+            lambda _, x: source.part(name, x, None, None) if isinstance(x, Remote) else x, value
+        )
+    if not isinstance(value, Saved):
+        raise RuntimeError(f"The saved {name} is a {type(value).__name__}, not a tensor.")
+    if value.shape != own.shape:
+        raise RuntimeError(
+            f"There is a size mismatch for {name}: it was saved with shape "
+            f"{tuple(value.shape)}, but the model's is {tuple(own.shape)}."
+        )
+    return source.part(name, value, own, None)
+
+
+def _same_box(own: torch.Tensor, one: StoredTensor, other: StoredTensor) -> bool:
+    """Whether two stored tensors have the same bits in the box that this rank owns."""
+    if one == other:
+        return True
+    region = region_of(own)
+    parts = [torch.empty(region.sizes, dtype=one.dtype, device=HOST) for _ in range(2)]
+    one.read_into(parts[0], region.offsets)
+    other.read_into(parts[1], region.offsets)
+    return torch.equal(*(part.reshape(-1).view(torch.uint8) for part in parts))
+
+
+def _converts(source: torch.dtype, target: torch.dtype) -> bool:
+    """Floats of 8 bits and integers are weights only together with their scales."""
+
+    def kind(dtype: torch.dtype) -> object:
+        if dtype.is_floating_point:
+            return dtype if dtype.itemsize == 1 else "float"
+        return "complex" if dtype.is_complex else "integer"
+
+    return kind(source) == kind(target)
 
 
 def _mismatch(missing: list[str], unexpected: list[str], *, empty: bool) -> str:
