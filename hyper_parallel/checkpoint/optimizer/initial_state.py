@@ -22,10 +22,10 @@ from hyper_parallel.checkpoint.tensors.nesting import leaves, map_leaves
 from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim.state import LOW_PRECISION, layers_of
+from hyper_parallel.optim.trial import sandbox, trial_step
 from hyper_parallel.swapping import is_swap_optimizer
 from hyper_parallel.swapping.config import MASTER
 from hyper_parallel.torch_internals.dtensor import local_or_self, make_spec, wrap
-from hyper_parallel.torch_internals.optim import step_quietly
 
 _STAND_IN_VALUE = 0.6875  # exact in every dtype, and unlike any usual initial value
 # These need a real device, or would mix the stand-in's value into the state.
@@ -221,21 +221,20 @@ def _first_state(
         }
 
     shape = range(2, 2 + param.ndim)  # each size tells which dimension it came from
-    with torch.inference_mode(False), torch.random.fork_rng(devices=[]), HOST:
+    with sandbox():
         local = torch.full(tuple(shape), _STAND_IN_VALUE, dtype=dtype)
         stand_in: Any = torch.nn.Parameter(_replicated(local, param))
-        stand_in.grad_dtype = grad_dtype
-        stand_in.grad = _replicated(torch.zeros_like(local, dtype=grad_dtype), param)
+        grad = _replicated(torch.zeros_like(local, dtype=grad_dtype), param)
         if grad_dtype != dtype:
-            stand_in.main_grad = stand_in.grad
+            stand_in.main_grad = grad
+        # A new one rather than a copy, because the state to be found is that before any step.
         accepted = inspect.signature(type(optimizer)).parameters
         arguments = {k: v for k, v in plain(optimizer.defaults).items() if k in accepted}
-        trial = type(optimizer)([{**plain(group), "params": [stand_in]}], **arguments)
+        twin = type(optimizer)([{**plain(group), "params": [stand_in]}], **arguments)
         recorder = _Recorder(_FirstValues)
-        for key, entry in trial.state.items():  # Adagrad makes its state up front
+        for key, entry in twin.state.items():  # Adagrad makes its state up front
             recorder[key] = entry
-        trial.state = recorder
-        step_quietly(trial)
+        trial_step(twin, twin.param_groups[0], {stand_in: grad}, recorder)
     last = recorder[stand_in]
     # A counter may begin as a number and be made a tensor within the step.
     return {

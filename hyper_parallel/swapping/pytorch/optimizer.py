@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim import probe
+from hyper_parallel.optim import trial
 from hyper_parallel.optim.state import (
     loaded_dtype,
     local_gradients,
@@ -46,7 +46,7 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
         self.optimizer, self.config = optimizer, resolve_config(config)
         self._host = HostState(self.config)
         self._staging: dict[torch.device, Staging] = {}
-        self._foreseen: dict[tuple[int, probe.Kind], dict[str, torch.dtype] | None] = {}
+        self._foreseen: dict[tuple[int, trial.Kind], dict[str, torch.dtype] | None] = {}
         self._check_optimizer()
         self._keys_checked = self._check_state_keys()
         self._settle()
@@ -124,17 +124,17 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
             for param in group["params"]:
                 yield index, param
 
-    def _kind(self, param: Tensor) -> probe.Kind:
+    def _kind(self, param: Tensor) -> trial.Kind:
         if self._host.has_master(param):
-            return probe.Kind(param.dim(), torch.float32, torch.float32)
+            return trial.Kind(param.dim(), torch.float32, torch.float32)
         grad = param.grad
-        return probe.Kind(param.dim(), param.dtype, param.dtype if grad is None else grad.dtype)
+        return trial.Kind(param.dim(), param.dtype, param.dtype if grad is None else grad.dtype)
 
     def _foresee(self, index: int, param: Tensor) -> dict[str, torch.dtype] | None:
         kind = self._kind(param)
         if (index, kind) not in self._foreseen:
             group = self.param_groups[index]
-            self._foreseen[index, kind] = probe.full_size_state(self.optimizer, group, kind)
+            self._foreseen[index, kind] = trial.full_size_state(self.optimizer, group, kind)
         return self._foreseen[index, kind]
 
     def _swapped_keys(self, index: int, param: Tensor) -> dict[str, torch.dtype]:
@@ -154,7 +154,7 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
     def _jobs(self) -> dict[torch.device, list[Job]]:
         stepped = {param: index for index, param in self._params() if param.grad is not None}
         grads = [param.grad for param in stepped]
-        if probe.is_element_wise(self.optimizer) or self.config.include_master_params:
+        if trial.is_element_wise(self.optimizer) or self.config.include_master_params:
             grads = list(local_gradients(list(stepped), grads))
         jobs = defaultdict(list)
         for (param, index), grad in zip(stepped.items(), grads, strict=True):
@@ -181,7 +181,7 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
     def _run(
         self, device: torch.device, jobs: Sequence[Job], settings: Sequence[dict[str, Any]]
     ) -> None:
-        plain = probe.is_element_wise(self.optimizer)
+        plain = trial.is_element_wise(self.optimizer)
         plan = _plan_batches(tuple(self._size(job, plain) for job in jobs), self.config.swap_times)
         transfers = [Transfers() for _ in plan]
         batches = [
@@ -200,7 +200,7 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
                 groups.setdefault(number, settings[number] | {"params": []})
                 groups[number]["params"].append(stand_in)
             self._narrow_names(groups, batches[index])
-            probe.step_on(self.optimizer, list(groups.values()), state)
+            trial.step_on(self.optimizer, list(groups.values()), state)
             for piece, stand_in in zip(batches[index], stand_ins, strict=True):
                 piece.close(stand_in, state[stand_in], buffer)
             for number, group in groups.items():
@@ -240,11 +240,11 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
                 "on the device. Pass differentiable=False."
             )
         coupled = isinstance(optimizer, torch.optim.LBFGS)
-        if not coupled and not probe.is_element_wise(optimizer):
+        if not coupled and not trial.is_element_wise(optimizer):
             kinds = {(index, param.dim()) for index, param in self._params()}
             coupled = any(
-                probe.couples_parameters(
-                    optimizer, self.param_groups[index], probe.Kind(ndim, *[torch.float32] * 2)
+                trial.couples_parameters(
+                    optimizer, self.param_groups[index], trial.Kind(ndim, *[torch.float32] * 2)
                 )
                 for index, ndim in kinds
             )

@@ -1,9 +1,10 @@
 """Learns what state an optimizer makes, by stepping a copy of it on tiny parameters."""
 
+import contextlib
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +53,38 @@ def step_on(
         optimizer.param_groups, optimizer.state = own
 
 
+@contextlib.contextmanager
+def sandbox() -> Iterator[None]:
+    """For a trial step: on the host, with no warnings, and with random numbers of its own."""
+    with (
+        torch.inference_mode(False),
+        torch.random.fork_rng(devices=[]),
+        warnings.catch_warnings(),
+        HOST,
+    ):
+        warnings.simplefilter("ignore")
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def trial_step(
+    twin: Optimizer,
+    settings: Mapping[str, Any],
+    grads: Mapping[Tensor, Tensor],
+    state: defaultdict[Tensor, Any],
+) -> dict[str, Any]:
+    """Step stand-ins for parameters, with these gradients, as one group. Call it in a `sandbox`.
+
+    `twin` is an optimizer that nobody else uses. Returns the group, which a step may change.
+    """
+    for stand_in, grad in grads.items():
+        stand_in.grad_dtype = grad.dtype
+        stand_in.grad = grad
+    group = {**settings, "params": list(grads)}
+    step_on(twin, [group], state)
+    return group
+
+
 def full_size_state(
     optimizer: Optimizer, group: dict[str, Any], kind: Kind
 ) -> dict[str, torch.dtype] | None:
@@ -91,9 +124,9 @@ def _trial(
     state: defaultdict[Tensor, Any] = defaultdict(dict)
     shape = (2,) * max(kind.ndim, 1)
     try:
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), HOST:
-            warnings.simplefilter("ignore")
-            torch.default_generator.manual_seed(0)
+        # Under no_grad where the real step is: swapping does not leave that to the optimizer.
+        grad_mode = torch.is_grad_enabled()
+        with sandbox(), torch.set_grad_enabled(grad_mode):
             twin = object.__new__(type(optimizer))
             vars(twin).update({name: _copied(value) for name, value in vars(optimizer).items()})
             settings = {
@@ -105,12 +138,11 @@ def _trial(
             settings |= {key: value for key, value in overrides.items() if key in settings}
             params = [torch.nn.Parameter(torch.randn(shape).to(kind.dtype)) for _ in range(2)]
             for _ in range(steps):
-                for param, size in zip(params, (1, 100), strict=True):
-                    param.grad_dtype = kind.grad_dtype
-                    param.grad = (torch.randn(shape) * size).to(kind.grad_dtype)
-                groups = [settings | {"params": [params[i] for i in batch]} for batch in batches]
-                for each in groups:
-                    step_on(twin, [each], state)
+                grads = [(torch.randn(shape) * size).to(kind.grad_dtype) for size in (1, 100)]
+                groups = [
+                    trial_step(twin, settings, {params[i]: grads[i] for i in batch}, state)
+                    for batch in batches
+                ]
                 settings = groups[-1]
     except Exception:  # it may need its own device, shapes or parameters; the real step will tell
         return None
