@@ -15,11 +15,9 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.checkpoint.format.tensor_files import memory_of
-from hyper_parallel.comm.agreement import world_size
+from hyper_parallel.comm.agreement import Gather, world_size
 from hyper_parallel.device.discovery import HOST, adopt_device, device_in_use
 from hyper_parallel.torch_internals.checkpoint import unregistered_gloo_group
-
-Gather = Callable[[Any], list[Any]]
 
 _log = logging.getLogger(__name__)
 _latest: Future[Path] | None = None

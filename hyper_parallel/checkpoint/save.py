@@ -3,7 +3,6 @@
 import builtins
 import contextlib
 import os
-import traceback
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,7 +17,15 @@ from hyper_parallel.checkpoint.format import folder, store
 from hyper_parallel.checkpoint.format.tensor_files import DamagedFileError, write_json
 from hyper_parallel.checkpoint.model.names import check_is_model
 from hyper_parallel.checkpoint.snapshot import Snapshot
-from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks, this_rank
+from hyper_parallel.comm.agreement import (
+    Failure,
+    Gather,
+    RankSet,
+    check_same,
+    raise_on_all_ranks,
+    run_on_all_ranks,
+    this_rank,
+)
 from hyper_parallel.comm.groups import gather_objects
 
 T = TypeVar("T")
@@ -100,9 +107,7 @@ def save_checkpoint(
 class _Writer:
     """Writes a snapshot. It touches neither the model nor the default process group."""
 
-    def __init__(
-        self, root: Path, snapshot: Snapshot, keep: int | None, gather: background.Gather
-    ) -> None:
+    def __init__(self, root: Path, snapshot: Snapshot, keep: int | None, gather: Gather) -> None:
         self._root, self._snapshot, self._keep, self._gather = root, snapshot, keep, gather
         self._rank = this_rank()
 
@@ -151,31 +156,16 @@ class _Writer:
         return self._on_all(action if self._rank == 0 else str)[0]
 
     def _on_all(self, action: Callable[[], T]) -> list[T]:
-        """Every rank's result, or the first failure on all."""
-        result = failure = cause = None
-        try:
-            result = action()
-        except Exception as error:
-            traceback.clear_frames(error.__traceback__)
-            cause = error
-            failure = (type(error).__name__, str(error).rstrip("."), getattr(error, "errno", None))
-        outcomes = self._gather((result, failure))
-        for rank, (_, failure) in enumerate(outcomes):
-            if failure is not None:
-                kind, text, errno = failure
-                shared = _error_class(kind)(
-                    f"Saving to {self._root} failed on rank {rank}: {text or kind}. "
-                    "Earlier saves are untouched."
-                )
-                if isinstance(shared, OSError):
-                    shared.errno = errno
-                raise shared from cause
-        return [result for result, _ in outcomes]
+        return run_on_all_ranks(action, self._gather, self._rank, self._error)
 
-
-def _error_class(name: str) -> type[Exception]:
-    kind = getattr(builtins, name, RuntimeError)
-    return kind if issubclass(kind, OSError) or kind is ValueError else RuntimeError
+    def _error(self, failure: Failure) -> Exception:
+        kind = getattr(builtins, failure.name, RuntimeError)
+        if not issubclass(kind, OSError) and kind is not ValueError:
+            kind = RuntimeError
+        return kind(
+            f"Saving to {self._root} failed on rank {failure.rank}: "
+            f"{failure.text.rstrip('.') or failure.name}. Earlier saves are untouched."
+        )
 
 
 def _prune(newest: Path, keep: int) -> None:

@@ -1,10 +1,12 @@
-"""Makes an error on any rank an error on all."""
+"""Agreement between ranks: an error on any is an error on all, and so is a difference."""
 
 import hashlib
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +16,10 @@ from hyper_parallel.comm.groups import gather_objects, max_over
 from hyper_parallel.comm.regions import coordinates_of
 
 Groups = Sequence[dist.ProcessGroup | None]
+Gather = Callable[[Any], list[Any]]
+"""From this rank's object to every rank's."""
+
+T = TypeVar("T")
 
 
 def this_rank() -> int:
@@ -64,33 +70,64 @@ def raise_on_all_ranks(groups: Groups = (None,)) -> Iterator[None]:
     except Exception as error:
         mine = error
     if max_over([mine is not None], groups)[0]:
-        reports = gather_objects(None if mine is None else _Report.of(mine), groups)
-        raise min(filter(None, reports), key=lambda report: report.rank).error() from mine
+        failure = None if mine is None else Failure.of(mine, this_rank())
+        _raise_first(gather_objects(failure, groups), Failure.error, mine)
+
+
+def run_on_all_ranks(
+    action: Callable[[], T], gather: Gather, rank: int, as_error: Callable[["Failure"], Exception]
+) -> list[T]:
+    """Every rank's result of `action`. If it raises on any, all raise the lowest rank's failure.
+
+    It talks only through `gather`, so a thread may call it even after the default group is gone.
+    """
+    result = failure = cause = None
+    try:
+        result = action()
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # a kept error must not keep their tensors
+        failure, cause = Failure.of(error, rank), error
+    outcomes = gather((result, failure))
+    _raise_first([failure for _, failure in outcomes], as_error, cause)
+    return [result for result, _ in outcomes]
 
 
 @dataclass(frozen=True)
-class _Report:
-    """An error in a form that always survives pickling."""
+class Failure:
+    """One rank's error, in a form that always survives pickling."""
 
     rank: int
+    name: str
+    """Of the error's own class."""
     kind: type[Exception]
-    message: str
+    """That class, or its nearest base that another rank can make."""
+    text: str
     errno: int | None
 
     @staticmethod
-    def of(error: Exception) -> "_Report":
+    def of(error: Exception, rank: int) -> "Failure":
         kind = next(kind for kind in type(error).__mro__ if _travels(kind))
-        text = str(error) if kind is type(error) else f"{type(error).__name__}: {error}"
         errno = error.errno if isinstance(error, OSError) else None
-        return _Report(dist.get_rank(), kind, text, errno)
+        return Failure(rank, type(error).__name__, kind, str(error), errno)
 
     def error(self) -> Exception:
+        text = self.text if self.kind.__name__ == self.name else f"{self.name}: {self.text}"
         # An error that an inner block has shared already names its rank.
-        named = self.message.lstrip("'\"").startswith("On rank ")
-        error = self.kind(self.message if named else f"On rank {self.rank}: {self.message}")
+        named = text.lstrip("'\"").startswith("On rank ")
+        return self.kind(text if named else f"On rank {self.rank}: {text}")
+
+
+def _raise_first(
+    failures: Iterable[Failure | None],
+    as_error: Callable[[Failure], Exception],
+    cause: Exception | None,
+) -> None:
+    first = min(filter(None, failures), key=lambda failure: failure.rank, default=None)
+    if first is not None:
+        error = as_error(first)
         if isinstance(error, OSError):
-            error.errno = self.errno
-        return error
+            error.errno = first.errno
+        raise error from cause
 
 
 def _travels(kind: type) -> bool:
@@ -102,13 +139,44 @@ def _travels(kind: type) -> bool:
         return False
 
 
+class Problem(NamedTuple):
+    rank: int
+    text: str
+
+
+class Difference(NamedTuple):
+    """Two ranks, and the first fact in which they differ. `None` is the end of a list."""
+
+    rank: int
+    fact: str | None
+    other_rank: int
+    other_fact: str | None
+
+
+def compare(
+    facts: Sequence[str], groups: Groups, problem: str | None = None
+) -> Problem | Difference | None:
+    """The first rank's `problem` if any has one, or else a difference between the ranks' facts.
+
+    All ranks call this, and get the same answer. If all is well, it is one all-reduce a group.
+    """
+    digest = int.from_bytes(hashlib.sha256("\n".join(facts).encode()).digest()[:7], "little")
+    highest, negated_lowest, failed = max_over([digest, -digest, problem is not None], groups)
+    if not failed and highest == -negated_lowest:
+        return None
+    reports = gather_objects((this_rank(), [*facts, None], problem), groups)
+    if failed:
+        return next(Problem(rank, text) for rank, _, text in reports if text is not None)
+    (first_rank, first, _), *others = reports
+    rank, other, _ = next(report for report in others if report[1] != first)
+    a, b = next(pair for pair in zip(first, other, strict=False) if pair[0] != pair[1])
+    return Difference(first_rank, a, rank, b)
+
+
 def check_same(facts: Sequence[str], groups: Groups, *, hint: str) -> None:
     """Raise on all ranks, naming the first difference, unless all list the same facts."""
-    digest = int.from_bytes(hashlib.sha256("\n".join(facts).encode()).digest()[:7], "little")
-    highest, lowest = max_over([digest, -digest], groups)
-    if highest == -lowest:
-        return
-    (first_rank, first), *others = gather_objects((this_rank(), [*facts, "nothing more"]), groups)
-    rank, other = next(pair for pair in others if pair[1] != first)
-    a, b = next(pair for pair in zip(first, other, strict=False) if pair[0] != pair[1])
-    raise ValueError(f"Rank {first_rank} has {a} where rank {rank} has {b}. {hint}")
+    if isinstance(found := compare(facts, groups), Difference):
+        raise ValueError(
+            f"Rank {found.rank} has {found.fact or 'nothing more'} where rank {found.other_rank} "
+            f"has {found.other_fact or 'nothing more'}. {hint}"
+        )

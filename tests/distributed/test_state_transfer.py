@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import hyper_parallel as hp
 from hyper_parallel.comm import groups
-from hyper_parallel.comm.agreement import raise_on_all_ranks
+from hyper_parallel.comm.agreement import Difference, Problem, compare, raise_on_all_ranks
 from hyper_parallel.comm.gather_scatter import gather, scatter
 from hyper_parallel.comm.regions import is_first_replica, region_of, sharded_like
 from hyper_parallel.torch_internals.dtensor import local_tensor
@@ -166,3 +166,12 @@ def test_an_error_on_one_rank_is_the_same_error_on_all():
     assert type(raised(KeyError("key"))) is KeyError
     assert str(raised(Unpicklable("odd"))) == "On rank 1: Unpicklable: odd"
     assert isinstance(raised(UnicodeDecodeError("ascii", b"\xff", 0, 1, "bad")), ValueError)
+
+
+@on_ranks(3)
+def test_all_ranks_learn_of_a_problem_before_a_difference():
+    rank = dist.get_rank()
+    facts = ["a", "b"][: 1 if rank == 1 else 2]
+    assert compare(["a"], [None]) is None
+    assert compare(facts, [None]) == Difference(0, "b", 1, None)
+    assert compare(facts, [None], "on meta" if rank == 2 else None) == Problem(2, "on meta")
