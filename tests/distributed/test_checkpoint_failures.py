@@ -128,7 +128,7 @@ def test_a_pending_save_finishes_at_exit_and_needs_no_numpy(tmp_path):
 import sys, time
 sys.modules["numpy"] = sys.modules["safetensors"] = None
 import torch, hyper_parallel as hp
-from hyper_parallel.checkpoint import folder
+from hyper_parallel.checkpoint.format import folder
 commit = folder.commit
 folder.commit = lambda draft: time.sleep(0.5) or commit(draft)
 hp.save_checkpoint(sys.argv[1], torch.nn.Linear(2, 2), extra="last", blocking=False)
