@@ -23,12 +23,13 @@ from hyper_parallel.checkpoint.state_dict import (
 )
 from hyper_parallel.comm.agreement import raise_on_all_ranks
 from hyper_parallel.integrations.common import (
+    among_arguments,
     any_sharded,
     is_sharded,
     params_of,
-    replace_method,
     roll_call,
 )
+from hyper_parallel.integrations.patching import check_module, check_patches, patch
 from hyper_parallel.optim.clip import clip_grad_norm_
 from hyper_parallel.sharding import registry
 from hyper_parallel.sharding.scan import OWNED
@@ -36,11 +37,14 @@ from hyper_parallel.sharding.tree import units_in
 from hyper_parallel.text import listing
 
 Method = Callable[..., Any]
+_MODULE = "accelerate.accelerator"
 _PLUGINS = ("DEEPSPEED", "FSDP", "MEGATRON_LM")
 
 
 def check_setup(accelerator: Any, model: nn.Module) -> None:
     """Refuse what would train or save wrongly. Every rank comes to the same verdict."""
+    check_module(_MODULE)
+    check_patches(model)
     if accelerator.distributed_type.name in _PLUGINS:
         raise ValueError(
             f"The model is already sharded, but accelerate is set to shard it with "
@@ -76,9 +80,8 @@ def _prepare_model(
     device_placement: bool | None = None,
     evaluation_mode: bool = False,
 ) -> Any:
-    if is_sharded(model):
-        check_setup(self, model)
-        device_placement, evaluation_mode = False, True  # leaves only autocast and compiling
+    check_setup(self, model)
+    device_placement, evaluation_mode = False, True  # leaves only autocast and compiling
     return original(self, model, device_placement, evaluation_mode)
 
 
@@ -92,22 +95,20 @@ def _prepare_optimizer(
     original: Method, self: Any, optimizer: Any, device_placement: bool | None = None
 ) -> Any:
     # Offloaded or swapped state must stay on the host.
-    return original(self, optimizer, False if _steps_shards(optimizer) else device_placement)
+    return original(self, optimizer, False)
 
 
-def _clip(
-    original: Method, self: Any, parameters: Any, max_norm: float, norm_type: float = 2
-) -> Any:
+def _clip(original: Method, self: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    # Looking at a generator uses it up, so the original gets a list.
     params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     if not any_sharded(params):
-        return original(self, params, max_norm, norm_type)
+        return original(self, params, *args, **kwargs)
+    check_module(_MODULE)
     self.unscale_gradients()
-    return clip_grad_norm_(params, max_norm, norm_type)
+    return clip_grad_norm_(params, *args, **kwargs)
 
 
 def _get_state_dict(original: Method, self: Any, model: nn.Module, unwrap: bool = True) -> Any:
-    if not is_sharded(model):
-        return original(self, model, unwrap)
     if self.project_configuration.save_on_each_node:
         raise ValueError(
             "save_on_each_node is not supported for a sharded model, which only the first rank "
@@ -174,8 +175,6 @@ def _load_optimizer(optimizer: Any, state: dict[str, Any]) -> None:
 def _save_state(original: Method, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     optimizers = call.arguments["optimizers"]
-    if not any(map(_steps_shards, optimizers)):
-        return original(*args, **kwargs)
     call.arguments["optimizers"] = [_consolidated(o) if _steps_shards(o) else o for o in optimizers]
     with raise_on_all_ranks():
         return original(*call.args, **call.kwargs)
@@ -184,8 +183,6 @@ def _save_state(original: Method, *args: Any, **kwargs: Any) -> Any:
 def _load_state(original: Method, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     models, optimizers = call.arguments["models"], call.arguments["optimizers"]
-    if not any(map(is_sharded, models)) and not any(map(_steps_shards, optimizers)):
-        return original(*args, **kwargs)
     load_model = functools.partial(_load_model, strict=kwargs.get("strict", True))
     call.arguments["models"] = [
         _StandIn({}, functools.partial(load_model, m)) if is_sharded(m) else m for m in models
@@ -201,14 +198,12 @@ def _load_state(original: Method, *args: Any, **kwargs: Any) -> Any:
 
 
 def adapt(module: ModuleType) -> None:
-    methods: dict[str, Method] = {
-        "prepare": _prepare,
-        "prepare_model": _prepare_model,
-        "prepare_optimizer": _prepare_optimizer,
-        "clip_grad_norm_": _clip,
-        "get_state_dict": _get_state_dict,
-    }
-    for name, method in methods.items():
-        replace_method(module.Accelerator, name, method)
-    replace_method(module, "save_accelerator_state", _save_state)
-    replace_method(module, "load_accelerator_state", _load_state)
+    model, optimizer = among_arguments(is_sharded), among_arguments(_steps_shards)
+    either = among_arguments(lambda value: is_sharded(value) or _steps_shards(value))
+    patch(module, "Accelerator.prepare", _prepare, model)
+    patch(module, "Accelerator.prepare_model", _prepare_model, model)
+    patch(module, "Accelerator.prepare_optimizer", _prepare_optimizer, optimizer)
+    patch(module, "Accelerator.clip_grad_norm_", _clip, None)
+    patch(module, "Accelerator.get_state_dict", _get_state_dict, model)
+    patch(module, "save_accelerator_state", _save_state, optimizer)
+    patch(module, "load_accelerator_state", _load_state, either)

@@ -1,7 +1,6 @@
-"""What the adapters share: replacing a method, and making sure that all ranks have called it."""
+"""What the adapters share: telling a sharded model, and waiting for all of its ranks."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -27,28 +26,23 @@ def is_sharded(model: object) -> bool:
     return isinstance(model, nn.Module) and any_sharded(model.parameters())
 
 
+def on_sharded(self: object, /, *args: Any, **kwargs: Any) -> bool:
+    """Whether a method is being called on a sharded model."""
+    return is_sharded(self)
+
+
+def among_arguments(test: Callable[[Any], bool]) -> Callable[..., bool]:
+    """Whether a call has an argument, or an item of a list among them, that passes `test`."""
+
+    def passes(*args: Any, **kwargs: Any) -> bool:
+        values = (*args, *kwargs.values())
+        return any(test(x) for v in values for x in (v if isinstance(v, list | tuple) else [v]))
+
+    return passes
+
+
 def params_of(optimizer: Any) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def replace_method(
-    owner: Any,
-    name: str,
-    replacement: Callable[..., Any],
-    when: Callable[[Any], bool] | None = None,
-) -> None:
-    """Call `replacement(original, ...)` instead: always, or for the instances that `when` picks."""
-    original = getattr(owner, name, None)
-    if original is None:  # another version must go on working for plain models
-        return
-
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        if when is None or when(args[0]):
-            return replacement(original, *args, **kwargs)
-        return original(*args, **kwargs)
-
-    setattr(owner, name, method)
 
 
 def rank_set_of(model: nn.Module) -> RankSet:

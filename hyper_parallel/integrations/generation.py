@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyper_parallel.integrations.common import replace_method
+from hyper_parallel.integrations.common import on_sharded
+from hyper_parallel.integrations.patching import check_patches, patch
 from hyper_parallel.sharding.state import HSDPStateV2
 from hyper_parallel.sharding.tree import units_in
 
@@ -20,6 +21,7 @@ def _carrier(model: Any) -> HSDPStateV2 | None:
 
 
 def _generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    check_patches(model)
     if (unit := _carrier(model)) is None:
         return original(model, *args, **kwargs)
     with torch.no_grad():
@@ -27,4 +29,4 @@ def _generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: An
 
 
 def adapt(module: ModuleType) -> None:
-    replace_method(module.GenerationMixin, "generate", _generate)
+    patch(module, "GenerationMixin.generate", _generate, on_sharded)

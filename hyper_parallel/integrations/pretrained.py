@@ -16,7 +16,8 @@ from hyper_parallel.checkpoint.state_dict import get_model_state_dict
 from hyper_parallel.checkpoint.tensors.nesting import gather_nested
 from hyper_parallel.comm.agreement import RankSet, raise_on_all_ranks, this_rank
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.integrations.common import is_sharded, replace_method, roll_call
+from hyper_parallel.integrations.common import on_sharded, roll_call
+from hyper_parallel.integrations.patching import check_patches, patch
 
 State = dict[str, Any]
 
@@ -66,6 +67,7 @@ def prepare_to_save(
 
 
 def _save(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> None:
+    check_patches(model)
     call = inspect.signature(original).bind(model, *args, **kwargs)
     call.apply_defaults()
     arguments = call.arguments
@@ -84,8 +86,8 @@ def _save(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -
 
 
 def adapt_transformers(module: ModuleType) -> None:
-    replace_method(module.PreTrainedModel, "save_pretrained", _save, is_sharded)
+    patch(module, "PreTrainedModel.save_pretrained", _save, on_sharded)
 
 
 def adapt_peft(module: ModuleType) -> None:
-    replace_method(module.PeftModel, "save_pretrained", _save, is_sharded)
+    patch(module, "PeftModel.save_pretrained", _save, on_sharded)

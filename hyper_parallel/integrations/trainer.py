@@ -16,7 +16,8 @@ from hyper_parallel.checkpoint.model.ties import repeats, ties_of
 from hyper_parallel.checkpoint.pretrained import load_pretrained
 from hyper_parallel.comm.agreement import check_same, raise_on_all_ranks
 from hyper_parallel.integrations.accelerator import bare, check_setup
-from hyper_parallel.integrations.common import is_sharded, rank_set_of, replace_method, roll_call
+from hyper_parallel.integrations.common import among_arguments, is_sharded, rank_set_of, roll_call
+from hyper_parallel.integrations.patching import check_module, patch
 from hyper_parallel.integrations.pretrained import prepare_to_save
 
 Method = Callable[..., Any]
@@ -27,11 +28,7 @@ def _init(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     if not is_sharded(self.model):
         return
-    if missing := [name for name in _REPLACED if not hasattr(self, name)]:
-        raise RuntimeError(
-            f"This version of Trainer has no {missing[0]}, so its checkpoints of a sharded model "
-            "could be incomplete. Install the transformers version in docs/integrations.md."
-        )
+    check_module("transformers.trainer")
     check_setup(self.accelerator, self.model)
     if self.args.n_gpu > 1:
         raise ValueError(
@@ -45,9 +42,8 @@ def _init(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
         )
 
 
-def _stay_in_place(original: Method, self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-    if not is_sharded(model):
-        original(self, model, *args, **kwargs)
+def _stay_in_place(*_: Any, **__: Any) -> None:
+    """`fully_shard` has put the shards where they belong, which may be the host."""
 
 
 def _save_model(
@@ -112,20 +108,22 @@ def _load_best_model(original: Method, self: Any) -> None:
     _load_weights(self, self.state.best_model_checkpoint, lambda: original(self))
 
 
-_REPLACED: dict[str, Method] = {
-    "save_model": _save_model,
-    "_save_optimizer_and_scheduler": _save_optimizer,
-    "_load_optimizer_and_scheduler": _load_optimizer,
-    "_load_from_checkpoint": _load_checkpoint,
-    "_load_best_model": _load_best_model,
-}
+def _has_sharded_model(self: Any, /, *args: Any, **kwargs: Any) -> bool:
+    return is_sharded(self.model)
 
 
 def adapt(module: ModuleType) -> None:
-    trainer = module.Trainer
-    replace_method(trainer, "__init__", _init)
-    replace_method(trainer, "_move_model_to_device", _stay_in_place)
+    patch(module, "Trainer.__init__", _init, None)  # `model_init` makes the model only in there
+    patch(module, "Trainer._move_model_to_device", _stay_in_place, among_arguments(is_sharded))
+    methods: dict[str, Method] = {
+        "save_model": _save_model,
+        "_save_optimizer_and_scheduler": _save_optimizer,
+        "_load_optimizer_and_scheduler": _load_optimizer,
+        "_load_from_checkpoint": _load_checkpoint,
+        "_load_best_model": _load_best_model,
+    }
+    for name, method in methods.items():
+        patch(module, f"Trainer.{name}", method, _has_sharded_model)
     # Our clipping, which accelerate calls, spans meshes by itself and works under offload.
-    optional = {"_has_mixed_mesh_grads": lambda *_: False}
-    for name, method in (_REPLACED | optional).items():
-        replace_method(trainer, name, method, lambda self: is_sharded(self.model))
+    mixed_meshes = "Trainer._has_mixed_mesh_grads"
+    patch(module, mixed_meshes, lambda *_: False, _has_sharded_model, optional=True)

@@ -1,0 +1,148 @@
+"""Replaces methods of other libraries, and notices when a replacement is not in force.
+
+Note [Loud patches]: a patch that is missing lets a library train or save a sharded model wrongly,
+and in silence. But the library must go on working for plain models. So patching never raises.
+Instead, whenever a sharded model reaches one patch, the others of that module are checked.
+"""
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_ADAPTERS = {
+    "accelerate.accelerator": ("accelerator", "adapt"),
+    "peft.peft_model": ("pretrained", "adapt_peft"),
+    "transformers.generation.utils": ("generation", "adapt"),
+    "transformers.modeling_utils": ("pretrained", "adapt_transformers"),
+    "transformers.trainer": ("trainer", "adapt"),
+}
+
+
+@dataclass(frozen=True)
+class Patch:
+    owner: Any
+    """The class or module that has the target, or None if that is gone too."""
+    path: str
+    original: Any
+    """None if the target is gone."""
+    replacement: Any
+
+    def fault(self) -> str | None:
+        name = self.path.rpartition(".")[2]
+        if self.original is None:
+            return (
+                f"This version of its library has no {self.path}, so a sharded model could be "
+                "trained or saved wrongly. Install the version in docs/integrations.md."
+            )
+        # Someone's wrapper around ours is fine. One that does not say what it wraps is trusted.
+        ends = (self.replacement, self.original)
+        reached = inspect.unwrap(getattr(self.owner, name, self.original), stop=ends.__contains__)
+        if reached is self.original:
+            return (
+                f"hyper_parallel's patch of {self.path} has been removed, so a sharded model "
+                "could be trained or saved wrongly. Do not put the original back, and wrap the "
+                "method only after fully_shard. See docs/patches.md."
+            )
+        return None
+
+
+patches: dict[str, list[Patch]] = {}
+"""By the name of the module that was adapted."""
+
+
+def patch(
+    module: ModuleType,
+    path: str,
+    replacement: Callable[..., Any],
+    when: Callable[..., bool] | None,
+    *,
+    optional: bool = False,
+) -> None:
+    """Make `module`'s function or `Class.method` call `replacement(original, ...)`.
+
+    `when` gets a call's arguments, and says whether it is ours; any other goes to the original
+    untouched. Without it, `replacement` must decide that, and call `check_module` itself. An
+    `optional` target is one that only some versions have, and the others do not need.
+    """
+    owner_name, _, name = path.rpartition(".")
+    owner = getattr(module, owner_name, None) if owner_name else module
+    original: Any = None if owner is None else getattr(owner, name, None)
+    if original is None:
+        if not optional:
+            patches.setdefault(module.__name__, []).append(Patch(owner, path, None, None))
+        return
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if when is not None:
+            if not when(*args, **kwargs):
+                return original(*args, **kwargs)
+            check_module(module.__name__)
+        return replacement(original, *args, **kwargs)
+
+    setattr(owner, name, method)
+    patches.setdefault(module.__name__, []).append(Patch(owner, path, original, method))
+
+
+def check_module(name: str) -> None:
+    """Raise unless every patch of the module `name` is in force. See Note [Loud patches]."""
+    for other in _ADAPTERS:
+        if sys.modules.get(other) is not None and other not in patches:
+            raise RuntimeError(
+                f"{other} was imported without hyper_parallel's patches, because its hook in "
+                f"sys.meta_path was removed or bypassed. Import {other} before fully_shard."
+            )
+    for fault in filter(None, map(Patch.fault, patches.get(name, ()))):
+        raise RuntimeError(fault)
+
+
+def check_patches(model: object) -> None:
+    """Raise unless the patches of a sharded model's own classes are in force."""
+    for name in dict.fromkeys(cls.__module__ for cls in type(model).__mro__):
+        if name in _ADAPTERS:
+            check_module(name)
+
+
+def _adapt(module: ModuleType) -> None:
+    file, function = _ADAPTERS[module.__name__]
+    patches[module.__name__] = []
+    getattr(importlib.import_module(f"{__package__}.{file}"), function)(module)
+
+
+class _AdaptOnImport:
+    """transformers imports lazily, so `Trainer` often arrives after the model is sharded."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _ADAPTERS:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [finder for finder in later if hasattr(finder, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_and_adapt(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == name:  # a loader may serve many modules
+                _adapt(module)
+
+        spec.loader.exec_module = execute_and_adapt  # type: ignore[method-assign]
+        return spec
+
+
+@functools.cache
+def install() -> None:
+    """Adapt the libraries that are imported now, and the others if they ever are."""
+    sys.meta_path.insert(0, _AdaptOnImport())
+    for module in [sys.modules.get(name) for name in _ADAPTERS]:
+        if module is not None:
+            _adapt(module)
