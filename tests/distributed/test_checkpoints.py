@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -66,6 +67,25 @@ def check_resumes(tmp_path, name, square, row, column):
         assert model.late.weight not in optimizer.state
         go_on(model, optimizer, mesh)
         assert_same_weights(model, plain)
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=str)
+@on_ranks(4, devices=ALL_DEVICES)
+def test_a_run_that_release_0_1_saved_resumes_on_another_mesh(device, shape):
+    """The fixture is `trained` on two ranks. Never write it again."""
+    plain = plain_net()
+    reference = OPTIMIZERS["adamw"](two_groups(plain))
+    train(plain, reference)
+    mesh = mesh_of(device, *shape)
+    model, _ = twins(mesh, seed=1)
+    optimizer = OPTIMIZERS["adamw"](two_groups(model))
+    saves = Path(__file__).parents[1] / "fixtures/format_1_trained"
+    assert hp.load_checkpoint(saves, model, optimizer) == {"next_step": 2, "rank": 0}
+    go_on(model, optimizer, mesh)
+    go_on(plain, reference)
+    assert_same_weights(model, plain)
+    state = hp.consolidate_optimizer_state(model, optimizer, recipient_rank=None)
+    assert_same(state, reference.state_dict())
 
 
 @on_ranks(2, devices=ALL_DEVICES)
