@@ -154,8 +154,16 @@ def auto_shard(
 ) -> _Model:
     """Shard the repeated blocks of `model`, the modules in `conditional` and the root.
 
-    `options` go to each `fully_shard`, but `mp_policy.output_dtype` is for the root alone.
-    Modules that are sharded already stay as they are. All ranks of `mesh` must call it.
+    All ranks of `mesh` must call this. Modules that are sharded already stay as they are.
+
+    Args:
+        model: The model. If the call raises, it is as it was.
+        mesh: As for `fully_shard`. By default, all ranks.
+        conditional: The submodules that some ranks may skip in a step. Each becomes one unit.
+        **options: Passed to each `fully_shard`, but `mp_policy.output_dtype` is for the root alone.
+
+    Returns:
+        `model`.
     """
     *inner, _ = find_units(model, conditional)
     mesh = default_mesh() if mesh is None else mesh

@@ -36,7 +36,13 @@ def _kinds(group: HSDPParamGroup) -> list[str]:
 def summary(model: nn.Module) -> str:
     """A table of the model's units: parameters, buckets, and this rank's bytes and padding.
 
-    It does not communicate or change anything, so one rank may call it alone.
+    It does not communicate or change anything, so a rank may call it alone.
+
+    Args:
+        model: A model with at least one sharded module.
+
+    Returns:
+        The table, as text to print.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"summary takes a module, not a {type(model).__name__}.")

@@ -28,8 +28,15 @@ def consolidate_optimizer_state(
 ) -> dict[str, Any] | None:
     """The `state_dict()` that this optimizer would have on the unsharded model, on the CPU.
 
-    All ranks of the model's mesh call this. The global rank `recipient_rank` gets the result, and
-    the others None; with `recipient_rank=None` all get it. It shares no memory with the optimizer.
+    All ranks of the model's mesh must call this.
+
+    Args:
+        model: The module that holds the parameters.
+        optimizer: The optimizer to read. It does not change.
+        recipient_rank: The global rank that gets the result, the same on all ranks. `None` is all.
+
+    Returns:
+        On the recipient, a state dict that shares no memory with the optimizer. Elsewhere, `None`.
     """
     with accessing_shards(model) as rank_set:
         _agree_on_rank("recipient_rank", recipient_rank, rank_set)
@@ -52,10 +59,16 @@ def load_consolidated_optimizer_state(
     *,
     source_rank: int = 0,
 ) -> None:
-    """Load an unsharded optimizer's `state_dict()`, which only the global rank `source_rank` needs.
+    """Load an unsharded optimizer's `state_dict()` from one rank.
 
-    All ranks of the model's mesh call this; for an unsharded model, all of the world. If the state
-    does not fit, all raise and the optimizer stays as it was. It shares no memory with `state`.
+    All ranks of the model's mesh must call this; for an unsharded model, all of the world. If the
+    state does not fit, all raise and the optimizer stays as it was.
+
+    Args:
+        model: The module that holds the parameters.
+        optimizer: The optimizer to load into. It will share no memory with `state`.
+        state: The state dict, with whole tensors. Only `source_rank` needs it.
+        source_rank: The global rank that has it, the same on all ranks.
     """
     with accessing_shards(model):
         rank_set = RankSet.holding(model.parameters(), if_plain=RankSet.world())

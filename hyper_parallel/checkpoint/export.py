@@ -21,10 +21,15 @@ BATCH_BYTES = 16 << 20
 
 
 def export_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Write the model's weights into the folder `path`. All ranks call this.
+    """Write the model's weights in Hugging Face's layout.
 
-    A transformers model also gets its config, so that `from_pretrained(path)` opens it. An earlier
-    export there is replaced once the new one is written. Buffers are rank 0's.
+    All ranks of the model's mesh must call this; for an unsharded model, all of the world. The
+    first one writes, and the buffers are its own.
+
+    Args:
+        model: The model. One of transformers also gets its config, so that `from_pretrained(path)`
+            opens it.
+        path: The folder. An earlier export there is replaced once the new one is written.
     """
     check_is_model(model)
     writer: hub_files.WeightsWriter | None = None

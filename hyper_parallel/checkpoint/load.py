@@ -40,10 +40,20 @@ _NOT_RESTORED = ("foreach", "fused", "capturable", "differentiable")
 def load_checkpoint(
     path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None
 ) -> Any:
-    """Load the newest undamaged save under `path`, or the one that it names. All ranks call this.
+    """Load a save onto any mesh. Everything is checked before anything changes.
 
-    Returns the `extra` that this rank saved, or rank 0's if the world size has changed. The model
-    may be on the meta device. If there is no save, this raises `FileNotFoundError`.
+    All ranks of the model's mesh must call this.
+
+    Args:
+        path: A folder of saves, of which the newest undamaged one is loaded, or one save.
+        model: The model, sharded or not. It may be on the meta device.
+        optimizer: If given, its state is loaded too.
+
+    Returns:
+        The `extra` that this rank saved, or rank 0's if the world size has changed.
+
+    Raises:
+        FileNotFoundError: There is no save.
     """
     if (failure := background.wait()) is not None:
         warnings.warn(f"The last non-blocking save failed: {failure}", RuntimeWarning, stacklevel=2)

@@ -20,10 +20,16 @@ from hyper_parallel.text import listing
 def load_pretrained(
     model: nn.Module, name_or_path: str | os.PathLike[str], *, strict: bool = True
 ) -> None:
-    """Fill the model from a folder, a safetensors file or a hub name. All ranks call this.
+    """Fill the model from weights in Hugging Face's layout, each rank its own slices.
 
-    The model may be sharded, and may be on the meta device. Values are cast to its dtypes. What
-    the files lack is an error; with `strict=False` it keeps its values, as a new head should.
+    All ranks of the model's mesh must call this.
+
+    Args:
+        model: The model, sharded or not. It may be on the meta device. Values are cast to its
+            dtypes.
+        name_or_path: A folder, a safetensors file or a hub name.
+        strict: Whether what the files lack is an error. With `False` it keeps its values, as a new
+            head should.
     """
     load = ModelLoad(model)
     with raise_on_all_ranks(load.rank_set.groups):

@@ -76,13 +76,21 @@ def save_checkpoint(
     blocking: bool = True,
     keep: int | None = None,
 ) -> Path | Future[Path]:
-    """Add a save to the folder `path`, and return the save's own folder. All ranks call this.
+    """Add a save to the folder `path`. It is either complete and on the disk, or does not exist.
 
-    The save is complete and on the disk when this returns, or else it does not exist. `extra` is
-    this rank's own, and `load_checkpoint` returns it. `keep=N` then deletes all but the newest N.
+    All ranks of the world must call this, and an error on one is raised on all.
 
-    With `blocking=False` this returns a future once the state has been copied to the host. A
-    failure is raised by the future, and again by the next save.
+    Args:
+        path: A folder on a file system that all ranks share.
+        model: The model, sharded or not.
+        optimizer: If given, its state is saved too.
+        extra: This rank's own values, which `load_checkpoint` returns.
+        blocking: With `False`, return once the state has been copied to the host, and write it in
+            the background. A failure is then raised by the future, and again by the next save.
+        keep: If given, delete all but this many of the newest saves afterwards.
+
+    Returns:
+        The save's own folder, or with `blocking=False` a future of it.
     """
     groups = RankSet.world().groups
     with raise_on_all_ranks(groups):

@@ -48,7 +48,18 @@ def get_model_state_dict(
     submodules: set[nn.Module] | None = None,
     options: StateDictOptions | None = None,
 ) -> StateDict:
-    """The model's state under canonical names: its live shards, or whole copies if asked for."""
+    """The model's state under canonical names: its live shards, or whole copies if asked for.
+
+    All ranks of the model's mesh must call this.
+
+    Args:
+        model: The model, sharded or not.
+        submodules: If given, only the entries of these modules are returned.
+        options: torch's `StateDictOptions`, the same on all ranks.
+
+    Returns:
+        The state dict. With `full_state_dict` and `cpu_offload`, it is empty but on rank 0.
+    """
     options = _checked(options)
     modifiers = options.dsd_fqn_modifiers
     with accessing_shards(model) as rank_set:
@@ -77,10 +88,20 @@ def get_optimizer_state_dict(
     submodules: set[nn.Module] | None = None,
     options: StateDictOptions | None = None,
 ) -> StateDict:
-    """The optimizers' state, keyed by parameter name. As in torch, `submodules` has no effect.
+    """The optimizers' state, keyed by parameter name.
 
-    A trainable parameter that has no state yet gets the initial state here, and only here, so the
-    result serves as a template for `torch.distributed.checkpoint.load`.
+    All ranks of the model's mesh must call this. A trainable parameter that has no state yet gets
+    the initial state here, and only here, so the result serves as a template for
+    `torch.distributed.checkpoint.load`.
+
+    Args:
+        model: The module that names the parameters.
+        optimizers: One optimizer, or several. They take no step.
+        submodules: Has no effect, as in torch.
+        options: torch's `StateDictOptions`, the same on all ranks.
+
+    Returns:
+        The state dict. With `full_state_dict` and `cpu_offload`, it is empty but on rank 0.
     """
     options = _checked(options)
     with accessing_shards(model) as rank_set:
@@ -111,7 +132,19 @@ def get_state_dict(
     submodules: set[nn.Module] | None = None,
     options: StateDictOptions | None = None,
 ) -> tuple[StateDict, StateDict]:
-    """The model's state dict and the optimizers'."""
+    """`get_model_state_dict` and `get_optimizer_state_dict` in one call.
+
+    All ranks of the model's mesh must call this.
+
+    Args:
+        model: The model, sharded or not.
+        optimizers: One optimizer, or any number.
+        submodules: If given, only these modules' entries are in the model's state dict.
+        options: torch's `StateDictOptions`, the same on all ranks.
+
+    Returns:
+        The model's state dict and the optimizers'.
+    """
     listed = _listed(optimizers, required=False)
     return (
         get_model_state_dict(model, submodules=submodules, options=options),
@@ -122,7 +155,18 @@ def get_state_dict(
 def set_model_state_dict(
     model: nn.Module, model_state_dict: StateDict, *, options: StateDictOptions | None = None
 ) -> IncompatibleKeys:
-    """Load shards or whole tensors into the model. Returns the missing and unexpected keys."""
+    """Load shards or whole tensors into the model.
+
+    All ranks of the model's mesh must call this; with `broadcast_from_rank0`, all of the world.
+
+    Args:
+        model: The model, which may be on the meta device.
+        model_state_dict: Values by name, or `{submodule: its state dict}`.
+        options: torch's `StateDictOptions`, the same on all ranks.
+
+    Returns:
+        The missing and the unexpected keys.
+    """
     return _load(model, model_state_dict, [], {}, _checked(options))
 
 
@@ -133,7 +177,17 @@ def set_optimizer_state_dict(
     *,
     options: StateDictOptions | None = None,
 ) -> None:
-    """Load shards or whole tensors, nested or flat, into the optimizers. They take no step."""
+    """Load shards or whole tensors into the optimizers. They take no step.
+
+    All ranks of the model's mesh must call this; with `broadcast_from_rank0`, all of the world.
+
+    Args:
+        model: The module that names the parameters.
+        optimizers: One optimizer, or several.
+        optim_state_dict: The state, nested or flat. An optimizer adopts shards that are already on
+            the right device, and copies whole tensors.
+        options: torch's `StateDictOptions`, the same on all ranks.
+    """
     _load(model, {}, _listed(optimizers, required=True), optim_state_dict, _checked(options))
 
 
@@ -145,7 +199,20 @@ def set_state_dict(
     optim_state_dict: StateDict,
     options: StateDictOptions | None = None,
 ) -> IncompatibleKeys:
-    """Load both. If either does not fit, neither the model nor an optimizer changes."""
+    """Load both. If either does not fit, neither the model nor an optimizer changes.
+
+    All ranks of the model's mesh must call this; with `broadcast_from_rank0`, all of the world.
+
+    Args:
+        model: The model, which may be on the meta device.
+        optimizers: One optimizer, or any number.
+        model_state_dict: As for `set_model_state_dict`.
+        optim_state_dict: As for `set_optimizer_state_dict`.
+        options: torch's `StateDictOptions`, the same on all ranks.
+
+    Returns:
+        The model's missing and unexpected keys.
+    """
     listed = _listed(optimizers, required=False)
     return _load(model, model_state_dict, listed, optim_state_dict, _checked(options))
 

@@ -28,7 +28,10 @@ def offload_optimizer_states(optimizer: Optimizer) -> None:
     """Move all of the optimizer's state to the host, until `onload_optimizer_states`.
 
     Meanwhile its state dict can be read and loaded, but it cannot step. Calling it again does
-    nothing. It does not communicate.
+    nothing. It does not communicate, so a rank may call it alone.
+
+    Args:
+        optimizer: The optimizer, or a wrapper around it.
     """
     innermost = _innermost(optimizer)
     if innermost not in _records:
@@ -39,7 +42,13 @@ def offload_optimizer_states(optimizer: Optimizer) -> None:
 
 @torch.inference_mode(False)  # tensors made in inference mode could never be stepped
 def onload_optimizer_states(optimizer: Optimizer) -> None:
-    """Undo `offload_optimizer_states`. It does nothing if the state is not offloaded."""
+    """Undo `offload_optimizer_states`. It does nothing if the state is not offloaded.
+
+    It does not communicate, so a rank may call it alone.
+
+    Args:
+        optimizer: The optimizer, or a wrapper around it.
+    """
     if optimizer_states_offloaded(optimizer):
         _records[_innermost(optimizer)].onload(layers_of(optimizer))
 

@@ -28,7 +28,12 @@ def _move_gradients(groups: Sequence[HSDPParamGroup], *, onload: bool) -> None:
 def offloaded(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Iterator[None]:
     """Inside, the weights, buffers, gradients and optimizer state take no device memory.
 
-    On exit all is as it was, pending gradients included. What was offloaded before stays so.
+    On exit all is as it was, pending gradients included. What was offloaded before stays so. All
+    ranks of the model's mesh must enter and leave.
+
+    Args:
+        model: A sharded model.
+        optimizer: If given, its state goes to the host too.
     """
     units = units_in(model)
     if not units:

@@ -32,9 +32,13 @@ _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 class AdamW(torch.optim.AdamW):
     """`torch.optim.AdamW` that steps adjacent shards as one tensor, with torch's fused kernel.
 
-    It takes torch's arguments and has its state-dict layout. `foreach` and `fused` do not choose
-    the kernel; `capturable` or `differentiable` selects torch's own implementation. With fp32
-    gradients on 16-bit parameters (`main_grad`), the moments and the arithmetic are fp32.
+    It has torch's state-dict layout. With fp32 gradients on 16-bit parameters (`main_grad`), the
+    moments and the arithmetic are fp32. Each rank builds its own, after `fully_shard`.
+
+    Args:
+        *args: Those of `torch.optim.AdamW`: the parameters or their groups, `lr`, and so on.
+        **kwargs: Likewise. `foreach` and `fused` do not choose the kernel; `capturable` or
+            `differentiable` selects torch's own implementation.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -49,12 +53,21 @@ class AdamW(torch.optim.AdamW):
 
     @property
     def supports_main_grad(self) -> bool:
+        """Whether `step` takes fp32 gradients on 16-bit parameters."""
         return not self._needs_torch()
 
     def _needs_torch(self) -> bool:
         return any(group["capturable"] or group["differentiable"] for group in self.param_groups)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, but the fp32 moments of 16-bit parameters stay fp32.
+
+        It does not communicate, so a rank may call it alone.
+
+        Args:
+            state_dict: This rank's own, as `state_dict` returned it.
+        """
+
         def place(param: Tensor, key: str, value: Tensor) -> Tensor:
             return moved(value, local_or_self(param).device, loaded_dtype(self, param, value))
 
@@ -62,7 +75,16 @@ class AdamW(torch.optim.AdamW):
             super().load_state_dict(state_dict)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters that have a gradient, and return the closure's result."""
+        """Update the parameters that have a gradient.
+
+        All ranks must call this: a gradient that tensor parallelism left partial is summed here.
+
+        Args:
+            closure: If given, it is called first, with gradients enabled.
+
+        Returns:
+            The closure's result, or `None`.
+        """
         return self._step(closure, flatten=True)
 
     def _step(self, closure: Callable[[], Any] | None = None, *, flatten: bool) -> Any:

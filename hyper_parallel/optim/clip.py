@@ -93,8 +93,14 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scale the gradients in place so that their total norm is at most `max_norm`.
 
-    All ranks of the parameters' meshes must call it. The arguments are those of
-    `torch.nn.utils.clip_grad_norm_`; `foreach` has no effect.
+    All ranks of the parameters' meshes must call this.
+
+    Args:
+        parameters: A tensor or several, sharded or not.
+        max_norm: The most that the norm of all the unsharded gradients together may be.
+        norm_type: The order of the norm, which may be `inf`.
+        error_if_nonfinite: Whether to raise if the norm is NaN or infinite.
+        foreach: Has no effect. It is here because torch's function has it.
 
     Returns:
         The norm before clipping: a plain tensor, equal on all ranks, in fp32 or wider. It is on the

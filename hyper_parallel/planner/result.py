@@ -33,6 +33,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Plan:
+    """What `plan` found. Its `str` is the table, the verdict and the lines to paste."""
+
     model: str
     parameters: int
     devices: int
@@ -45,6 +47,7 @@ class Plan:
     advice: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
+        """All the fields, as values that JSON can hold."""
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:

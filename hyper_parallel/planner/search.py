@@ -46,12 +46,31 @@ def plan(
     network_link: int | str = "25GB/s",
     host_link: int | str = "20GB/s",
 ) -> Plan:
-    """Predict memory and traffic for each mesh and offload choice. Print the result to see them.
+    """Predict memory and traffic for each mesh and offload choice.
 
-    `model` is a module, a hub name, a config.json or a folder with one. `batch` is one rank's
-    inputs (a tensor, a tuple or a dict), or `(sequences, tokens)` for a transformers text model;
-    without it activations are not counted. The model is not changed, and no process group is
-    needed. docs/planning.md describes the other arguments.
+    It needs no process group and no device, so any one process may call it. A size is bytes or text
+    such as `"80GB"`, and a speed is bytes a second or text such as `"400Gb/s"`.
+
+    Args:
+        model: An unsharded module, which does not change. Or a hub name, a config.json, or a folder
+            with one.
+        devices: The ranks in the job.
+        memory: One device's memory.
+        batch: One rank's inputs (a tensor, a tuple or a dict), or `(sequences, tokens)` for a
+            transformers text model. Without it, activations are not counted.
+        micro_batches: How many are accumulated in a step, each of them reduced.
+        gradient_checkpointing: Whether to turn it on, for a transformers model.
+        mp_policy: As for `fully_shard`.
+        host_memory: What a node can give to offloading, for all its ranks.
+        reserve: The share of `memory` left for the runtime, collectives and fragmentation.
+        backend: `"nccl"` or `"hccl"`.
+        devices_per_node: The ranks that share a node.
+        node_link: The bus bandwidth of a collective inside a node.
+        network_link: The same across nodes.
+        host_link: The speed between a device and its host.
+
+    Returns:
+        Every choice, and the fastest that fits. Print it to see them.
     """
     counts = {"devices": devices, "micro_batches": micro_batches}
     for name, count in (counts | {"devices_per_node": devices_per_node}).items():

@@ -11,7 +11,9 @@ MASTER = "master_param"
 class SwapOptimizerConfig:
     """Which optimizer state lives on the host, and how it returns for a step.
 
-    Attributes:
+    All ranks must use the same.
+
+    Args:
         swap_times: The most batches in a step. More batches keep less state on the device at once.
         state_keys: The kinds of state to swap, such as `("exp_avg",)`; `None` is all. The wrapper
             checks them against its optimizer. Stored as a tuple.

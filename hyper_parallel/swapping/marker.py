@@ -6,5 +6,11 @@ class SwapOptimizerBase:
 
 
 def is_swap_optimizer(obj: object) -> bool:
-    """Whether `obj` came from `swap_optimizer`, for PyTorch or for MindSpore."""
+    """Whether `obj` came from `swap_optimizer`, for PyTorch or for MindSpore.
+
+    It does not communicate, so a rank may call it alone.
+
+    Args:
+        obj: Any object.
+    """
     return isinstance(obj, SwapOptimizerBase)

@@ -17,10 +17,17 @@ _CONFLICTING_OPTIONS = ("use_parallel", "use_lazy", "use_offload", "enable_cpu_o
 def swap_optimizer(
     optimizer: nn.Optimizer, config: SwapOptimizerConfig | None = None
 ) -> nn.Optimizer:
-    """Keeps `optimizer`'s state on the host, and brings it back a batch at a time in each step.
+    """Keep an optimizer's state on the host, and bring it back in batches for a step.
 
-    Takes `nn.Adam`, `nn.AdamWeightDecay` or mindformers' `AdamW`, in PyNative mode, before its
-    first step. It changes the optimizer in place and returns it, so no reference to it goes stale.
+    It does not communicate, so each process calls it for its own optimizer.
+
+    Args:
+        optimizer: An `nn.Adam`, an `nn.AdamWeightDecay` or mindformers' `AdamW`, in PyNative mode,
+            before its first step.
+        config: What is swapped, and in how many batches. `None` is the defaults.
+
+    Returns:
+        The same optimizer, changed in place, so no reference to it goes stale.
 
     Raises:
         ValueError: The optimizer cannot swap as `config` asks. It is then left as it was.

@@ -32,15 +32,33 @@ _plan_batches = functools.lru_cache(maxsize=4)(plan_batches)
 def swap_optimizer(
     optimizer: Optimizer, config: SwapOptimizerConfig | None = None
 ) -> "SwapOptimizer":
-    """Keep `optimizer`'s state in pinned host memory. Use the result in its place.
+    """Keep an optimizer's state in pinned host memory, and bring it back in batches for a step.
 
-    The update must be per parameter: no parameter's may depend on another's gradient or state.
+    It does not communicate. Give all ranks the same config, since an update that does communicate
+    needs the same batches on all.
+
+    Args:
+        optimizer: The optimizer. No parameter's update may depend on another's gradient or state.
+        config: What is swapped, and in how many batches. `None` is the defaults.
+
+    Returns:
+        The optimizer to use in its place.
+
+    Raises:
+        ValueError: The optimizer cannot be swapped as `config` asks.
     """
     return SwapOptimizer(optimizer, config)
 
 
 class SwapOptimizer(SwapOptimizerBase, Optimizer):
-    """What `swap_optimizer` returns. It shares its groups, state and hooks with `optimizer`."""
+    """What `swap_optimizer` returns. It shares its groups, state and hooks with `optimizer`.
+
+    Each rank builds its own, with the same config.
+
+    Args:
+        optimizer: The optimizer to wrap, which can then no longer step by itself.
+        config: What is swapped, and in how many batches. `None` is the defaults.
+    """
 
     def __init__(self, optimizer: Optimizer, config: SwapOptimizerConfig | None = None) -> None:
         self.optimizer, self.config = optimizer, resolve_config(config)
@@ -72,13 +90,24 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
 
     @property
     def supports_main_grad(self) -> bool:
+        """Whether `step` takes fp32 gradients on 16-bit parameters."""
         wrapped = getattr(self.optimizer, "supports_main_grad", False)
         return self.config.include_master_params or wrapped
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group to the wrapped optimizer. All ranks must add the same.
+
+        Args:
+            param_group: The parameters and their settings, as in torch.
+        """
         self.optimizer.add_param_group(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset this rank's gradients.
+
+        Args:
+            set_to_none: Whether to drop them, rather than fill them with zeros.
+        """
         self.optimizer.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
@@ -86,7 +115,13 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load state from the host or the device. What is swapped goes straight to the host."""
+        """Load state from the host or the device. What is swapped goes straight to the host.
+
+        It does not communicate, so a rank may call it alone.
+
+        Args:
+            state_dict: This rank's own, from a swapped optimizer or a plain one.
+        """
 
         def place(param: Tensor, key: str, value: Tensor) -> Tensor:
             dtype = loaded_dtype(self.optimizer, param, value)
@@ -104,7 +139,16 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
         self._settle()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters that have a gradient, and return the closure's result."""
+        """Update the parameters that have a gradient, one batch at a time.
+
+        All ranks must call this, since an update may communicate.
+
+        Args:
+            closure: If given, it is called first, with gradients enabled.
+
+        Returns:
+            The closure's result, or `None`.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
