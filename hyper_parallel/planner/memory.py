@@ -1,7 +1,7 @@
 """The memory model: one rank's allocations in a step, in the order that training makes them.
 
 `Step` mirrors sharding/{forward,backward,pipeline,reduction}.py, and `_optimizer` optim/swap.py.
-When they change, tests/distributed/test_planner_accuracy.py says whether this must.
+When they change, tests/planner/test_planner_accuracy.py says whether this must.
 """
 
 import math

@@ -6,8 +6,8 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch._dynamo.utils import counters
 
 import hyper_parallel as hp
-from tests.distributed.hub_models import build, loss_of
 from tests.distributed.oracle import Net, Twins, squares
+from tests.integrations.hub_models import build, loss_of
 from tests.ranks import on_ranks
 
 

@@ -13,7 +13,7 @@ from torch import nn
 import hyper_parallel as hp
 from hyper_parallel import integrations
 from hyper_parallel.integrations import patching
-from tests.distributed.hub_models import build, transformers
+from tests.integrations.hub_models import build, transformers
 from tests.ranks import on_ranks
 
 accelerate = pytest.importorskip("accelerate")

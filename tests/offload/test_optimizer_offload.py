@@ -10,7 +10,7 @@ import hyper_parallel as hp
 from hyper_parallel.offload.optimizer import optimizer_states_offloaded
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from tests import simdevice
-from tests.distributed.flat_shards import assert_same_bits, sharded, step_all
+from tests.optim.flat_shards import assert_same_bits, sharded, step_all
 from tests.ranks import ALL_DEVICES, on_ranks
 
 SHAPES = [(64, 32), (32,), (32, 32), (1, 5), (), (40, 31), (9,)]

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 import hyper_parallel as hp
-from tests.distributed.hub_models import CLOSE, IMAGE_TOKEN, build, check_same_files, transformers
 from tests.distributed.oracle import Net, Twins, batch, mesh_of, sgd, squares, whole
+from tests.integrations.hub_models import CLOSE, IMAGE_TOKEN, build, check_same_files, transformers
 from tests.ranks import on_ranks
 
 accelerate = pytest.importorskip("accelerate")

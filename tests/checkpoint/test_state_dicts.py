@@ -12,9 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import hyper_parallel as hp
 from hyper_parallel.torch_internals.dtensor import local_or_self
-from tests.ranks import ALL_DEVICES, on_ranks
-
-from .state_twins import (
+from tests.checkpoint.state_twins import (
     OPTIMIZERS,
     assert_same,
     assert_same_weights,
@@ -26,6 +24,7 @@ from .state_twins import (
     twins,
     two_groups,
 )
+from tests.ranks import ALL_DEVICES, on_ranks
 
 Options = hp.StateDictOptions
 FULL = Options(full_state_dict=True)

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import hyper_parallel as hp
 from hyper_parallel.checkpoint.format.tensor_files import read_header
 from tests import simdevice
-from tests.distributed.state_twins import (
+from tests.checkpoint.state_twins import (
     OPTIMIZERS,
     assert_same,
     assert_same_weights,

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import state_dict as torch_helpers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import hyper_parallel as hp
-from tests.distributed.state_twins import OPTIMIZERS, assert_same, plain_net, train, two_groups
+from tests.checkpoint.state_twins import OPTIMIZERS, assert_same, plain_net, train, two_groups
 
 Options = hp.StateDictOptions
 MORE_OPTIMIZERS = {

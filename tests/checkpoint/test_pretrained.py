@@ -17,7 +17,7 @@ from hyper_parallel.checkpoint import export
 from hyper_parallel.checkpoint.format import tensor_files
 from hyper_parallel.checkpoint.huggingface import hub_files
 from hyper_parallel.sharding.blank_buffers import blank_buffers
-from tests.distributed.state_twins import assert_same, assert_same_weights, mesh_of, twins
+from tests.checkpoint.state_twins import assert_same, assert_same_weights, mesh_of, twins
 from tests.ranks import ALL_DEVICES, on_ranks
 
 # Named here so that the slow imports are made once, before the ranks are forked.

@@ -1,4 +1,4 @@
-"""The wrapper as an `Optimizer`. What needs a device is in tests/distributed/test_swap.py."""
+"""The wrapper as an `Optimizer`. What needs a device is in test_swap_on_ranks.py."""
 
 import copy
 import warnings
@@ -11,7 +11,7 @@ from torch.optim.optimizer import (
 )
 
 import hyper_parallel as hp
-from tests.distributed.flat_shards import Shards, assert_same_bits, step_all
+from tests.optim.flat_shards import Shards, assert_same_bits, step_all
 
 SHAPES = [(300, 9), (5, 3), (40, 30), (), (1100,)]
 

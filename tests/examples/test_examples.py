@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from examples import hsdp_tp
-from tests.distributed.hub_models import MODELS, check_same_files, transformers
+from tests.integrations.hub_models import MODELS, check_same_files, transformers
 from tests.ranks import on_ranks
 
 lora = pytest.importorskip("examples.lora")

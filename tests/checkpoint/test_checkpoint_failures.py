@@ -15,7 +15,7 @@ from torch import nn
 import hyper_parallel as hp
 from hyper_parallel.checkpoint.format import store
 from hyper_parallel.checkpoint.format.tensor_files import DurableFile
-from tests.distributed.state_twins import (
+from tests.checkpoint.state_twins import (
     OPTIMIZERS,
     assert_same,
     assert_same_weights,

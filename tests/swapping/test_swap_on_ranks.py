@@ -10,7 +10,7 @@ import hyper_parallel as hp
 from hyper_parallel.optim.state import moved
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from tests import simdevice
-from tests.distributed.flat_shards import assert_same_bits, sharded, step_all
+from tests.optim.flat_shards import assert_same_bits, sharded, step_all
 from tests.ranks import ALL_DEVICES, on_ranks
 
 SHAPES = [(301, 9), (5, 3), (1, 1100), (), (41, 31), (1101,), (35, 33)]

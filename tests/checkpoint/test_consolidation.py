@@ -13,9 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import hyper_parallel as hp
 from hyper_parallel.checkpoint.tensors.nesting import leaves
 from hyper_parallel.torch_internals.dtensor import local_or_self
-from tests.ranks import ALL_DEVICES, on_ranks
-
-from .state_twins import (
+from tests.checkpoint.state_twins import (
     OPTIMIZERS,
     assert_same,
     assert_same_weights,
@@ -27,6 +25,7 @@ from .state_twins import (
     twins,
     two_groups,
 )
+from tests.ranks import ALL_DEVICES, on_ranks
 
 
 def resume(mesh, name, plain, state, source=0, **options):

@@ -10,7 +10,7 @@ from torch import nn
 import hyper_parallel as hp
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from tests import simdevice
-from tests.distributed.flat_shards import assert_same_bits, piece
+from tests.optim.flat_shards import assert_same_bits, piece
 from tests.ranks import ALL_DEVICES, on_ranks
 
 

@@ -8,9 +8,7 @@ import torch
 import hyper_parallel as hp
 from hyper_parallel.comm import groups
 from hyper_parallel.torch_internals.dtensor import local_or_self
-from tests.ranks import ALL_DEVICES, on_ranks
-
-from .state_twins import (
+from tests.checkpoint.state_twins import (
     OPTIMIZERS,
     assert_same,
     assert_same_weights,
@@ -21,6 +19,7 @@ from .state_twins import (
     twins,
     two_groups,
 )
+from tests.ranks import ALL_DEVICES, on_ranks
 
 FULL = hp.StateDictOptions(full_state_dict=True)
 

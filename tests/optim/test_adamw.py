@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from hyper_parallel.optim import AdamW, adamw
-from tests.distributed.flat_shards import Shards, assert_same_bits, packed
+from tests.optim.flat_shards import Shards, assert_same_bits, packed
 
 SHAPES = [(4, 8), (16,), (5, 3), (32,), (2, 16), (), (0, 3), (48,), (7,)]
 

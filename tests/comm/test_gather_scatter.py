@@ -19,9 +19,8 @@ from hyper_parallel.comm.gather_scatter import gather, scatter
 from hyper_parallel.comm.regions import is_first_replica, region_of, sharded_like
 from hyper_parallel.torch_internals.dtensor import local_tensor
 from tests import simdevice
+from tests.checkpoint.state_twins import assert_same, mesh_of
 from tests.ranks import ALL_DEVICES, on_ranks
-
-from .state_twins import assert_same, mesh_of
 
 DTYPES = (torch.float32, torch.bool, torch.complex128, torch.bfloat16, torch.int16)
 # On NCCL and HCCL each of these connects pairs of ranks, and each connection keeps device memory.

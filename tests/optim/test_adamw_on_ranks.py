@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 import hyper_parallel as hp
 from tests import simdevice
-from tests.distributed.flat_shards import assert_same_bits, sharded, step_all
+from tests.optim.flat_shards import assert_same_bits, sharded, step_all
 from tests.ranks import ALL_DEVICES, on_ranks
 
 SHAPES = [(8, 16), (32,), (5, 3), (1, 16), (), (64,), (6, 16), (7,)]

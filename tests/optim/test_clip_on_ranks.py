@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 import hyper_parallel as hp
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from tests import simdevice
-from tests.distributed.flat_shards import Shards
+from tests.optim.flat_shards import Shards
 from tests.ranks import ALL_DEVICES, on_ranks
 
 SHAPES = [(5, 3), (1, 4), (7,), (6, 5), (), (3, 3), (0, 2), (9, 2)]
