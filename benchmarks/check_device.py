@@ -62,7 +62,7 @@ class Report:
 
     def add(self, verdict: Verdict) -> None:
         self.counts[verdict.status] += 1
-        name = verdict.test.removeprefix("tests/distributed/")
+        name = verdict.test.removeprefix("tests/")
         took = f" ({verdict.seconds:.0f} s)" if verdict.seconds >= 1 else ""
         why = f": {gist(verdict.detail)}" if verdict.detail else ""
         status = "FAILED" if verdict.status == "failed" else verdict.status
@@ -135,7 +135,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/check-device", description=__doc__)
     add_shared_options(parser, default_device_type())
     add, jobs = parser.add_argument, min(max((os.cpu_count() or 1) // MOST_RANKS, 1), 6)
-    add("tests", nargs="*", default=["tests/distributed"], help="files or tests (default: all)")
+    add("tests", nargs="*", default=["tests"], help="files or tests (default: all)")
     add("--minutes", type=float, default=9, help="the rest is left out (default: %(default)s)")
     add("--jobs", type=positive, default=jobs, help="tests at a time (default: %(default)s)")
     add("--output", type=Path, default=ROOT / "build", help="the report's folder (default: build)")
