@@ -10,18 +10,27 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from hyper_parallel.checkpoint import background, folder, values
-from hyper_parallel.checkpoint.delivery import Delivery, Remote, Saved
-from hyper_parallel.checkpoint.filling import ModelFill
-from hyper_parallel.checkpoint.names import listing, members_of, parameter_names
-from hyper_parallel.checkpoint.optimizer_forms import from_named
-from hyper_parallel.checkpoint.optimizer_loading import OptimizerLoad
-from hyper_parallel.checkpoint.regions import region_of
-from hyper_parallel.checkpoint.store import Record, Save, first_undamaged
-from hyper_parallel.checkpoint.tensor_files import StoredTensor
-from hyper_parallel.checkpoint.together import Team, check_same, this_rank, together, world_size
+from hyper_parallel.checkpoint import background
+from hyper_parallel.checkpoint.format import folder, values
+from hyper_parallel.checkpoint.format.store import Record, Save, first_undamaged
+from hyper_parallel.checkpoint.format.tensor_files import StoredTensor
+from hyper_parallel.checkpoint.model.loading import ModelLoad
+from hyper_parallel.checkpoint.model.names import parameter_names
+from hyper_parallel.checkpoint.optimizer.forms import from_named
+from hyper_parallel.checkpoint.optimizer.loading import OptimizerLoad
+from hyper_parallel.checkpoint.optimizer.members import members_of
+from hyper_parallel.checkpoint.tensors.source import Remote, Saved, StateSource
+from hyper_parallel.comm.agreement import (
+    RankSet,
+    check_same,
+    raise_on_all_ranks,
+    this_rank,
+    world_size,
+)
 from hyper_parallel.comm.groups import gather_objects
+from hyper_parallel.comm.regions import region_of
 from hyper_parallel.sharding.tree import showing_shards
+from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 # These choose a kernel for the machine at hand, which need not be the one that saved.
@@ -31,55 +40,65 @@ _NOT_RESTORED = ("foreach", "fused", "capturable", "differentiable")
 def load_checkpoint(
     path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None
 ) -> Any:
-    """Load the newest undamaged save under `path`, or the one that it names. All ranks call this.
+    """Load a save onto any mesh. Everything is checked before anything changes.
 
-    Returns the `extra` that this rank saved, or rank 0's if the world size has changed. The model
-    may be on the meta device. If there is no save, this raises `FileNotFoundError`.
+    All ranks of the model's mesh must call this.
+
+    Args:
+        path: A folder of saves, of which the newest undamaged one is loaded, or one save.
+        model: The model, sharded or not. It may be on the meta device.
+        optimizer: If given, its state is loaded too.
+
+    Returns:
+        The `extra` that this rank saved, or rank 0's if the world size has changed.
+
+    Raises:
+        FileNotFoundError: There is no save.
     """
     if (failure := background.wait()) is not None:
         warnings.warn(f"The last non-blocking save failed: {failure}", RuntimeWarning, stacklevel=2)
-    fill = ModelFill(model)
-    team = fill.team
-    save = _choose(path, team, with_optimizer=optimizer is not None)
-    with together(team.groups):
-        record = _record_for(save, fill)
-        others = _check_model(save, record, fill)
+    load = ModelLoad(model)
+    rank_set = load.rank_set
+    save = _choose(path, rank_set, with_optimizer=optimizer is not None)
+    with raise_on_all_ranks(rank_set.groups):
+        record = _record_for(save, model, load)
+        _plan_model(save, record, load)
         extra = save.read(record["extra"]["value"])
-        if optimizer is not None and fill.is_meta:  # a rehearsal, which allocates nothing
-            _plan_optimizer(save, record, model, optimizer, _FromFiles(save, team))
-    with together(team.groups):
-        fill.give_storage()
+        if optimizer is not None and load.is_meta:  # a rehearsal, which allocates nothing
+            _plan_optimizer(save, record, model, optimizer, _FromFiles(save, rank_set))
+    with raise_on_all_ranks(rank_set.groups):
+        load.materialize()
     with showing_shards(model, writing=True):
         optimizer_load = None
-        with together(team.groups):
+        with raise_on_all_ranks(rank_set.groups):
             if optimizer is not None:
-                delivery = _FromFiles(save, team)
-                optimizer_load = _plan_optimizer(save, record, model, optimizer, delivery)
-                delivery.complete()
-        with together(team.groups):
+                source = _FromFiles(save, rank_set)
+                optimizer_load = _plan_optimizer(save, record, model, optimizer, source)
+                source.complete()
+        with raise_on_all_ranks(rank_set.groups):
             if optimizer_load is not None:
                 optimizer_load.commit()
-            fill.read(others)
+            load.commit()
     return extra
 
 
-def _choose(path: str | os.PathLike[str], team: Team, *, with_optimizer: bool) -> Save:
-    position = team.ranks.index(this_rank())
-    with together(team.groups):
+def _choose(path: str | os.PathLike[str], rank_set: RankSet, *, with_optimizer: bool) -> Save:
+    position = rank_set.ranks.index(this_rank())
+    with raise_on_all_ranks(rank_set.groups):
         found = folder.find_saves(folder.local_path(path))
     # Ranks may see a folder at different moments, so the first one's list counts.
-    names = gather_objects(None if position else [p.name for p in found], team.groups)
+    names = gather_objects(None if position else [p.name for p in found], rank_set.groups)
     candidates = [found[0].parent / name for name in next(filter(None, names))]
 
     def check(path: Path) -> Save:
-        with together(team.groups):
+        with raise_on_all_ranks(rank_set.groups):
             save = Save(path)
             save.check_contents(_saved_rank(save))
         facts = [f"{path.name} ({save.fingerprint:08x})", f"optimizer={with_optimizer}"]
-        check_same(facts, team.groups, remedy="All must pass the same path and the same kinds.")
-        with together(team.groups):
+        check_same(facts, rank_set.groups, hint="All must pass the same path and the same kinds.")
+        with raise_on_all_ranks(rank_set.groups):
             files = sorted(save.needed_files(optimizer=with_optimizer), key=save.files.__getitem__)
-            for name in files[position :: len(team.ranks)]:
+            for name in files[position :: len(rank_set.ranks)]:
                 save.check(name)
         return save
 
@@ -90,19 +109,20 @@ def _saved_rank(save: Save) -> int:
     return this_rank() if save.index["world_size"] == world_size() else 0
 
 
-def _record_for(save: Save, fill: ModelFill) -> Record:
+def _record_for(save: Save, model: nn.Module, load: ModelLoad) -> Record:
     """This rank's own values, where it can have its own."""
     record, first = save.record(_saved_rank(save)), save.record(0)
-    sharded = {name for name, tensor in fill.tensors.items() if isinstance(tensor, DTensor)}
+    sharded = {name for name, tensor in load.tensors.items() if isinstance(tensor, DTensor)}
     for section in ("model", "state"):
         record[section].update({name: first[section][name] for name in sharded & {*first[section]}})
     same_world = save.index["world_size"] == world_size()
     merged = [
         name
-        for name in fill.parameter_names
+        for names in parameter_names(model).values()
+        for name in names
         if "tensor" in (first["model"].get(name) or ()) and (name in sharded or not same_world)
     ]
-    if merged and this_rank() == fill.team.ranks[0]:
+    if merged and this_rank() == load.rank_set.ranks[0]:
         differing = set(save.differing("model"))
         if lost := [name for name in merged if name in differing]:
             warnings.warn(
@@ -113,29 +133,30 @@ def _record_for(save: Save, fill: ModelFill) -> Record:
     return record
 
 
-def _check_model(save: Save, record: Record, fill: ModelFill) -> dict[str, Any]:
-    """Returns the values of the entries that are not plain tensors, such as extra state."""
-    saved, names = record["model"], set(fill.names)
-    missing = [name for name in fill.names if name not in saved]
-    unexpected = [name for name in saved if name not in names]
+def _plan_model(save: Save, record: Record, load: ModelLoad) -> None:
+    saved = record["model"]
+    missing = [name for name in load.keys if name not in saved]
+    unexpected = [name for name in saved if name not in load.keys]
     if missing or unexpected:
         raise ValueError(
             f"{save.path} was saved from another model."
             + (f" It lacks {listing(missing)}." if missing else "")
             + (f" The model lacks {listing(unexpected)}." if unexpected else "")
         )
-    sources = {name: save.outline(saved[name]) for name in fill.tensors}
+    sources = {name: save.outline(saved[name]) for name in load.tensors}
     if wrong := [name for name, value in sources.items() if not isinstance(value, StoredTensor)]:
         raise ValueError(f"In {save.path}, {listing(wrong)} is not a tensor.")
-    fill.check(sources, save.path)
-    return {name: save.read(saved[name]) for name in fill.names if name not in sources}
+    load.plan_files(sources, save.path)
+    for name in load.keys:
+        if name not in sources:  # such as extra state
+            load.add_value(name, save.read(saved[name]))
 
 
-class _FromFiles(Delivery):
-    """Delivers parts from a save's files, where `Delivery` has them from another rank."""
+class _FromFiles(StateSource):
+    """Gives each rank its parts from a save's files, rather than from another rank."""
 
-    def __init__(self, save: Save, team: Team) -> None:
-        super().__init__(None, None, team)
+    def __init__(self, save: Save, rank_set: RankSet) -> None:
+        super().__init__(None, None, rank_set)
         self._save = save
         self._stored: list[StoredTensor] = []
         self._reads: list[tuple[StoredTensor, torch.Tensor]] = []
@@ -161,7 +182,7 @@ class _FromFiles(Delivery):
 
 
 def _plan_optimizer(
-    save: Save, record: Record, model: nn.Module, optimizer: Optimizer, delivery: _FromFiles
+    save: Save, record: Record, model: nn.Module, optimizer: Optimizer, source: _FromFiles
 ) -> OptimizerLoad:
     about = {key: save.read(value) for key, value in record["optimizer"].items()}
     if not about:
@@ -183,7 +204,7 @@ def _plan_optimizer(
             f"The optimizer lacks {listing(left)}, whose state is left out.", stacklevel=3
         )
     state = {
-        name: values.decode(entry, delivery.stand_in)
+        name: values.decode(entry, source.stand_in)
         for name, entry in saved.items()
         if entry is not None and name in own
     }
@@ -196,6 +217,6 @@ def _plan_optimizer(
             if isinstance(value, torch.Tensor) and isinstance(current.get(key), torch.Tensor):
                 group[key] = value.to(current[key].device)
     try:
-        return OptimizerLoad(optimizer, members, {**about["other"], **indexed}, delivery)
+        return OptimizerLoad(optimizer, members, {**about["other"], **indexed}, source)
     except ValueError as error:
         raise ValueError(f"{save.path} was saved with {about['class']}. {error}") from None

@@ -1,9 +1,8 @@
-"""All-or-nothing sharded saves. See Note [Commit] in folder.py."""
+"""All-or-nothing sharded saves. See Note [Commit] in format/folder.py."""
 
 import builtins
 import contextlib
 import os
-import traceback
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,11 +12,20 @@ from typing import Any, Literal, TypeVar, overload
 from torch import nn
 from torch.optim import Optimizer
 
-from hyper_parallel.checkpoint import background, folder, store
-from hyper_parallel.checkpoint.names import check_is_model
+from hyper_parallel.checkpoint import background
+from hyper_parallel.checkpoint.format import folder, store
+from hyper_parallel.checkpoint.format.tensor_files import DamagedFileError, write_json
+from hyper_parallel.checkpoint.model.names import check_is_model
 from hyper_parallel.checkpoint.snapshot import Snapshot
-from hyper_parallel.checkpoint.tensor_files import DamagedFileError, write_json
-from hyper_parallel.checkpoint.together import Team, check_same, this_rank, together
+from hyper_parallel.comm.agreement import (
+    Failure,
+    Gather,
+    RankSet,
+    check_same,
+    raise_on_all_ranks,
+    run_on_all_ranks,
+    this_rank,
+)
 from hyper_parallel.comm.groups import gather_objects
 
 T = TypeVar("T")
@@ -68,16 +76,24 @@ def save_checkpoint(
     blocking: bool = True,
     keep: int | None = None,
 ) -> Path | Future[Path]:
-    """Add a save to the folder `path`, and return the save's own folder. All ranks call this.
+    """Add a save to the folder `path`. It is either complete and on the disk, or does not exist.
 
-    The save is complete and on the disk when this returns, or else it does not exist. `extra` is
-    this rank's own, and `load_checkpoint` returns it. `keep=N` then deletes all but the newest N.
+    All ranks of the world must call this, and an error on one is raised on all.
 
-    With `blocking=False` this returns a future once the state has been copied to the host. A
-    failure is raised by the future, and again by the next save.
+    Args:
+        path: A folder on a file system that all ranks share.
+        model: The model, sharded or not.
+        optimizer: If given, its state is saved too.
+        extra: This rank's own values, which `load_checkpoint` returns.
+        blocking: With `False`, return once the state has been copied to the host, and write it in
+            the background. A failure is then raised by the future, and again by the next save.
+        keep: If given, delete all but this many of the newest saves afterwards.
+
+    Returns:
+        The save's own folder, or with `blocking=False` a future of it.
     """
-    groups = Team.world().groups
-    with together(groups):
+    groups = RankSet.world().groups
+    with raise_on_all_ranks(groups):
         background.raise_failure()
         check_is_model(model)
         root = folder.local_path(path)
@@ -87,11 +103,11 @@ def save_checkpoint(
     check_same(
         [f"blocking={bool(blocking)}", f"optimizer={optimizer is not None}", *snapshot.facts],
         groups,
-        remedy="All ranks must save the same model in the same way.",
+        hint="All ranks must save the same model in the same way.",
     )
     if blocking:
         return _Writer(root, snapshot, keep, lambda mine: gather_objects(mine, groups)).run()
-    with together(groups):
+    with raise_on_all_ranks(groups):
         gather = background.own_gather()
     return background.start(_Writer(root, snapshot, keep, gather).run)
 
@@ -99,9 +115,7 @@ def save_checkpoint(
 class _Writer:
     """Writes a snapshot. It touches neither the model nor the default process group."""
 
-    def __init__(
-        self, root: Path, snapshot: Snapshot, keep: int | None, gather: background.Gather
-    ) -> None:
+    def __init__(self, root: Path, snapshot: Snapshot, keep: int | None, gather: Gather) -> None:
         self._root, self._snapshot, self._keep, self._gather = root, snapshot, keep, gather
         self._rank = this_rank()
 
@@ -150,31 +164,16 @@ class _Writer:
         return self._on_all(action if self._rank == 0 else str)[0]
 
     def _on_all(self, action: Callable[[], T]) -> list[T]:
-        """Every rank's result, or the first failure on all. `together` needs a registered group."""
-        result = failure = cause = None
-        try:
-            result = action()
-        except Exception as error:
-            traceback.clear_frames(error.__traceback__)
-            cause = error
-            failure = (type(error).__name__, str(error).rstrip("."), getattr(error, "errno", None))
-        outcomes = self._gather((result, failure))
-        for rank, (_, failure) in enumerate(outcomes):
-            if failure is not None:
-                kind, text, errno = failure
-                shared = _error_class(kind)(
-                    f"Saving to {self._root} failed on rank {rank}: {text or kind}. "
-                    "Earlier saves are untouched."
-                )
-                if isinstance(shared, OSError):
-                    shared.errno = errno
-                raise shared from cause
-        return [result for result, _ in outcomes]
+        return run_on_all_ranks(action, self._gather, self._rank, self._error)
 
-
-def _error_class(name: str) -> type[Exception]:
-    kind = getattr(builtins, name, RuntimeError)
-    return kind if issubclass(kind, OSError) or kind is ValueError else RuntimeError
+    def _error(self, failure: Failure) -> Exception:
+        kind = getattr(builtins, failure.name, RuntimeError)
+        if not issubclass(kind, OSError) and kind is not ValueError:
+            kind = RuntimeError
+        return kind(
+            f"Saving to {self._root} failed on rank {failure.rank}: "
+            f"{failure.text.rstrip('.') or failure.name}. Earlier saves are untouched."
+        )
 
 
 def _prune(newest: Path, keep: int) -> None:

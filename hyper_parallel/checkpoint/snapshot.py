@@ -17,14 +17,16 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from hyper_parallel.checkpoint import values
-from hyper_parallel.checkpoint.names import Member, canonical_name, members_of, parameter_names
-from hyper_parallel.checkpoint.optimizer_reading import read_optimizer
-from hyper_parallel.checkpoint.regions import check_layout, is_first_replica, region_of
+from hyper_parallel.checkpoint.format import values
+from hyper_parallel.checkpoint.format.store import HeldPiece, Record
+from hyper_parallel.checkpoint.format.tensor_files import byte_blocks
+from hyper_parallel.checkpoint.model.names import canonical_name, parameter_names
+from hyper_parallel.checkpoint.model.ties import repeats, ties_of
+from hyper_parallel.checkpoint.optimizer.members import Member, members_of
+from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
 from hyper_parallel.checkpoint.staging import Staging
-from hyper_parallel.checkpoint.store import HeldPiece, Record
-from hyper_parallel.checkpoint.tensor_files import byte_blocks
-from hyper_parallel.checkpoint.together import Team, this_rank, together, world_size
+from hyper_parallel.comm.agreement import RankSet, raise_on_all_ranks, this_rank, world_size
+from hyper_parallel.comm.regions import check_layout, is_first_replica, region_of
 from hyper_parallel.sharding.tree import showing_shards
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
@@ -58,15 +60,15 @@ class Snapshot:
     @staticmethod
     def take(model: nn.Module, optimizer: Optimizer | None, extra: Any, copy: bool) -> "Snapshot":
         """All ranks call this. Without `copy`, the snapshot holds views of the live tensors."""
-        snapshot, team = Snapshot(), Team.world()
+        snapshot, rank_set = Snapshot(), RankSet.world()
         with showing_shards(model), torch.no_grad():
-            with together(team.groups):
+            with raise_on_all_ranks(rank_set.groups):
                 names = parameter_names(model)
-                snapshot._add_model(model, names)
+                snapshot._add_model(model)
                 snapshot._add("extra", "value", "extra", extra)
                 members = [] if optimizer is None else list(members_of(optimizer, names))
-            state = None if optimizer is None else read_optimizer(optimizer, members, team)
-            with together(team.groups):
+            state = None if optimizer is None else read_optimizer(optimizer, members, rank_set)
+            with raise_on_all_ranks(rank_set.groups):
                 if optimizer is not None and state is not None:
                     snapshot._add_optimizer(optimizer, members, state)
                 if copy:
@@ -74,10 +76,10 @@ class Snapshot:
                     snapshot._staging.copy([*(piece for _, piece in snapshot._shards), *plain])
         return snapshot
 
-    def _add_model(self, model: nn.Module, names: dict[torch.Tensor, list[str]]) -> None:
-        first_names = {name: tied[0] for tied in names.values() for name in tied}
-        for key, value in model.state_dict().items():
-            name = canonical_name(model, key)
+    def _add_model(self, model: nn.Module) -> None:
+        state = [(canonical_name(model, key), value) for key, value in model.state_dict().items()]
+        first_names = repeats(dict(state), ties_of(model))
+        for name, value in state:
             if tied := self._entries.get(("model", first_names.get(name, name))):
                 self._entries["model", name] = tied
             else:

@@ -12,17 +12,18 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions
 from torch.optim import Optimizer
 
-from hyper_parallel.checkpoint import optimizer_forms as forms
-from hyper_parallel.checkpoint.delivery import Delivery
-from hyper_parallel.checkpoint.model_loading import ModelLoad
-from hyper_parallel.checkpoint.names import canonical_name, members_of, parameter_names
-from hyper_parallel.checkpoint.nesting import Path, map_leaves
-from hyper_parallel.checkpoint.optimizer_loading import OptimizerLoad
-from hyper_parallel.checkpoint.optimizer_reading import read_optimizer
-from hyper_parallel.checkpoint.regions import laid_out_like
-from hyper_parallel.checkpoint.together import Team, check_same, together
-from hyper_parallel.checkpoint.transfer import gather_nested
-from hyper_parallel.checkpoint.visit import visiting
+from hyper_parallel.checkpoint.model.access import accessing_shards
+from hyper_parallel.checkpoint.model.loading import ModelLoad
+from hyper_parallel.checkpoint.model.names import canonical_name, parameter_names
+from hyper_parallel.checkpoint.model.ties import retied, ties_of
+from hyper_parallel.checkpoint.optimizer import forms
+from hyper_parallel.checkpoint.optimizer.loading import OptimizerLoad
+from hyper_parallel.checkpoint.optimizer.members import members_of
+from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
+from hyper_parallel.checkpoint.tensors.nesting import Path, gather_nested, map_leaves
+from hyper_parallel.checkpoint.tensors.source import StateSource
+from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks
+from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.state_dicts import IncompatibleKeys
@@ -47,18 +48,29 @@ def get_model_state_dict(
     submodules: set[nn.Module] | None = None,
     options: StateDictOptions | None = None,
 ) -> StateDict:
-    """The model's state under canonical names: its live shards, or whole copies if asked for."""
+    """The model's state under canonical names: its live shards, or whole copies if asked for.
+
+    All ranks of the model's mesh must call this.
+
+    Args:
+        model: The model, sharded or not.
+        submodules: If given, only the entries of these modules are returned.
+        options: torch's `StateDictOptions`, the same on all ranks.
+
+    Returns:
+        The state dict. With `full_state_dict` and `cpu_offload`, it is empty but on rank 0.
+    """
     options = _checked(options)
     modifiers = options.dsd_fqn_modifiers
-    with visiting(model) as team:
-        with together(team.groups):
+    with accessing_shards(model) as rank_set:
+        with raise_on_all_ranks(rank_set.groups):
             left_out = _frozen_names(model, options)
             named = (
                 (canonical_name(model, k, modifiers), v) for k, v in model.state_dict().items()
             )
             state = {name: value for name, value in named if name not in left_out}
             if options.full_state_dict:
-                _retie(state, model, modifiers)
+                state = retied(state, ties_of(model, modifiers))
             if submodules:
                 state = {
                     name if options.keep_submodule_prefixes else name.removeprefix(prefix): value
@@ -66,7 +78,7 @@ def get_model_state_dict(
                     for name, value in state.items()
                     if name.startswith(prefix)
                 }
-        return _presented(state, options, team)
+        return _presented(state, options, rank_set)
 
 
 def get_optimizer_state_dict(
@@ -76,22 +88,32 @@ def get_optimizer_state_dict(
     submodules: set[nn.Module] | None = None,
     options: StateDictOptions | None = None,
 ) -> StateDict:
-    """The optimizers' state, keyed by parameter name. As in torch, `submodules` has no effect.
+    """The optimizers' state, keyed by parameter name.
 
-    A trainable parameter that has no state yet gets the initial state here, and only here, so the
-    result serves as a template for `torch.distributed.checkpoint.load`.
+    All ranks of the model's mesh must call this. A trainable parameter that has no state yet gets
+    the initial state here, and only here, so the result serves as a template for
+    `torch.distributed.checkpoint.load`.
+
+    Args:
+        model: The module that names the parameters.
+        optimizers: One optimizer, or several. They take no step.
+        submodules: Has no effect, as in torch.
+        options: torch's `StateDictOptions`, the same on all ranks.
+
+    Returns:
+        The state dict. With `full_state_dict` and `cpu_offload`, it is empty but on rank 0.
     """
     options = _checked(options)
-    with visiting(model) as team:
+    with accessing_shards(model) as rank_set:
         state: StateDict = {"state": {}, "param_groups": []}
         names = parameter_names(model)
         for optimizer in _listed(optimizers, required=True):
-            with together(team.groups):
+            with raise_on_all_ranks(rank_set.groups):
                 members = list(members_of(optimizer, names))
             indexed = read_optimizer(
-                optimizer, members, team, with_initial=True, initial_on_host=options.cpu_offload
+                optimizer, members, rank_set, with_initial=True, initial_on_host=options.cpu_offload
             )
-            with together(team.groups):
+            with raise_on_all_ranks(rank_set.groups):
                 named = forms.to_named(indexed, members)
                 if shared := [name for name in named["state"] if name in state["state"]]:
                     raise ValueError(
@@ -99,7 +121,7 @@ def get_optimizer_state_dict(
                     )
             state["state"].update(named["state"])
             state["param_groups"] += named["param_groups"]
-        state = _presented(state, options, team)
+        state = _presented(state, options, rank_set)
         return forms.flatten(state) if state and options.flatten_optimizer_state_dict else state
 
 
@@ -110,7 +132,19 @@ def get_state_dict(
     submodules: set[nn.Module] | None = None,
     options: StateDictOptions | None = None,
 ) -> tuple[StateDict, StateDict]:
-    """The model's state dict and the optimizers'."""
+    """`get_model_state_dict` and `get_optimizer_state_dict` in one call.
+
+    All ranks of the model's mesh must call this.
+
+    Args:
+        model: The model, sharded or not.
+        optimizers: One optimizer, or any number.
+        submodules: If given, only these modules' entries are in the model's state dict.
+        options: torch's `StateDictOptions`, the same on all ranks.
+
+    Returns:
+        The model's state dict and the optimizers'.
+    """
     listed = _listed(optimizers, required=False)
     return (
         get_model_state_dict(model, submodules=submodules, options=options),
@@ -121,7 +155,18 @@ def get_state_dict(
 def set_model_state_dict(
     model: nn.Module, model_state_dict: StateDict, *, options: StateDictOptions | None = None
 ) -> IncompatibleKeys:
-    """Load shards or whole tensors into the model. Returns the missing and unexpected keys."""
+    """Load shards or whole tensors into the model.
+
+    All ranks of the model's mesh must call this; with `broadcast_from_rank0`, all of the world.
+
+    Args:
+        model: The model, which may be on the meta device.
+        model_state_dict: Values by name, or `{submodule: its state dict}`.
+        options: torch's `StateDictOptions`, the same on all ranks.
+
+    Returns:
+        The missing and the unexpected keys.
+    """
     return _load(model, model_state_dict, [], {}, _checked(options))
 
 
@@ -132,7 +177,17 @@ def set_optimizer_state_dict(
     *,
     options: StateDictOptions | None = None,
 ) -> None:
-    """Load shards or whole tensors, nested or flat, into the optimizers. They take no step."""
+    """Load shards or whole tensors into the optimizers. They take no step.
+
+    All ranks of the model's mesh must call this; with `broadcast_from_rank0`, all of the world.
+
+    Args:
+        model: The module that names the parameters.
+        optimizers: One optimizer, or several.
+        optim_state_dict: The state, nested or flat. An optimizer adopts shards that are already on
+            the right device, and copies whole tensors.
+        options: torch's `StateDictOptions`, the same on all ranks.
+    """
     _load(model, {}, _listed(optimizers, required=True), optim_state_dict, _checked(options))
 
 
@@ -144,7 +199,20 @@ def set_state_dict(
     optim_state_dict: StateDict,
     options: StateDictOptions | None = None,
 ) -> IncompatibleKeys:
-    """Load both. If either does not fit, neither the model nor an optimizer changes."""
+    """Load both. If either does not fit, neither the model nor an optimizer changes.
+
+    All ranks of the model's mesh must call this; with `broadcast_from_rank0`, all of the world.
+
+    Args:
+        model: The model, which may be on the meta device.
+        optimizers: One optimizer, or any number.
+        model_state_dict: As for `set_model_state_dict`.
+        optim_state_dict: As for `set_optimizer_state_dict`.
+        options: torch's `StateDictOptions`, the same on all ranks.
+
+    Returns:
+        The model's missing and unexpected keys.
+    """
     listed = _listed(optimizers, required=False)
     return _load(model, model_state_dict, listed, optim_state_dict, _checked(options))
 
@@ -156,36 +224,34 @@ def _load(
     optimizer_state: Any,
     options: StateDictOptions,
 ) -> IncompatibleKeys:
-    source = 0 if options.broadcast_from_rank0 else None
-    with visiting(model, writing=bool(model_state) or source == 0) as holders:
-        team = holders if source is None else Team.world()
-        with together(team.groups):
+    source_rank = 0 if options.broadcast_from_rank0 else None
+    with accessing_shards(model, writing=bool(model_state) or source_rank == 0) as holders:
+        rank_set = holders if source_rank is None else RankSet.world()
+        with raise_on_all_ranks(rank_set.groups):
             model_state = _with_prefixes(model, model_state or {}, options.dsd_fqn_modifiers)
-        delivery = Delivery((model_state, optimizer_state), source, team)
-        model_state, optimizer_state = delivery.state
+        source = StateSource((model_state, optimizer_state), source_rank, rank_set)
+        model_state, optimizer_state = source.state
         model_load = None
-        with together(team.groups):
+        with raise_on_all_ranks(rank_set.groups):
             if model_state or not optimizers:
-                model_load = ModelLoad(
-                    model,
-                    model_state,
-                    delivery,
-                    strict=options.strict,
-                    optional=_frozen_names(model, options),
-                    modifiers=options.dsd_fqn_modifiers,
-                )
-            loads = _optimizer_loads(model, optimizers, optimizer_state, delivery, options)
+                model_load = ModelLoad(model, options.dsd_fqn_modifiers)
+                frozen = _frozen_names(model, options)
+                model_load.plan_state(model_state, source, strict=options.strict, optional=frozen)
+            loads = _optimizer_loads(model, optimizers, optimizer_state, source, options)
         check_same(
             ["no state for the model" if model_load is None else "state for the model"],
-            team.groups,
-            remedy="If only rank 0 has it, set `broadcast_from_rank0`.",
+            rank_set.groups,
+            hint="If only rank 0 has it, set `broadcast_from_rank0`.",
         )
-        delivery.complete()
-        with together(team.groups):
-            result = IncompatibleKeys([], []) if model_load is None else model_load.commit()
+        source.complete()
+        result = IncompatibleKeys([], [])
+        with raise_on_all_ranks(rank_set.groups):
+            if model_load is not None:
+                model_load.materialize()
+                result = model_load.commit()
         for load in loads:
             load.drop_initial_state()
-            with together(team.groups):
+            with raise_on_all_ranks(rank_set.groups):
                 load.commit()
         return result
 
@@ -194,7 +260,7 @@ def _optimizer_loads(
     model: nn.Module,
     optimizers: Sequence[Optimizer],
     saved: Any,
-    delivery: Delivery,
+    source: StateSource,
     options: StateDictOptions,
 ) -> list[OptimizerLoad]:
     if not optimizers:
@@ -217,7 +283,7 @@ def _optimizer_loads(
             else forms.from_indexed(saved, optimizer, members)
         )
         adopt = not options.full_state_dict
-        loads.append(OptimizerLoad(optimizer, members, share, delivery, adopt=adopt))
+        loads.append(OptimizerLoad(optimizer, members, share, source, adopt=adopt))
     return loads
 
 
@@ -233,15 +299,6 @@ def _listed(optimizers: Optimizers, *, required: bool) -> list[Optimizer]:
     if required and not listed:
         raise RuntimeError("No optimizer was given.")
     return listed
-
-
-def _retie(state: StateDict, model: nn.Module, modifiers: str) -> None:
-    """Make a tied weight one object again, so that it is gathered and stored once."""
-    first_names: dict[torch.Tensor, str] = {}
-    for key, param in model.named_parameters(remove_duplicate=False):
-        name = canonical_name(model, key, modifiers)
-        if name in state:
-            state[name] = state[first_names.setdefault(param, name)]
 
 
 def _frozen_names(model: nn.Module, options: StateDictOptions) -> set[str]:
@@ -271,14 +328,14 @@ def _with_prefixes(model: nn.Module, state: Mapping[Any, Any], modifiers: str) -
     return {prefixes[m] + key: value for m, part in state.items() for key, value in part.items()}
 
 
-def _presented(state: StateDict, options: StateDictOptions, team: Team) -> StateDict:
+def _presented(state: StateDict, options: StateDictOptions, rank_set: RankSet) -> StateDict:
     if options.full_state_dict:
         recipient = 0 if options.cpu_offload else None
-        return gather_nested(state, recipient, to_host=options.cpu_offload, team=team) or {}
+        return gather_nested(state, recipient, to_host=options.cpu_offload, rank_set=rank_set) or {}
     return map_leaves(_on_host, state) if options.cpu_offload else state
 
 
 def _on_host(_: Path, value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
-    return laid_out_like(value, local_or_self(value).detach().to(HOST))
+    return sharded_like(value, local_or_self(value).detach().to(HOST))

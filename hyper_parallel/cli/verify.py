@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from hyper_parallel.cli.display import Progress, printable
+from hyper_parallel.cli.display import Progress
+from hyper_parallel.text import printable
 
 
 def add_parser(subparsers: Any) -> None:
@@ -15,7 +16,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from hyper_parallel.checkpoint import folder
+    from hyper_parallel.checkpoint.format import folder
 
     status = 0
     for path in folder.find_saves(folder.local_path(args.path)):
@@ -28,8 +29,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _faults(path: Path) -> list[str]:
-    from hyper_parallel.checkpoint.store import NewerFormatError, Save
-    from hyper_parallel.checkpoint.tensor_files import DamagedFileError
+    from hyper_parallel.checkpoint.format.store import NewerFormatError, Save
+    from hyper_parallel.checkpoint.format.tensor_files import DamagedFileError
 
     faults = []
     try:

@@ -1,7 +1,6 @@
-"""What the adapters share: replacing a method, and making sure that all ranks have called it."""
+"""What the adapters share: telling a sharded model, and waiting for all of its ranks."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -11,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from hyper_parallel.checkpoint.together import Team
+from hyper_parallel.comm.agreement import RankSet
 from hyper_parallel.comm.groups import is_fake
 from hyper_parallel.sharding import registry
 from hyper_parallel.torch_internals.distributed import default_store
@@ -27,47 +26,42 @@ def is_sharded(model: object) -> bool:
     return isinstance(model, nn.Module) and any_sharded(model.parameters())
 
 
+def on_sharded(self: object, /, *args: Any, **kwargs: Any) -> bool:
+    """Whether a method is being called on a sharded model."""
+    return is_sharded(self)
+
+
+def among_arguments(test: Callable[[Any], bool]) -> Callable[..., bool]:
+    """Whether a call has an argument, or an item of a list among them, that passes `test`."""
+
+    def passes(*args: Any, **kwargs: Any) -> bool:
+        values = (*args, *kwargs.values())
+        return any(test(x) for v in values for x in (v if isinstance(v, list | tuple) else [v]))
+
+    return passes
+
+
 def params_of(optimizer: Any) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def replace_method(
-    owner: Any,
-    name: str,
-    replacement: Callable[..., Any],
-    when: Callable[[Any], bool] | None = None,
-) -> None:
-    """Call `replacement(original, ...)` instead: always, or for the instances that `when` picks."""
-    original = getattr(owner, name, None)
-    if original is None:  # another version must go on working for plain models
-        return
-
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        if when is None or when(args[0]):
-            return replacement(original, *args, **kwargs)
-        return original(*args, **kwargs)
-
-    setattr(owner, name, method)
-
-
-def team_of(model: nn.Module) -> Team:
+def rank_set_of(model: nn.Module) -> RankSet:
     params = filter(None, map(registry.param_of, model.parameters()))
-    return Team.holding(param.sharded_param for param in params)
+    return RankSet.holding(param.sharded_param for param in params)
 
 
-def roll_call(model: nn.Module, method: str) -> Team:
+def roll_call(model: nn.Module, method: str) -> RankSet:
     """Wait for the model's other ranks, outside any collective, and raise if they do not come.
 
     Under DDP it is usual to save on rank 0 alone. Here, that rank's gather would pair with
     whichever collective the others reach next.
     """
-    team = team_of(model)
-    if not team.groups or any(map(is_fake, team.groups)):
-        return team
-    store, size = default_store(), len(team.ranks)
+    rank_set = rank_set_of(model)
+    if not rank_set.groups or any(map(is_fake, rank_set.groups)):
+        return rank_set
+    store, size = default_store(), len(rank_set.ranks)
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
-    key = f"hyper_parallel/roll_call/{attempt}/{hash(tuple(team.ranks))}"
+    key = f"hyper_parallel/roll_call/{attempt}/{hash(tuple(rank_set.ranks))}"
     meeting, arrived = divmod(store.add(key, 1) - 1, size)
     if arrived == size - 1:
         store.set(f"{key}/{meeting}", "")
@@ -81,4 +75,4 @@ def roll_call(model: nn.Module, method: str) -> Team:
             f"ranks did within {ROLL_CALL_SECONDS:g} s. Each holds a part of the weights, so call "
             "it on every rank; only the first one writes."
         ) from error
-    return team
+    return rank_set

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
+from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import allocate_host, flat_tensor
 from hyper_parallel.device.worker import awaiting_copies
-from hyper_parallel.optim.state import loaded_dtype, moved, placing_state, sharded_like
-from hyper_parallel.optim.swap import SwapOptimizer
+from hyper_parallel.optim.state import layers_of, loaded_dtype, moved, placing_state
+from hyper_parallel.swapping.pytorch.optimizer import SwapOptimizer
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 Path = tuple[Hashable, ...]
@@ -27,9 +28,12 @@ def offload_optimizer_states(optimizer: Optimizer) -> None:
     """Move all of the optimizer's state to the host, until `onload_optimizer_states`.
 
     Meanwhile its state dict can be read and loaded, but it cannot step. Calling it again does
-    nothing. It does not communicate.
+    nothing. It does not communicate, so a rank may call it alone.
+
+    Args:
+        optimizer: The optimizer, or a wrapper around it.
     """
-    innermost = _layers(optimizer)[-1]
+    innermost = _innermost(optimizer)
     if innermost not in _records:
         _records[innermost] = _Record()
         innermost.register_step_pre_hook(_before_step)
@@ -38,27 +42,30 @@ def offload_optimizer_states(optimizer: Optimizer) -> None:
 
 @torch.inference_mode(False)  # tensors made in inference mode could never be stepped
 def onload_optimizer_states(optimizer: Optimizer) -> None:
-    """Undo `offload_optimizer_states`. It does nothing if the state is not offloaded."""
-    layers = _layers(optimizer)
+    """Undo `offload_optimizer_states`. It does nothing if the state is not offloaded.
+
+    It does not communicate, so a rank may call it alone.
+
+    Args:
+        optimizer: The optimizer, or a wrapper around it.
+    """
     if optimizer_states_offloaded(optimizer):
-        _records[layers[-1]].onload(layers)
+        _records[_innermost(optimizer)].onload(layers_of(optimizer))
 
 
 def optimizer_states_offloaded(optimizer: Optimizer) -> bool:
-    record = _records.get(_layers(optimizer)[-1])
+    record = _records.get(_innermost(optimizer))
     return record is not None and record.offloaded
 
 
-def _layers(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimizer and those that it wraps, as swapping and accelerate do."""
+def _innermost(optimizer: Optimizer) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"Expected a torch.optim.Optimizer, got {type(optimizer).__name__}.")
-    inner = getattr(optimizer, "optimizer", None)
-    return [optimizer, *(_layers(inner) if isinstance(inner, Optimizer) else ())]
+    return layers_of(optimizer)[-1]
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    layers = _layers(optimizer)
+    layers = layers_of(optimizer)
     record = _records[layers[-1]]
     if record.offloaded:
         raise RuntimeError(
@@ -66,7 +73,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             "hyper_parallel.onload_optimizer_states(optimizer) before step()."
         )
     if record.unsettled:
-        record.send_home(layers)
+        record.send_back(layers)
         record.unsettled = False
 
 
@@ -77,7 +84,7 @@ class _Record:
         self.offloaded = False
         self.unsettled = False
         """Some state follows its parameters, which may come back to the device after it."""
-        self._homes: dict[Path, torch.device] = {}
+        self._storage_devices: dict[Path, torch.device] = {}
         self._pinned: list[UntypedStorage] = []
 
     def offload(self, optimizer: Optimizer) -> None:
@@ -86,15 +93,15 @@ class _Record:
         found = _tensors(optimizer)
         away = {path: tensor for path, tensor in found.items() if _device(tensor) != HOST}
         _replace(optimizer, _relocated(away, self._pinned_like))
-        # What was loaded, and is still waiting for its parameters, has no home yet.
+        # What was loaded, and is still waiting for its parameters, has no device yet.
         placed = away if self.unsettled else found
-        self._homes = {path: _device(tensor) for path, tensor in placed.items()}
+        self._storage_devices = {path: _device(tensor) for path, tensor in placed.items()}
         self.offloaded = True
         # Not a hook: this has to run after all of the user's, whenever those were registered.
         optimizer.load_state_dict = functools.partial(self._load, optimizer)  # type: ignore[method-assign]
 
     def onload(self, layers: Sequence[Optimizer]) -> None:
-        self.send_home(layers)
+        self.send_back(layers)
         self.offloaded = False
         del layers[-1].load_state_dict
 
@@ -108,25 +115,25 @@ class _Record:
         with placing_state(optimizer, place):
             type(optimizer).load_state_dict(optimizer, state_dict)
         _replace(optimizer, {path: moved(t, HOST) for path, t in _tensors(optimizer).items()})
-        self._homes = {}
+        self._storage_devices = {}
 
-    def send_home(self, layers: Sequence[Optimizer]) -> None:
+    def send_back(self, layers: Sequence[Optimizer]) -> None:
         optimizer = layers[-1]
         swapped = next((layer for layer in layers if isinstance(layer, SwapOptimizer)), None)
         owners = {id(p): (p, group) for group in optimizer.param_groups for p in group["params"]}
         leaving: dict[torch.device, dict[Path, Tensor]] = {}
         for path, tensor in _tensors(optimizer).items():
-            home = self._homes.get(path)
+            target = self._storage_devices.get(path)
             if path[0] in owners:
                 (param, group), key = owners[path[0]], str(path[1])
                 if swapped is not None and swapped._host.swaps(param, key, tensor):
                     continue
                 # torch's rule for loaded state
                 follows = key != "step" or group.get("fused") or group.get("capturable")
-                if home is None and follows:
-                    home, self.unsettled = _device(param), True
-            if home is not None and home != _device(tensor):
-                leaving.setdefault(home, {})[path] = tensor
+                if target is None and follows:
+                    target, self.unsettled = _device(param), True
+            if target is not None and target != _device(tensor):
+                leaving.setdefault(target, {})[path] = tensor
         for device, tensors in leaving.items():
             _replace(optimizer, _relocated(tensors, functools.partial(_allocate, device)))
 

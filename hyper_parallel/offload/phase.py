@@ -17,18 +17,23 @@ from hyper_parallel.sharding.param_group import HSDPParamGroup
 from hyper_parallel.sharding.tree import units_in
 
 
-def _move_gradients(groups: Sequence[HSDPParamGroup], *, home: bool) -> None:
+def _move_gradients(groups: Sequence[HSDPParamGroup], *, onload: bool) -> None:
     for group in groups:
         reduced = [g for param in group.params if (g := param.sharded_param.grad) is not None]
-        parking.move_tensors(reduced, group.params[0].home if home else HOST)
-        parking.move_tensors(group.pending_gradients(), group.parallel.device if home else HOST)
+        parking.move_tensors(reduced, group.params[0].home if onload else HOST)
+        parking.move_tensors(group.pending_gradients(), group.parallel.device if onload else HOST)
 
 
 @contextlib.contextmanager
 def offloaded(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Iterator[None]:
     """Inside, the weights, buffers, gradients and optimizer state take no device memory.
 
-    On exit all is as it was, pending gradients included. What was offloaded before stays so.
+    On exit all is as it was, pending gradients included. What was offloaded before stays so. All
+    ranks of the model's mesh must enter and leave.
+
+    Args:
+        model: A sharded model.
+        optimizer: If given, its state goes to the host too.
     """
     units = units_in(model)
     if not units:
@@ -43,8 +48,8 @@ def offloaded(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) 
         undo.callback(parking.unpark, present, parking.ONLOAD)
         parking.park(present, parking.ONLOAD)
         if training := [unit for unit in units if unit.gradients_allowed]:
-            undo.callback(lambda: _move_gradients(parking.groups_of(training), home=True))
+            undo.callback(lambda: _move_gradients(parking.groups_of(training), onload=True))
             undo.callback(parking.allow_gradients, training)
-            _move_gradients(parking.groups_of(training), home=False)
+            _move_gradients(parking.groups_of(training), onload=False)
             parking.forbid_gradients(training)
         yield

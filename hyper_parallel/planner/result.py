@@ -4,10 +4,9 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from hyper_parallel.cli.display import printable, size_text
 from hyper_parallel.planner.cost import HOP_SECONDS
 from hyper_parallel.planner.memory import PARTS, Offload
-from hyper_parallel.report import table_text
+from hyper_parallel.text import printable, size_text, table_text
 
 _OFFLOAD_NAMES = {"none": "none", "optimizer": "swap_optimizer", "all": "CPUOffloadPolicy"}
 
@@ -34,6 +33,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Plan:
+    """What `plan` found. Its `str` is the table, the verdict and the lines to paste."""
+
     model: str
     parameters: int
     devices: int
@@ -46,6 +47,7 @@ class Plan:
     advice: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
+        """All the fields, as values that JSON can hold."""
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:

@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+MASTER = "master_param"
+"""The key under which the state holds the fp32 copy of a low-precision parameter."""
+
 
 @dataclass(frozen=True)
 class SwapOptimizerConfig:
     """Which optimizer state lives on the host, and how it returns for a step.
 
-    Attributes:
+    All ranks must use the same.
+
+    Args:
         swap_times: The most batches in a step. More batches keep less state on the device at once.
         state_keys: The kinds of state to swap, such as `("exp_avg",)`; `None` is all. The wrapper
             checks them against its optimizer. Stored as a tuple.
