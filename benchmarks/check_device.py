@@ -33,7 +33,7 @@ BENCHMARKS: list[tuple[str, tuple[str, ...], dict[str, Any]]] = [
 BENCHMARKS_SHARE = 0.25
 """Of the time. They get more if the tests end early."""
 MOST_RANKS = 4
-PROBE = "tests/distributed/test_hardware.py::test_four_ranks_can_talk"
+PROBE = "tests/device/test_hardware.py::test_four_ranks_can_talk"
 PROBE_SECONDS = 90
 SHARING = {
     "nccl": "NCCL, with ranks that share a GPU and talk through sockets",

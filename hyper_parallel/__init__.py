@@ -7,26 +7,13 @@ import importlib
 from typing import Any
 
 _EXPORTS = {
-    "hyper_parallel.sharding.wrap": ("fully_shard",),
-    "hyper_parallel.sharding.module": (
-        "FSDPModule",
-        "GradientReductionHandle",
-        "HSDPModule",
-        "UnshardHandle",
-        "register_fsdp_forward_method",
-        "share_comm_ctx",
-    ),
-    "hyper_parallel.sharding.state": ("HSDPStateV2",),
-    "hyper_parallel.sharding.tree": ("get_hsdp_state",),
-    "hyper_parallel.sharding.param": ("HSDPParamV2",),
-    "hyper_parallel.sharding.param_group": ("HSDPParamGroup",),
-    "hyper_parallel.sharding.all_reduce": ("AllReduceParamGroup",),
-    "hyper_parallel.sharding.policies": (
-        "CPUOffloadPolicy",
-        "DataParallelMeshDims",
-        "MixedPrecisionPolicy",
-        "OffloadPolicy",
-        "SourceShardMetaInfo",
+    "hyper_parallel.wrap": ("fully_shard",),
+    "hyper_parallel.sharding": (
+        *("FSDPModule", "HSDPModule", "GradientReductionHandle", "UnshardHandle"),
+        *("register_fsdp_forward_method", "share_comm_ctx", "get_hsdp_state"),
+        *("HSDPStateV2", "HSDPParamV2", "HSDPParamGroup", "AllReduceParamGroup"),
+        *("CPUOffloadPolicy", "MixedPrecisionPolicy", "OffloadPolicy"),
+        *("DataParallelMeshDims", "SourceShardMetaInfo"),
     ),
     "hyper_parallel.offload.optimizer": ("offload_optimizer_states", "onload_optimizer_states"),
     "hyper_parallel.offload.phase": ("offloaded",),

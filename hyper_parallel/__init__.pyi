@@ -31,26 +31,26 @@ from hyper_parallel.offload.phase import offloaded as offloaded
 from hyper_parallel.optim.clip import clip_grad_norm_ as clip_grad_norm_
 from hyper_parallel.planner import plan as plan
 from hyper_parallel.report import summary as summary
-from hyper_parallel.sharding.all_reduce import AllReduceParamGroup as AllReduceParamGroup
-from hyper_parallel.sharding.module import FSDPModule as FSDPModule
-from hyper_parallel.sharding.module import GradientReductionHandle as GradientReductionHandle
-from hyper_parallel.sharding.module import HSDPModule as HSDPModule
-from hyper_parallel.sharding.module import UnshardHandle as UnshardHandle
-from hyper_parallel.sharding.module import (
+from hyper_parallel.sharding import AllReduceParamGroup as AllReduceParamGroup
+from hyper_parallel.sharding import CPUOffloadPolicy as CPUOffloadPolicy
+from hyper_parallel.sharding import DataParallelMeshDims as DataParallelMeshDims
+from hyper_parallel.sharding import FSDPModule as FSDPModule
+from hyper_parallel.sharding import GradientReductionHandle as GradientReductionHandle
+from hyper_parallel.sharding import HSDPModule as HSDPModule
+from hyper_parallel.sharding import HSDPParamGroup as HSDPParamGroup
+from hyper_parallel.sharding import HSDPParamV2 as HSDPParamV2
+from hyper_parallel.sharding import HSDPStateV2 as HSDPStateV2
+from hyper_parallel.sharding import MixedPrecisionPolicy as MixedPrecisionPolicy
+from hyper_parallel.sharding import OffloadPolicy as OffloadPolicy
+from hyper_parallel.sharding import SourceShardMetaInfo as SourceShardMetaInfo
+from hyper_parallel.sharding import UnshardHandle as UnshardHandle
+from hyper_parallel.sharding import get_hsdp_state as get_hsdp_state
+from hyper_parallel.sharding import (
     register_fsdp_forward_method as register_fsdp_forward_method,
 )
-from hyper_parallel.sharding.module import share_comm_ctx as share_comm_ctx
-from hyper_parallel.sharding.param import HSDPParamV2 as HSDPParamV2
-from hyper_parallel.sharding.param_group import HSDPParamGroup as HSDPParamGroup
-from hyper_parallel.sharding.policies import CPUOffloadPolicy as CPUOffloadPolicy
-from hyper_parallel.sharding.policies import DataParallelMeshDims as DataParallelMeshDims
-from hyper_parallel.sharding.policies import MixedPrecisionPolicy as MixedPrecisionPolicy
-from hyper_parallel.sharding.policies import OffloadPolicy as OffloadPolicy
-from hyper_parallel.sharding.policies import SourceShardMetaInfo as SourceShardMetaInfo
-from hyper_parallel.sharding.state import HSDPStateV2 as HSDPStateV2
-from hyper_parallel.sharding.tree import get_hsdp_state as get_hsdp_state
-from hyper_parallel.sharding.wrap import fully_shard as fully_shard
+from hyper_parallel.sharding import share_comm_ctx as share_comm_ctx
 from hyper_parallel.swapping import SwapOptimizerConfig as SwapOptimizerConfig
 from hyper_parallel.swapping import is_swap_optimizer as is_swap_optimizer
 from hyper_parallel.swapping.pytorch.optimizer import SwapOptimizer as SwapOptimizer
 from hyper_parallel.swapping.pytorch.optimizer import swap_optimizer as swap_optimizer
+from hyper_parallel.wrap import fully_shard as fully_shard

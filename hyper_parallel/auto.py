@@ -1,5 +1,6 @@
 """`auto_shard`: chooses a model's units, then makes them."""
 
+import inspect
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -9,8 +10,9 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.sharding.wrap import check_unit, default_mesh, fully_shard
+from hyper_parallel.sharding import check_unit, default_mesh
 from hyper_parallel.torch_internals.modules import without_wrappers
+from hyper_parallel.wrap import fully_shard
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -170,7 +172,9 @@ def auto_shard(
     for name in ("ignored_params", "replicate_params"):
         if isinstance(options.get(name), Iterator):  # the first unit would use it up
             options[name] = list(options[name])
-    check_unit(model, mesh, **options)  # the root sees every parameter, so no later call refuses
+    arguments = inspect.signature(fully_shard).bind(model, mesh, **options)
+    arguments.apply_defaults()
+    check_unit(**arguments.arguments)  # the root sees every parameter, so no later call refuses
     inner_options = dict(options)
     if getattr(options.get("mp_policy"), "output_dtype", None) is not None:
         inner_options["mp_policy"] = replace(options["mp_policy"], output_dtype=None)

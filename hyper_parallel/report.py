@@ -2,8 +2,7 @@
 
 from torch import nn
 
-from hyper_parallel.sharding.param_group import HSDPParamGroup
-from hyper_parallel.sharding.scan import state_of
+from hyper_parallel.sharding import HSDPParamGroup, get_hsdp_state
 from hyper_parallel.text import size_text, table_text
 
 _HEADINGS = ["unit", "mesh", "dtype", "shards on", "tensors", "parameters", "trainable", "buckets"]
@@ -11,23 +10,23 @@ _HEADINGS = ["unit", "mesh", "dtype", "shards on", "tensors", "parameters", "tra
 
 def _figures(groups: list[HSDPParamGroup]) -> list[str]:
     params = [param for group in groups for param in group.params]
-    shard = sum(g.layout.numel * g.dtype.itemsize for g in groups)
-    used = sum(p.split.local_numel(p.parallel.shard_rank) * p.dtype.itemsize for p in params)
+    shard = sum(g.layout.numel * g.dtypes.shard.itemsize for g in groups)
+    used = sum(p.split.local_numel(p.mesh_info.shard_rank) * p.dtype.itemsize for p in params)
     counts = (
         len(params),
         sum(param.sharded_param.numel() for param in params),
         sum(p.sharded_param.numel() for p in params if p.sharded_param.requires_grad),
         sum(len(group.layout.buckets) for group in groups),
     )
-    gathered = sum(g.layout.full_offsets[-1] * g.compute_dtype.itemsize for g in groups)
+    gathered = sum(g.layout.unsharded_offsets[-1] * g.dtypes.compute.itemsize for g in groups)
     return [*(f"{n:,}" for n in counts), *map(size_text, (shard, shard - used, gathered))]
 
 
 def _kinds(group: HSDPParamGroup) -> list[str]:
-    parallel = group.parallel
-    dtypes = dict.fromkeys([group.dtype, group.compute_dtype])
+    mesh_info = group.mesh_info
+    dtypes = dict.fromkeys([group.dtypes.shard, group.dtypes.compute])
     return [
-        f"{parallel.size // parallel.shard_count} x {parallel.shard_count}",
+        f"{mesh_info.size // mesh_info.shard_count} x {mesh_info.shard_count}",
         " -> ".join(str(dtype).removeprefix("torch.") for dtype in dtypes),
         group.params[0].local.device.type,
     ]
@@ -49,7 +48,7 @@ def summary(model: nn.Module) -> str:
     names: dict[object, list[str]] = {}
     groups = {}
     for name, module in model.named_modules():
-        if (unit := state_of(module)) is not None:
+        if (unit := get_hsdp_state(module)) is not None:
             names.setdefault(unit, []).append(name or "(root)")
             groups[unit] = unit.param_groups
     if not names:

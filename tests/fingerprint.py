@@ -19,10 +19,10 @@ import hyper_parallel as hp
 from hyper_parallel.device import capabilities
 from hyper_parallel.layout import buckets
 from tests import simdevice
-from tests.distributed import test_generated as generated
-from tests.distributed.oracle import Twins, mesh_of, sgd, squares
-from tests.distributed.record import logged
 from tests.ranks import given_on_ranks, on_ranks
+from tests.sharding import test_generated as generated
+from tests.support.oracle import Twins, mesh_of, sgd, squares
+from tests.support.record import logged
 
 BF16 = hp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 OPTIONS = {

@@ -13,7 +13,7 @@ from hyper_parallel.checkpoint.model.skeleton import skeleton
 from hyper_parallel.checkpoint.model.ties import ties_of
 from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks, this_rank
 from hyper_parallel.comm.gather_scatter import gather
-from hyper_parallel.sharding.tree import showing_shards
+from hyper_parallel.sharding import shards_on_all_ranks
 from hyper_parallel.text import listing
 
 BATCH_BYTES = 16 << 20
@@ -33,7 +33,7 @@ def export_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """
     check_is_model(model)
     writer: hub_files.WeightsWriter | None = None
-    with showing_shards(model):
+    with shards_on_all_ranks(model):
         rank_set = RankSet.holding(model.parameters(), if_plain=RankSet.world())
         try:
             with raise_on_all_ranks(rank_set.groups):

@@ -29,7 +29,7 @@ from hyper_parallel.comm.agreement import (
 )
 from hyper_parallel.comm.groups import gather_objects
 from hyper_parallel.comm.regions import region_of
-from hyper_parallel.sharding.tree import showing_shards
+from hyper_parallel.sharding import shards_on_all_ranks
 from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
@@ -68,7 +68,7 @@ def load_checkpoint(
             _plan_optimizer(save, record, model, optimizer, _FromFiles(save, rank_set))
     with raise_on_all_ranks(rank_set.groups):
         load.materialize()
-    with showing_shards(model, writing=True):
+    with shards_on_all_ranks(model, writing=True):
         optimizer_load = None
         with raise_on_all_ranks(rank_set.groups):
             if optimizer is not None:

@@ -12,8 +12,7 @@ from hyper_parallel.checkpoint.model.names import canonical_name
 from hyper_parallel.checkpoint.model.skeleton import skeleton
 from hyper_parallel.checkpoint.model.ties import fill_ties, ties_of
 from hyper_parallel.comm.agreement import raise_on_all_ranks
-from hyper_parallel.sharding.blank_buffers import blank_buffers
-from hyper_parallel.sharding.tree import showing_shards
+from hyper_parallel.sharding import blank_buffers, shards_on_all_ranks
 from hyper_parallel.text import listing
 
 
@@ -37,7 +36,7 @@ def load_pretrained(
         load.plan_files(_match(model, load, stored, name_or_path, strict), name_or_path)
     with raise_on_all_ranks(load.rank_set.groups):
         load.materialize()
-    with showing_shards(model, writing=True), raise_on_all_ranks(load.rank_set.groups):
+    with shards_on_all_ranks(model, writing=True), raise_on_all_ranks(load.rank_set.groups):
         load.commit()
 
 

@@ -27,7 +27,7 @@ from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
 from hyper_parallel.checkpoint.staging import Staging
 from hyper_parallel.comm.agreement import RankSet, raise_on_all_ranks, this_rank, world_size
 from hyper_parallel.comm.regions import check_layout, is_first_replica, region_of
-from hyper_parallel.sharding.tree import showing_shards
+from hyper_parallel.sharding import shards_on_all_ranks
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 _FILE_OF = {"model": "model", "state": "optimizer", "optimizer": "optimizer", "extra": "extra"}
@@ -61,7 +61,7 @@ class Snapshot:
     def take(model: nn.Module, optimizer: Optimizer | None, extra: Any, copy: bool) -> "Snapshot":
         """All ranks call this. Without `copy`, the snapshot holds views of the live tensors."""
         snapshot, rank_set = Snapshot(), RankSet.world()
-        with showing_shards(model), torch.no_grad():
+        with shards_on_all_ranks(model), torch.no_grad():
             with raise_on_all_ranks(rank_set.groups):
                 names = parameter_names(model)
                 snapshot._add_model(model)

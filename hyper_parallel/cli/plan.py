@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from hyper_parallel.planner import plan
-    from hyper_parallel.sharding.policies import MixedPrecisionPolicy
+    from hyper_parallel.sharding import MixedPrecisionPolicy
 
     options: dict[str, Any] = {
         name: " ".join(value) if isinstance(value, list) else value  # an unquoted 80 GiB

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from hyper_parallel.comm.connections import connect, connections_of
 from hyper_parallel.comm.groups import is_fake
 from hyper_parallel.comm.transport import Issue, Tensors, Transport, as_real
-from hyper_parallel.device.lanes import Waitable
+from hyper_parallel.device.streams import Waitable
 from hyper_parallel.torch_internals.distributed import all_gather_flat
 
 Messages = Sequence[tuple[torch.Tensor, int]]

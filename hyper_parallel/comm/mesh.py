@@ -18,7 +18,7 @@ _subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, dist.ProcessG
 _subgroups = weakref.WeakKeyDictionary()
 
 
-class DataParallel:
+class MeshInfo:
     """Shards along `shard_dim` of `mesh`, if there is one, and replicates along the others."""
 
     def __init__(self, mesh: DeviceMesh, shard_dim: int | None) -> None:
@@ -46,10 +46,10 @@ class DataParallel:
             transport.connect()
 
     @cached_property
-    def unsharded(self) -> "DataParallel":
-        return DataParallel(self.mesh, None)
+    def unsharded(self) -> "MeshInfo":
+        return MeshInfo(self.mesh, None)
 
-    def make_neighbours(self, count: int) -> None:
+    def make_subgroup(self, count: int) -> None:
         """Collective over the shards, the first time. Never call it with work in flight."""
         assert self.shards is not None
         made = _subgroups.setdefault(self.shards.group, {})
@@ -58,8 +58,8 @@ class DataParallel:
             transport_for(made[count], self.device).connect()
         self.order.add_group(made[count])
 
-    def neighbours(self, count: int) -> Transport:
-        """The group that `make_neighbours` made over this rank's run of `count` shards."""
+    def subgroup(self, count: int) -> Transport:
+        """The group that `make_subgroup` made over this rank's run of `count` shards."""
         assert self.shards is not None
         return transport_for(_subgroups[self.shards.group][count], self.device)
 

@@ -36,7 +36,7 @@ from hyper_parallel.comm.abort import break_connections
 from hyper_parallel.comm.connections import private_store
 from hyper_parallel.comm.direct import gather_small
 from hyper_parallel.comm.groups import carrier, gather_objects, is_fake
-from hyper_parallel.device.lanes import lanes_of
+from hyper_parallel.device.streams import streams_of
 from hyper_parallel.torch_internals.distributed import timeout_of
 
 _log = logging.getLogger(__name__)
@@ -149,7 +149,7 @@ class Order:
         try:
             # On a stream of its own, so that the host does not wait for the computation.
             with torch.get_device_module(self._device.type).stream(
-                lanes_of(self._device).agreement.stream
+                streams_of(self._device).agreement.stream
             ):
                 bounds = torch.tensor([digest, -digest], device="cpu")
                 for group in groups:

@@ -1,15 +1,33 @@
 """Buffers whose memory comes and goes while their views stay valid.
 
 A device's caching allocator makes that cheap. On the host, fresh memory costs a page fault for
-every 4 KiB, so a few freed blocks are kept for the next unit.
+every 4 KiB, so a few freed blocks are kept for the next unit, and large ones ask for huge pages.
 """
+
+import ctypes
+import mmap
 
 import torch
 
-from hyper_parallel.device.huge_pages import prefer_huge_pages
 from hyper_parallel.torch_internals.tensors import CAN_SWAP_MEMORY, swap_memory
 
-_KEPT_OF_A_SIZE = 2
+_KEPT_OF_A_SIZE = 2  # one for the unit that runs, and one for the next
+_WORTHWHILE_BYTES = 4 << 20
+_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
+if _ADVICE is not None:
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def prefer_huge_pages(storage: torch.UntypedStorage) -> None:
+    """For memory that is about to be written whole. The kernel is free to say no."""
+    if (
+        _ADVICE is not None
+        and storage.nbytes() >= _WORTHWHILE_BYTES
+        and storage.device.type == "cpu"
+    ):
+        skipped = -storage.data_ptr() % mmap.PAGESIZE
+        _madvise(storage.data_ptr() + skipped, storage.nbytes() - skipped, _ADVICE)
 
 
 class HostPool:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from hyper_parallel.comm.groups import backend_name
 from hyper_parallel.device.capabilities import capabilities_of
-from hyper_parallel.device.lanes import Waitable
+from hyper_parallel.device.streams import Waitable
 from hyper_parallel.torch_internals import distributed
 
 Tensors = Sequence[torch.Tensor]
@@ -33,7 +33,7 @@ class Transport:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.capabilities = capabilities_of(backend_name(group, device.type), device.type)
         self._coalesces = self.capabilities.coalesces and not distributed.is_debugged(group, device)
-        # On a device the lane is the asynchrony, and a call is complete in stream order.
+        # On a device the stream is the asynchrony, and a call is complete in stream order.
         self._asynchronous = device.type == "cpu"
 
     def connect(self) -> None:

@@ -3,8 +3,8 @@
 Note [Pinned slices]
 torch's pinned allocator holds a freed block back until the copies on it are done. It finds a
 copy's block by the tensor's storage or by the block's first address, so it misses a copy on a
-storage that is a slice. A block that is cut into such slices therefore waits for the lanes before
-it is freed. Copies that are on no lane are made under `awaiting_copies`.
+storage that is a slice. A block that is cut into such slices therefore waits for the streams before
+it is freed. Copies that are on no stream are made under `awaiting_copies`.
 """
 
 import os
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hyper_parallel.device.lanes import wait_for_lanes
+from hyper_parallel.device.streams import wait_for_streams
 from hyper_parallel.layout.pinning import pack
 from hyper_parallel.torch_internals.tensors import watch_storage
 
@@ -42,7 +42,7 @@ def _pinned_block(size: int) -> torch.Tensor:
 def _free_after_copies(block: torch.Tensor, owner: int) -> None:
     """Holds the last reference to `block`."""
     if os.getpid() == owner:  # a forked child cannot use the device
-        wait_for_lanes()
+        wait_for_streams()
 
 
 def _block_to_slice(size: int) -> torch.UntypedStorage:

@@ -4,10 +4,9 @@ Left alone, they wrap such a model in DDP and save rank 0's shards as if they we
 offer no hook for either, so a few of their methods are replaced. Each replacement calls the
 original unless it is given a model that `fully_shard` has sharded.
 
-docs/patches.md lists them. Importing this package loads nothing else of ours, and nothing of
-theirs, so any layer may call `install`.
+docs/patches.md lists them. Importing this package loads nothing of theirs.
 """
 
-from hyper_parallel.integrations.patching import check_patches, install
+from hyper_parallel.integrations.patching import guard_state_dict, install
 
-__all__ = ["check_patches", "install"]
+__all__ = ["guard_state_dict", "install"]

@@ -31,9 +31,7 @@ from hyper_parallel.integrations.common import (
 )
 from hyper_parallel.integrations.patching import check_module, check_patches, patch
 from hyper_parallel.optim.clip import clip_grad_norm_
-from hyper_parallel.sharding import registry
-from hyper_parallel.sharding.scan import OWNED
-from hyper_parallel.sharding.tree import units_in
+from hyper_parallel.sharding import OWNED, param_of, root_of, states_in, states_owning
 from hyper_parallel.text import listing
 
 Method = Callable[..., Any]
@@ -51,10 +49,10 @@ def check_setup(accelerator: Any, model: nn.Module) -> None:
             f"{accelerator.distributed_type.name}. Turn that off: launch with torchrun, and pass "
             "no fsdp or deepspeed argument."
         )
-    for unit in units_in(model):
-        if unit.parent is None and unit.parallel.size != accelerator.num_processes:
+    for unit in (state.unit for state in states_in(model)):
+        if unit.parent is None and unit.mesh_info.size != accelerator.num_processes:
             raise ValueError(
-                f"The model is sharded over {unit.parallel.size} data-parallel ranks, but "
+                f"The model is sharded over {unit.mesh_info.size} data-parallel ranks, but "
                 f"accelerate splits the data {accelerator.num_processes} ways. Shard over all "
                 "ranks, with no tensor parallelism; on the CPU, pass cpu=True to Accelerator or "
                 "use_cpu=True to TrainingArguments."
@@ -64,7 +62,7 @@ def check_setup(accelerator: Any, model: nn.Module) -> None:
         for path, module in model.named_modules()
         if not vars(module).get(OWNED)
         for name, param in module.named_parameters(path, recurse=False)
-        if param.requires_grad and registry.param_of(param) is None
+        if param.requires_grad and param_of(param) is None
     ]
     if outside:
         raise ValueError(
@@ -127,11 +125,8 @@ def _steps_shards(optimizer: Any) -> bool:
 def _stepped_modules(optimizer: Any) -> nn.Module:
     """A module that holds all the sharded models that `optimizer` steps."""
     roots: dict[nn.Module, None] = {}
-    for param in filter(None, map(registry.param_of, params_of(optimizer))):
-        unit = param.units[0]
-        while unit.parent is not None:
-            unit = unit.parent
-        roots.update(dict.fromkeys(unit.modules))
+    for param in filter(None, map(param_of, params_of(optimizer))):
+        roots.update(dict.fromkeys(root_of(states_owning(param)[0].unit).modules))
     return nn.ModuleList(roots)
 
 

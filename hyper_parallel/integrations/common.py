@@ -12,14 +12,14 @@ from torch import nn
 
 from hyper_parallel.comm.agreement import RankSet
 from hyper_parallel.comm.groups import is_fake
-from hyper_parallel.sharding import registry
+from hyper_parallel.sharding import param_of
 from hyper_parallel.torch_internals.distributed import default_store
 
 ROLL_CALL_SECONDS = 300.0
 
 
 def any_sharded(params: Iterable[torch.Tensor]) -> bool:
-    return any(registry.param_of(param) is not None for param in params)
+    return any(param_of(param) is not None for param in params)
 
 
 def is_sharded(model: object) -> bool:
@@ -46,7 +46,7 @@ def params_of(optimizer: Any) -> list[torch.Tensor]:
 
 
 def rank_set_of(model: nn.Module) -> RankSet:
-    params = filter(None, map(registry.param_of, model.parameters()))
+    params = filter(None, map(param_of, model.parameters()))
     return RankSet.holding(param.sharded_param for param in params)
 
 

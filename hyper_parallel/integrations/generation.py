@@ -9,23 +9,22 @@ from torch import nn
 
 from hyper_parallel.integrations.common import on_sharded
 from hyper_parallel.integrations.patching import check_patches, patch
-from hyper_parallel.sharding.state import HSDPStateV2
-from hyper_parallel.sharding.tree import units_in
+from hyper_parallel.sharding import HSDPStateV2, state_of, states_in
 
 
 def _carrier(model: Any) -> HSDPStateV2 | None:
     """The unit of `model`, or the one around it, if it gathers conditional units on entry."""
-    units = units_in(model) if isinstance(model, nn.Module) else []
-    parents = (unit.parent for unit in units if unit.settings.conditional and unit.parent)
-    return next((unit for unit in parents if model in unit.own_modules), None)
+    units = [state.unit for state in states_in(model)] if isinstance(model, nn.Module) else []
+    parents = (state_of(unit.parent) for unit in units if unit.settings.conditional and unit.parent)
+    return next((state for state in parents if model in state.members.modules), None)
 
 
 def _generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     check_patches(model)
-    if (unit := _carrier(model)) is None:
+    if (state := _carrier(model)) is None:
         return original(model, *args, **kwargs)
     with torch.no_grad():
-        return unit.run(model, original, (model, *args), kwargs, model not in unit.modules)
+        return state.run(model, original, (model, *args), kwargs, model not in state.unit.modules)
 
 
 def adapt(module: ModuleType) -> None:

@@ -71,7 +71,7 @@ class FlatLayout:
         return [(stop - start) * itemsize for start, stop in pairwise(self.bounds)]
 
     @cached_property
-    def full_offsets(self) -> tuple[int, ...]:
+    def unsharded_offsets(self) -> tuple[int, ...]:
         """Where each whole tensor starts in the gathered buffer, and then where it ends."""
         if self.world == 1:
             return (*self.offsets, self.numel)

@@ -1,27 +1,17 @@
 """Lending the whole device to something else, such as generation, for a while."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import nn
 
-from hyper_parallel.device.discovery import HOST
 from hyper_parallel.offload.optimizer import (
     offload_optimizer_states,
     onload_optimizer_states,
     optimizer_states_offloaded,
 )
-from hyper_parallel.sharding import parking
-from hyper_parallel.sharding.param_group import HSDPParamGroup
-from hyper_parallel.sharding.tree import units_in
-
-
-def _move_gradients(groups: Sequence[HSDPParamGroup], *, onload: bool) -> None:
-    for group in groups:
-        reduced = [g for param in group.params if (g := param.sharded_param.grad) is not None]
-        parking.move_tensors(reduced, group.params[0].home if onload else HOST)
-        parking.move_tensors(group.pending_gradients(), group.parallel.device if onload else HOST)
+from hyper_parallel.sharding import states_in, units_on_host
 
 
 @contextlib.contextmanager
@@ -35,8 +25,8 @@ def offloaded(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) 
         model: A sharded model.
         optimizer: If given, its state goes to the host too.
     """
-    units = units_in(model)
-    if not units:
+    states = states_in(model)
+    if not states:
         raise ValueError(
             f"This {type(model).__name__} is not sharded. Call fully_shard on it first."
         )
@@ -44,12 +34,5 @@ def offloaded(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) 
         if optimizer is not None and not optimizer_states_offloaded(optimizer):
             offload_optimizer_states(optimizer)
             undo.callback(onload_optimizer_states, optimizer)
-        present = [unit for unit in units if not unit.buffers_parked]
-        undo.callback(parking.unpark, present, parking.ONLOAD)
-        parking.park(present, parking.ONLOAD)
-        if training := [unit for unit in units if unit.gradients_allowed]:
-            undo.callback(lambda: _move_gradients(parking.groups_of(training), onload=True))
-            undo.callback(parking.allow_gradients, training)
-            _move_gradients(parking.groups_of(training), onload=False)
-            parking.forbid_gradients(training)
+        undo.enter_context(units_on_host(states))
         yield

@@ -65,7 +65,7 @@ def footprint(group: Group, world: int, splits_units: bool) -> Footprint:
         gradients,
         shard=layout.numel * group.dtype.itemsize,
         piece=sent.numel * compute,
-        full=layout.full_offsets[-1] * compute,
+        full=layout.unsharded_offsets[-1] * compute,
         gather_staging=_staged(sent) * compute,
         receives_in_place=any(bucket.in_place for bucket in sent.buckets),
         whole_gradients=sum(split.numel for split in trained) * compute,

@@ -11,7 +11,7 @@ from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.auto import find_units
-from hyper_parallel.sharding.policies import Dtypes, Storage
+from hyper_parallel.sharding import Dtypes, StoragePolicy
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,9 @@ class Inventory:
 
 
 def dtypes_of(name: str, param: torch.Tensor, policy: fsdp.MixedPrecisionPolicy) -> Dtypes:
-    return Storage.of(policy, fsdp.OffloadPolicy()).for_param(name, param, policy).dtypes(param)
+    return (
+        StoragePolicy.of(policy, fsdp.OffloadPolicy()).for_param(name, param, policy).dtypes(param)
+    )
 
 
 def compute_dtype(param: torch.Tensor, policy: fsdp.MixedPrecisionPolicy) -> torch.dtype:

@@ -1,6 +1,6 @@
 """The memory model: one rank's allocations in a step, in the order that training makes them.
 
-`Step` mirrors sharding/{forward,backward,pipeline,reduction}.py, and `_optimizer` optim/swap.py.
+`Step` mirrors sharding/runtime/{forward,backward,reduction}.py, and `_optimizer` optim/swap.py.
 When they change, tests/planner/test_planner_accuracy.py says whether this must.
 """
 
@@ -14,7 +14,7 @@ from hyper_parallel.layout.pinning import pack
 from hyper_parallel.planner.footprint import Footprint
 from hyper_parallel.planner.inventory import Inventory
 from hyper_parallel.planner.timeline import Event, Load
-from hyper_parallel.sharding.pipeline import ALL_REDUCES_IN_FLIGHT, OVERLAPPED_SHARE
+from hyper_parallel.sharding import ALL_REDUCES_IN_FLIGHT, OVERLAPPED_SHARE
 from hyper_parallel.swapping.batches import StateSize, plan_batches
 from hyper_parallel.swapping.config import SwapOptimizerConfig
 

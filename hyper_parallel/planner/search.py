@@ -20,8 +20,7 @@ from hyper_parallel.planner.inventory import Inventory, take_inventory
 from hyper_parallel.planner.memory import OFFLOADS, Setup, Step, host_bytes
 from hyper_parallel.planner.result import Choice, Plan
 from hyper_parallel.planner.sizes import parse_size
-from hyper_parallel.sharding.containers import collect_tensors
-from hyper_parallel.sharding.policies import MixedPrecisionPolicy
+from hyper_parallel.sharding import MixedPrecisionPolicy, collect_tensors
 from hyper_parallel.text import size_text
 
 _BACKENDS = {"nccl": "cuda", "hccl": "npu"}

@@ -11,8 +11,7 @@ from torch import nn
 from torch.distributed import fsdp
 
 from hyper_parallel.planner.inventory import Inventory, compute_dtype
-from hyper_parallel.sharding.containers import cast_floats, collect_tensors, map_tensors
-from hyper_parallel.sharding.forward import hook_nodes
+from hyper_parallel.sharding import cast_floats, collect_tensors, hook_nodes, map_tensors
 from hyper_parallel.torch_internals.meta_run import MetaRun, accelerator_kernels
 
 Action = Literal["enter", "exit", "open", "close", "gradient"]

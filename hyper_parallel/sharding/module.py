@@ -11,15 +11,16 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.device.lanes import lanes_of
-from hyper_parallel.sharding import parking, registry
-from hyper_parallel.sharding.blank_buffers import converting_buffers
-from hyper_parallel.sharding.host_memory import place_on_host
-from hyper_parallel.sharding.param_group import groups_of
-from hyper_parallel.sharding.scan import STATE, state_of
-from hyper_parallel.sharding.state import HSDPStateV2
+from hyper_parallel.device.streams import streams_of
+from hyper_parallel.sharding.group.host_memory import place_on_host
+from hyper_parallel.sharding.group.host_state import Away
+from hyper_parallel.sharding.params.param import param_of
 from hyper_parallel.sharding.torch_hooks import before_zero_grad
-from hyper_parallel.sharding.tree import shards_shown, units_in
+from hyper_parallel.sharding.unit import offload
+from hyper_parallel.sharding.unit.blank_buffers import converting_buffers
+from hyper_parallel.sharding.unit.membership import STATE
+from hyper_parallel.sharding.unit.state import HSDPStateV2, get_hsdp_state
+from hyper_parallel.sharding.unit.tree import groups_in, shards_on_this_rank, states_in
 from hyper_parallel.torch_internals.autograd import in_backward
 from hyper_parallel.torch_internals.fsdp import ReductionHandle
 from hyper_parallel.torch_internals.modules import frame_not_compiled
@@ -28,14 +29,14 @@ from hyper_parallel.torch_internals.modules import frame_not_compiled
 class UnshardHandle(fsdp.UnshardHandle):
     """Returned by `unshard(async_op=True)`."""
 
-    def __init__(self, unit: HSDPStateV2) -> None:
-        self._unit: HSDPStateV2 | None = unit
+    def __init__(self, state: HSDPStateV2) -> None:
+        self._state: HSDPStateV2 | None = state
 
     def wait(self) -> None:
-        """Make the module show its whole parameters, ready for the current stream."""
-        unit, self._unit = self._unit, None
-        if unit is not None:
-            unit.wait_for_unshard()
+        """Register the unsharded parameters, ready for the current stream. All ranks call it."""
+        state, self._state = self._state, None
+        if state is not None:
+            state.wait_for_unshard()
 
 
 class GradientReductionHandle(ReductionHandle):
@@ -51,7 +52,7 @@ class GradientReductionHandle(ReductionHandle):
             self._wait = None
 
 
-def _unit_of(module: object) -> HSDPStateV2:
+def _state_of(module: object) -> HSDPStateV2:
     if not isinstance(module, HSDPModule):
         raise ValueError(
             f"Expected a module that fully_shard returned, not a {type(module).__name__}."
@@ -59,20 +60,20 @@ def _unit_of(module: object) -> HSDPStateV2:
     return vars(module)[STATE]
 
 
-def _units(module: "HSDPModule", recurse: bool) -> list[HSDPStateV2]:
-    return units_in(cast(nn.Module, module)) if recurse else [_unit_of(module)]
+def _states(module: "HSDPModule", recurse: bool) -> list[HSDPStateV2]:
+    return states_in(cast(nn.Module, module)) if recurse else [_state_of(module)]
 
 
 def _set(module: "HSDPModule", recurse: bool, **values: Any) -> None:
-    for unit in _units(module, recurse):
-        vars(unit.settings).update(values)
+    for state in _states(module, recurse):
+        vars(state.unit.settings).update(values)
 
 
 def _root(module: "HSDPModule", method: str) -> HSDPStateV2:
-    unit = _unit_of(module)
-    if unit.parent is not None:
-        raise RuntimeError(f"{method} must be called on the root module, not on {unit.name}.")
-    return unit
+    state = _state_of(module)
+    if state.unit.parent is not None:
+        raise RuntimeError(f"{method} must be called on the root module, not on {state.unit.name}.")
+    return state
 
 
 def _plain(module: "HSDPModule") -> Any:
@@ -89,7 +90,10 @@ def _cannot_honour(method: str) -> NoReturn:
 
 
 class HSDPModule(fsdp.FSDPModule):
-    """A sharded module. Methods that torch's `FSDPModule` has mean the same here."""
+    """A sharded module. Methods that torch's `FSDPModule` has mean the same here.
+
+    All ranks of its mesh must make the same calls, unless a method says otherwise.
+    """
 
     _orig_cls_mro_index = 3
 
@@ -99,37 +103,54 @@ class HSDPModule(fsdp.FSDPModule):
         return self.__dict__[STATE].run(self, call, args, kwargs)
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
-        unit = _unit_of(self)
-        unit.unshard(async_op)
-        return UnshardHandle(unit) if async_op else None
+        """Gather this unit's parameters, and register them on its modules until `reshard`.
+
+        Args:
+            async_op: Only start, and return a handle to `wait()` on.
+        """
+        state = _state_of(self)
+        state.unshard(async_op)
+        return UnshardHandle(state) if async_op else None
 
     def reshard(self) -> None:
-        _unit_of(self).shard()
+        """Free this unit's unsharded parameters, and register the shards."""
+        _state_of(self).shard()
 
     def prefetch(self) -> None:
-        """Start gathering this unit's parameters for its next forward. All ranks must call it."""
-        _unit_of(self).prefetch()
+        """Start gathering this unit's parameters for its next forward."""
+        _state_of(self).prefetch()
 
     def reset_iter_state(self) -> None:
-        _unit_of(self).reset_iter_state()
+        """Drop all that is gathered or in flight, and unreduced gradients."""
+        _state_of(self).reset_iter_state()
 
     def set_manual_backward_finalization(self, enabled: bool) -> None:
-        unit = _root(self, "set_manual_backward_finalization")
-        if in_backward() and enabled != unit.settings.manual_finalization:
+        """Allow `finalize_backward`. Call it on the root.
+
+        Args:
+            enabled: Whether the caller will finalize each backward.
+        """
+        state = _root(self, "set_manual_backward_finalization")
+        if in_backward() and enabled != state.unit.settings.manual_finalization:
             raise RuntimeError(
                 "set_manual_backward_finalization cannot change mode during backward."
             )
-        unit.settings.manual_finalization = enabled
+        state.unit.settings.manual_finalization = enabled
 
     def finalize_backward(self, *, async_op: bool = False) -> GradientReductionHandle | None:
-        unit, wait = _root(self, "finalize_backward"), None
-        if unit.scheduler.ready:
-            if not unit.settings.manual_finalization:
+        """Reduce and reshard what earlier backwards left, as the settings now say.
+
+        Args:
+            async_op: Only start, and return a handle to `wait()` on before gradients are read.
+        """
+        state, wait = _root(self, "finalize_backward"), None
+        if state.orders:
+            if not state.unit.settings.manual_finalization:
                 raise RuntimeError(
                     "finalize_backward requires manual backward finalization. Call "
                     "set_manual_backward_finalization(True) before the forward."
                 )
-            wait = unit.scheduler.finalize(unit)
+            wait = state.scheduler.finalize(state.unit)
         handle = GradientReductionHandle(wait)
         if async_op:
             return handle
@@ -137,28 +158,51 @@ class HSDPModule(fsdp.FSDPModule):
         return None
 
     def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
+        """Choose whether resharding keeps the memory, so that its addresses last.
+
+        Args:
+            keep: Whether to keep it.
+            recurse: Whether it applies to the units inside this one too.
+        """
         _set(self, recurse, keep_unsharded_storage=keep)
 
     def set_unshard_in_current_stream(
         self, unshard_in_current_stream: bool, *, recurse: bool = True
     ) -> None:
-        """Has no effect: gathered memory always comes from the compute stream's pool."""
+        """Has no effect: gathered memory always comes from the compute stream's pool.
+
+        Args:
+            unshard_in_current_stream: Ignored.
+            recurse: Ignored.
+        """
 
     def get_all_gather_copy_in_stream(self) -> torch.Stream:
-        return lanes_of(_unit_of(self).parallel.device).gather.stream
+        """The stream of all gathers and their uploads. One rank may ask alone."""
+        return streams_of(_state_of(self).mesh_info.device).gather.stream
 
     def set_custom_all_reduce(self, comm: Any) -> None:
-        unit = _unit_of(self)
-        if unit.parallel.shard_dim is not None and unit.parallel.mesh.ndim == 1:
+        """Replace the sum of this unit's gradients over the replicas.
+
+        Args:
+            comm: An `AllReduce`, which is always asked for `SUM`, or `None` for the default.
+        """
+        state = _state_of(self)
+        if state.mesh_info.shard_dim is not None and state.mesh_info.mesh.ndim == 1:
             raise ValueError(
-                f"set_custom_all_reduce requires a replication mesh, but {unit.name} is only "
+                f"set_custom_all_reduce requires a replication mesh, but {state.unit.name} is only "
                 "sharded. Use set_custom_reduce_scatter, or a 2D mesh."
             )
-        unit.settings.custom_all_reduce = comm
+        state.unit.settings.custom_all_reduce = comm
 
     def set_reduce_scatter_input_fn(
         self, fn: Callable[..., Any] | None, /, *, recurse: bool = True
     ) -> None:
+        """Not supported.
+
+        Args:
+            fn: Must be `None`.
+            recurse: Ignored.
+        """
         if fn is not None:
             raise NotImplementedError(
                 "set_reduce_scatter_input_fn is not supported: large gradients are sent from "
@@ -168,13 +212,31 @@ class HSDPModule(fsdp.FSDPModule):
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
-        for unit in _units(self, recurse):
-            unit.set_requires_grad_sync(requires_gradient_sync)
+        """Choose whether backward reduces gradients.
+
+        Args:
+            requires_gradient_sync: With `False`, unsharded gradients accumulate on each rank.
+            recurse: Whether it applies to the units inside this one too.
+        """
+        for state in _states(self, recurse):
+            state.set_requires_grad_sync(requires_gradient_sync)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """Choose whether backward sums gradients over the replicas.
+
+        Args:
+            requires_all_reduce: With `False`, reduce-scattered gradients accumulate.
+            recurse: Whether it applies to the units inside this one too.
+        """
         _set(self, recurse, all_reduce=requires_all_reduce)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        """Change `fully_shard`'s argument of this name.
+
+        Args:
+            reshard_after_forward: With `False`, parameters stay gathered for backward.
+            recurse: Whether it applies to the units inside this one too.
+        """
         if not isinstance(reshard_after_forward, bool):
             raise ValueError(
                 f"reshard_after_forward must be a bool, not {reshard_after_forward!r}."
@@ -184,67 +246,141 @@ class HSDPModule(fsdp.FSDPModule):
     def set_reshard_after_backward(
         self, reshard_after_backward: bool, *, recurse: bool = True
     ) -> None:
+        """Choose whether backward frees the unsharded parameters.
+
+        Args:
+            reshard_after_backward: With `False`, the next forward uses them again.
+            recurse: Whether it applies to the units inside this one too.
+        """
         _set(self, recurse, reshard_after_backward=reshard_after_backward)
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
+        """Choose whether backward gathers this unit.
+
+        Args:
+            unshard_in_backward: `False` suits a unit whose backward reads no parameter.
+        """
         _set(self, False, unshard_in_backward=unshard_in_backward)
 
     def set_modules_to_forward_prefetch(self, modules: Sequence[fsdp.FSDPModule]) -> None:
-        _unit_of(self).forward_prefetch = list(map(_unit_of, modules)) or None
+        """Replace the default prefetch of the next unit in forward.
+
+        Args:
+            modules: The sharded modules to gather while this one runs. Empty for the default.
+        """
+        states = map(_state_of, modules)
+        _state_of(self).unit.forward_prefetch = {s.unit: s.prefetch for s in states} or None
 
     def set_modules_to_backward_prefetch(self, modules: Sequence[fsdp.FSDPModule]) -> None:
-        _unit_of(self).backward_prefetch = list(map(_unit_of, modules)) or None
+        """Replace the default prefetch of the next unit in backward.
+
+        Args:
+            modules: The sharded modules to gather while this one runs. Empty for the default.
+        """
+        _state_of(self).unit.backward_prefetch = [_state_of(m).unit for m in modules] or None
 
     def set_reduce_op_type(self, reduce_op_type: str, *, recurse: bool = True) -> None:
-        """Divide the ranks' summed gradients by their number ("avg") or by one ("sum")."""
-        for unit in _units(self, recurse):
-            unit.set_reduce_op_type(reduce_op_type)
+        """Choose the divisor of the ranks' summed gradients.
+
+        Args:
+            reduce_op_type: "avg" for the number of ranks, or "sum" for one.
+            recurse: Whether it applies to the units inside this one too.
+        """
+        for state in _states(self, recurse):
+            state.set_reduce_op_type(reduce_op_type)
 
     def set_gradient_scaling_factor(self, factor: float | None, *, recurse: bool = True) -> None:
-        """Multiply reduced gradients by `factor`."""
-        for unit in _units(self, recurse):
-            unit.set_gradient_scaling_factor(factor)
+        """Multiply reduced gradients.
+
+        Args:
+            factor: A finite number, or `None` for 1.
+            recurse: Whether it applies to the units inside this one too.
+        """
+        for state in _states(self, recurse):
+            state.set_gradient_scaling_factor(factor)
 
     def set_gradient_divide_factor(self, factor: float) -> None:
+        """Choose the divisor of this unit's summed gradients.
+
+        Args:
+            factor: A finite number other than 0.
+        """
         if factor == 0 or not math.isfinite(factor):
             raise ValueError(f"The gradient divide factor must be finite and not 0, not {factor}.")
         _set(self, False, divisor=float(factor))
 
     def set_reduce_scatter_divide_factor(self, factor: float) -> None:
+        """The older name of `set_gradient_divide_factor`.
+
+        Args:
+            factor: A finite number other than 0.
+        """
         self.set_gradient_divide_factor(factor)
 
     def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
+        """Choose whether this unit's collectives may average.
+
+        Args:
+            enable: With `True` they only sum, and the scaling is done apart.
+        """
         _set(self, False, force_sum=enable)
 
     def set_custom_all_gather(self, comm: Any) -> None:
+        """Replace this unit's all-gather.
+
+        Args:
+            comm: An `AllGather`. Values are copied into and out of the buffers that it allocates.
+        """
         _set(self, False, custom_all_gather=comm)
 
     def set_custom_reduce_scatter(self, comm: Any) -> None:
+        """Replace this unit's reduce-scatter.
+
+        Args:
+            comm: A `ReduceScatter`. Values are copied into and out of its buffers.
+        """
         _set(self, False, custom_reduce_scatter=comm)
 
     def set_all_reduce_hook(
         self, hook: Callable[[torch.Tensor], None], *, stream: Any = None
     ) -> None:
-        parallel = _unit_of(self).parallel
-        if stream is not None and parallel.replicas:
+        """Run a function on each flat buffer of this unit's reduced gradients.
+
+        Args:
+            hook: May change the buffer in place.
+            stream: The stream to run it on. Not for an HSDP mesh.
+        """
+        mesh_info = _state_of(self).mesh_info
+        if stream is not None and mesh_info.replicas:
             raise ValueError("set_all_reduce_hook takes no stream on an HSDP mesh.")
 
         def on_stream(reduced: torch.Tensor) -> None:
-            device = torch.get_device_module(parallel.device.type)
-            lane = device.current_stream()
-            stream.wait_stream(lane)
+            device = torch.get_device_module(mesh_info.device.type)
+            ours = device.current_stream()
+            stream.wait_stream(ours)
             with device.stream(stream):
                 hook(reduced)
-            lane.wait_stream(stream)
+            ours.wait_stream(stream)
 
         _set(self, False, all_reduce_hook=hook if stream is None else on_stream)
 
     def set_post_optim_event(self, event: torch.Event) -> None:
-        _unit_of(self).scheduler.wait_before_forward = event
+        """Make the next forward wait for an event, as well as for the current stream.
+
+        Args:
+            event: Recorded after the optimizer's step.
+        """
+        _state_of(self).scheduler.wait_before_forward(event)
 
     def set_reduce_scatter_max_input_buffers(
         self, max_input_buffers: int, *, recurse: bool = True
     ) -> None:
+        """Trade memory for overlap in backward.
+
+        Args:
+            max_input_buffers: How many units' reduce-scatters may be in flight.
+            recurse: Whether it applies to the units inside this one too.
+        """
         if type(max_input_buffers) is not int:
             raise TypeError(f"max_input_buffers must be an int, not {max_input_buffers!r}.")
         if max_input_buffers < 1:
@@ -254,100 +390,144 @@ class HSDPModule(fsdp.FSDPModule):
     def set_separate_reduce_scatter_group(
         self, enable: bool = True, *, recurse: bool = True
     ) -> None:
+        """Choose whether reduce-scatters have a process group apart from the gathers'.
+
+        Args:
+            enable: Whether they do.
+            recurse: Whether it applies to the units inside this one too.
+        """
         _set(self, recurse, separate_reduce_group=enable)
-        if _unit_of(self).scheduler.ready:
-            for group in groups_of(_units(self, recurse)):
-                group.make_process_groups()
+        if _state_of(self).orders:
+            for group in groups_in(_states(self, recurse)):
+                group.make_subgroups(None)
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
-        """Has no effect: every backward ends with its gradients in place."""
+        """Has no effect: every backward ends with its gradients in place.
+
+        Args:
+            is_last_backward: Ignored.
+        """
 
     def set_reduce_scatter_unused_params(
         self, reduce_scatter_unused_params: bool, *, recurse: bool = True
     ) -> None:
-        """Has no effect: ranks may always use different parameters."""
+        """Has no effect: ranks may always use different parameters.
+
+        Args:
+            reduce_scatter_unused_params: Ignored.
+            recurse: Ignored.
+        """
 
     def _set_unshard_async_op(self, async_op: bool) -> None:
         """Has no effect: gathered memory always comes from the compute stream."""
 
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
+        """Not supported.
+
+        Args:
+            enable: Must be `False`.
+        """
         if enable:
             _cannot_honour("set_allocate_memory_from_process_group_for_comm")
 
     def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
+        """Not supported.
+
+        Args:
+            backend: Ignored.
+        """
         _cannot_honour("set_symm_mem_for_comm")
 
     def offload_weights(self) -> None:
         """Move the shards and buffers of this module, and of those inside it, to the host."""
-        parking.park(_units(self, True), parking.ONLOAD)
+        offload.offload_shards(_states(self, True), Away.OFFLOADED)
 
     def onload_weights(self) -> None:
-        parking.unpark(_units(self, True), parking.ONLOAD)
+        """Undo `offload_weights`."""
+        offload.onload_shards(_states(self, True), Away.OFFLOADED)
 
     def free_grad_buffers(self) -> None:
         """Drop all gradients and pooled buffers, and refuse a backward until they are built."""
-        parking.drop_gradients(_units(self, True))
-        parking.forbid_gradients(_units(self, True))
+        offload.drop_gradients(_states(self, True))
+        offload.forbid_gradients(_states(self, True))
 
     def build_grad_buffers(self) -> None:
         """Allow a backward again. Its memory is allocated when it is needed."""
-        parking.allow_gradients(_units(self, True))
+        offload.allow_gradients(_states(self, True))
 
     def clear_param_storage(self, color: str | None = None) -> None:
-        """Free the device memory of the parameters of one colour. The host keeps their values."""
+        """Free the device memory of the parameters of one colour. The host keeps their values.
+
+        Args:
+            color: As their `color` attribute gives it. `None` does nothing.
+        """
         if color is not None:
-            parking.park(_units(self, True), parking.RESET, color)
+            offload.offload_shards(_states(self, True), Away.CLEARED, color)
 
     def reset_param_storage(self) -> None:
-        parking.unpark(_units(self, True), parking.RESET)
+        """Undo `clear_param_storage`, for every colour."""
+        offload.onload_shards(_states(self, True), Away.CLEARED)
 
     def _get_fsdp_state(self) -> Any:
-        return _unit_of(self)
+        return _state_of(self)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        unit = _unit_of(self)
-        for group in unit.param_groups:
-            group.refuse_if_parked()
-        unit.detach_from_shards()
-        for param in unit.hsdp_params:
+        state = _state_of(self)
+        for group in state.param_groups:
+            group.refuse_if_away()
+        state.detach_from_shards()
+        for param in state.hsdp_params:
             param.note_grad_dtype(param.sharded_param)
         try:
-            with converting_buffers(unit.own_modules):
+            with converting_buffers(state.members.modules):
                 return _plain(self)._apply(fn, *(() if recurse else (recurse,)))
         finally:
-            unit.resync(keep_ties=True)
+            state.resync(keep_ties=True)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        unit = _unit_of(self)
-        if unit.settings.storage.offload and not all(g.shards.pinned for g in unit.param_groups):
+        """As for any module, with the live shards as values. One rank may call it alone.
+
+        Args:
+            *args: As for `nn.Module.state_dict`.
+            **kwargs: As for `nn.Module.state_dict`.
+        """
+        state = _state_of(self)
+        if state.unit.settings.policy.offload and not all(
+            g.shards.pinned for g in state.param_groups
+        ):
             # Pin now, or the first forward would move the shards from under this dict.
-            place_on_host(unit.scheduler.groups(), for_training=False)
-        with shards_shown([unit]):
+            place_on_host(state.scheduler.groups(), for_training=False)
+        with shards_on_this_rank([state]):
             return _plain(self).state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        _unit_of(self).before_loading()
+        _state_of(self).before_loading()
         for name, tensor in cast(nn.Module, self).named_parameters(remove_duplicate=False):
-            param, value = registry.param_of(tensor), state_dict.get(prefix + name)
+            param, value = param_of(tensor), state_dict.get(prefix + name)
             whole = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
             if whole and param is not None and value.shape == param.split.shape:  # type: ignore[union-attr]
                 state_dict[prefix + name] = param.shard_of(value)  # type: ignore[arg-type]
         _plain(self)._load_from_state_dict(state_dict, prefix, *rest)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        units = units_in(cast(nn.Module, self))
-        before_zero_grad([param for unit in units for param in unit.hsdp_params], set_to_none)
-        with shards_shown(units):
+        """As for any module. It also drops the gradients that have not been reduced.
+
+        Args:
+            set_to_none: Whether to free the gradients, rather than fill them with zeros.
+        """
+        states = states_in(cast(nn.Module, self))
+        before_zero_grad([param for state in states for param in state.hsdp_params], set_to_none)
+        with shards_on_this_rank(states):
             _plain(self).zero_grad(set_to_none)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HSDPModule":
         twin = memo[id(self)] = object.__new__(type(self))
-        unit = _unit_of(self)
-        with shards_shown([unit]):
-            twin_unit = copy.deepcopy(unit, memo)
+        state = _state_of(self)
+        with shards_on_this_rank([state]):
+            twin_state = copy.deepcopy(state, memo)
             twin.__setstate__(copy.deepcopy(_plain(self).__getstate__(), memo))  # type: ignore[attr-defined]
-        if twin_unit.modules and all(map(state_of, twin_unit.modules)):
-            twin_unit.resync()
+        if twin_state.unit.modules and all(map(get_hsdp_state, twin_state.unit.modules)):
+            twin_state.resync()
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
@@ -374,7 +554,7 @@ def _unknown_method(module: HSDPModule, name: str, /, *args: Any, **kwargs: Any)
 
 
 def after_load(module: nn.Module, incompatible_keys: Any) -> None:
-    _unit_of(module).resync(keep_ties=True)
+    _state_of(module).resync(keep_ties=True)
 
 
 @functools.cache
@@ -383,7 +563,7 @@ def sharded_class(plain: type[nn.Module]) -> type:
 
     @functools.wraps(plain.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or self.__dict__[STATE].running:
+        if torch.compiler.is_compiling() or self.__dict__[STATE].unit.forward_calls:
             return plain.forward(self, *args, **kwargs)
         return self.__dict__[STATE].run(self, plain.forward, (self, *args), kwargs)
 
@@ -412,7 +592,12 @@ class _ForwardMethod:
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
-    """Gather `module`'s parameters around this method too. Does nothing if it is not sharded."""
+    """Gather a module's parameters around another method too. All ranks must call it.
+
+    Args:
+        module: If it is not sharded, nothing happens.
+        method_name: A method that reads parameters itself.
+    """
     if not isinstance(module, HSDPModule):
         return
     if not callable(getattr(module, method_name, None)):
@@ -421,7 +606,13 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
 
 
 def share_comm_ctx(modules: Iterable[fsdp.FSDPModule]) -> None:
-    """Schedule several sharded models as one, so that they share the buffers in flight."""
-    units = list(map(_unit_of, modules))
-    for unit in units[1:]:
-        units[0].scheduler.merge(unit.scheduler)
+    """Schedule several sharded models as one, so that they share the buffers in flight.
+
+    All ranks must call it.
+
+    Args:
+        modules: Their roots.
+    """
+    states = list(map(_state_of, modules))
+    for state in states[1:]:
+        states[0].share_scheduler(state)

@@ -40,8 +40,10 @@ class MixedPrecisionPolicy(fsdp.MixedPrecisionPolicy):
 class CPUOffloadPolicy(fsdp.CPUOffloadPolicy):
     """Keeps shards and gradients, and so the optimizer step, on the host.
 
-    Shards are cast to `param_dtype` on the host, which halves the bytes uploaded. With
-    `cast_on_device` they go up as they are, which is faster where the host is slow.
+    Args:
+        pin_memory: Whether to pin them, so that copies overlap the computation.
+        cast_on_device: By default shards are cast to `param_dtype` on the host, which halves the
+            bytes uploaded. With this they go up as they are, which suits a slow host.
     """
 
     cast_on_device: bool = field(default=False, kw_only=True)
@@ -53,7 +55,12 @@ def _names(names: str | Sequence[str] | None) -> tuple[str, ...]:
 
 @dataclass
 class DataParallelMeshDims:
-    """Names the dimensions of a larger mesh to shard and to replicate on. Several are flattened."""
+    """Names the dimensions of a larger mesh to shard and to replicate on. Several are flattened.
+
+    Args:
+        shard: The names of those to shard on.
+        replicate: The names of those to replicate on.
+    """
 
     shard: str | tuple[str, ...] | None = None
     replicate: str | tuple[str, ...] | None = None
@@ -73,7 +80,12 @@ class DataParallelMeshDims:
 
 @dataclass(frozen=True)
 class SourceShardMetaInfo:
-    """Says that a plain parameter is this rank's slice of a tensor- or expert-parallel one."""
+    """Says that a plain parameter is this rank's slice of a tensor- or expert-parallel one.
+
+    Args:
+        mesh: The mesh that the whole tensor is spread over.
+        placements: One for each of its dimensions. Slices are cut as `torch.chunk` cuts.
+    """
 
     mesh: DeviceMesh
     placements: Sequence[Placement]
@@ -113,7 +125,7 @@ class Dtypes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Storage:
+class StoragePolicy:
     """How a unit's parameters are kept and moved. Units that share a weight must agree on it."""
 
     param_dtype: torch.dtype | None
@@ -124,7 +136,7 @@ class Storage:
     cast_on_device: bool
 
     @staticmethod
-    def of(mp_policy: Any, offload_policy: Any) -> "Storage":
+    def of(mp_policy: Any, offload_policy: Any) -> "StoragePolicy":
         """Checks the policies, which may be ours or torch's."""
         if not isinstance(mp_policy, fsdp.MixedPrecisionPolicy):
             raise TypeError(f"mp_policy must be a MixedPrecisionPolicy, not {mp_policy!r}.")
@@ -136,7 +148,7 @@ class Storage:
             dtype = getattr(mp_policy, name)
             if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
                 raise ValueError(f"mp_policy.{name} must be a floating torch.dtype, not {dtype!r}.")
-        return Storage(
+        return StoragePolicy(
             mp_policy.param_dtype,
             mp_policy.reduce_dtype,
             getattr(mp_policy, "apply_grad_on_fp32_main_grad", False),
@@ -145,7 +157,7 @@ class Storage:
             getattr(offload_policy, "cast_on_device", False),
         )
 
-    def for_param(self, name: str, param: torch.Tensor, mp_policy: Any) -> "Storage":
+    def for_param(self, name: str, param: torch.Tensor, mp_policy: Any) -> "StoragePolicy":
         """This policy, with what `param_dtype_override_fn` says of one parameter."""
         override = getattr(mp_policy, "param_dtype_override_fn", None)
         dtype = None if override is None else override(param)
@@ -180,7 +192,7 @@ class Storage:
 class Settings:
     """A unit's options. Those with defaults can change between steps."""
 
-    storage: Storage
+    policy: StoragePolicy
     mp_policy: fsdp.MixedPrecisionPolicy
     fusion: bool
     zero_copy: bool
@@ -201,4 +213,5 @@ class Settings:
     custom_all_reduce: Any = None
     keep_unsharded_storage: bool = False
     manual_finalization: bool = False
+    gradients_allowed: bool = True
     all_reduce_hook: Callable[[torch.Tensor], None] | None = None

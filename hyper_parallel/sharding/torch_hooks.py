@@ -4,7 +4,6 @@ import functools
 import weakref
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,15 +15,29 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from hyper_parallel import integrations
 from hyper_parallel.comm.groups import carrier
-from hyper_parallel.sharding import entrances, registry
-from hyper_parallel.sharding.param import HSDPParamV2, explain_use_of_shard
-from hyper_parallel.sharding.param_group import HSDPParamGroup
-from hyper_parallel.sharding.parking import move_tensors
+from hyper_parallel.sharding.group.param_group import HSDPParamGroup, group_of
+from hyper_parallel.sharding.params.param import (
+    HSDPParamV2,
+    assign_unsharded_data,
+    param_of,
+    unsharded_data,
+)
+from hyper_parallel.sharding.params.spec import is_on_our_mesh
+from hyper_parallel.sharding.runtime.scheduler import Scheduler, hook_entry_nodes
+from hyper_parallel.sharding.unit.offload import move_tensors
+from hyper_parallel.sharding.unit.state import explain_use_of_shard
+from hyper_parallel.sharding.unit.tree import states_owning
 from hyper_parallel.swapping import is_swap_optimizer
 from hyper_parallel.torch_internals import patches
 from hyper_parallel.torch_internals.dtensor import local_or_self
+
+
+def _recovered(params: Iterable[HSDPParamV2]) -> tuple[list[HSDPParamGroup], list[Scheduler]]:
+    """The parameters' groups and schedulers, each once."""
+    groups = list(dict.fromkeys(filter(None, map(group_of, params))))
+    one_of_each = {group.listener: group.params[0] for group in groups}.values()
+    return groups, [state.scheduler for param in one_of_each for state in states_owning(param)[:1]]
 
 
 class _Stepped:
@@ -32,14 +45,12 @@ class _Stepped:
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self.ids = list(map(id, tensors))
-        found = [(tensor, registry.param_of(tensor)) for tensor in tensors]
+        found = [(tensor, param_of(tensor)) for tensor in tensors]
         self.params = [p for tensor, p in found if p is not None and tensor is p.sharded_param]
-        self.impostors = [(t, p) for t, p in found if p is not None and t is not p.sharded_param]
-        self.with_main_grad = [param for param in self.params if param.storage.main_grad]
-        self.times_parked = 0
-
-    def groups(self) -> Iterable[HSDPParamGroup]:
-        return dict.fromkeys(map(attrgetter("group"), self.params))
+        self.stale = [(t, p) for t, p in found if p is not None and t is not p.sharded_param]
+        """Tensors that stand for one of ours, but are not its shard."""
+        self.with_main_grad = [param for param in self.params if param.policy.main_grad]
+        self.times_moved = 0
 
 
 _stepped: weakref.WeakKeyDictionary[Optimizer, _Stepped] = weakref.WeakKeyDictionary()
@@ -57,45 +68,43 @@ def _has_closure(args: Any, kwargs: Any) -> bool:
     return any(map(callable, (*args[1:], *kwargs.values())))
 
 
-def _bring_state_home(optimizer: Optimizer, params: Sequence[HSDPParamV2]) -> None:
-    """State that was loaded while its parameter was parked has followed it to the host."""
+def _onload_state(optimizer: Optimizer, params: Sequence[HSDPParamV2]) -> None:
+    """State that was loaded while its parameter was offloaded has followed it to the host."""
     counters_too = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
     kind = torch.Tensor if counters_too else DTensor
     for param in params:
         state = optimizer.state.get(param.sharded_param, {}).values()
-        move_tensors([value for value in state if isinstance(value, kind)], param.home)
+        move_tensors([value for value in state if isinstance(value, kind)], param.storage_device)
 
 
 @torch.compiler.disable
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     stepped = _stepped_by(optimizer)
-    for tensor, param in stepped.impostors:
+    for tensor, param in stepped.stale:
         if tensor.grad is None and param.sharded_param.grad is not None:
             raise RuntimeError(
                 f"The optimizer holds an unsharded form of {param.name}, so it would train "
                 "nothing. Build it after fully_shard, while no backward is pending."
             )
-    times_parked, scheduler, graph_is_pending = 0, None, False
-    for group in stepped.groups():
-        times_parked += group.times_parked
-        if group.unit.scheduler is not scheduler:
-            scheduler = group.unit.scheduler
-            scheduler.recover()
-            scheduler.refuse_if_finalizing()
-            graph_is_pending |= bool(scheduler.open_tapes)
-        group.refuse_if_parked()
-        if group.has_pending_gradients and not _has_closure(args, kwargs):
+    groups, schedulers = _recovered(stepped.params)
+    for scheduler in schedulers:
+        scheduler.refuse_if_finalizing()
+    for group in groups:
+        group.refuse_if_away()
+        if group.gradients.is_pending and not _has_closure(args, kwargs):
             raise RuntimeError(
                 f"The gradients of {group.name} have not been reduced, so this step would leave "
                 "them out. Call set_requires_gradient_sync(True) before the last backward."
             )
         group.before_shards_change()
+    graph_is_pending = any(scheduler.tapes.any_open for scheduler in schedulers)
     for param in stepped.params if graph_is_pending else ():
         if param.sharded_param.grad is not None:
             param.note_changed()
-    if times_parked != stepped.times_parked and not is_swap_optimizer(optimizer):
-        stepped.times_parked = times_parked
-        _bring_state_home(optimizer, stepped.params)
+    times_moved = sum(group.host.times_moved for group in groups)
+    if times_moved != stepped.times_moved and not is_swap_optimizer(optimizer):
+        stepped.times_moved = times_moved
+        _onload_state(optimizer, stepped.params)
     if not getattr(optimizer, "supports_main_grad", False):
         for param in stepped.with_main_grad:
             grad = param.sharded_param.grad
@@ -110,20 +119,21 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 @torch.compiler.disable
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if _has_closure(args, kwargs):  # which has gathered the old values again
-        for group in _stepped_by(optimizer).groups():
+        for group in _recovered(_stepped_by(optimizer).params)[0]:
             group.before_shards_change()
 
 
 def before_zero_grad(params: Sequence[HSDPParamV2], set_to_none: bool) -> None:
     """Also clear the gradients that `grad` does not show."""
-    for group in {param.group: None for param in params}:
-        group.unit.scheduler.recover()
-        group.unit.scheduler.refuse_if_finalizing()
-        if group.has_pending_gradients:
-            group.drop_pending_gradients(params)
+    groups, schedulers = _recovered(params)
+    for scheduler in schedulers:
+        scheduler.refuse_if_finalizing()
+    for group in groups:
+        if group.gradients.is_pending:
+            group.gradients.drop(params)
     if set_to_none:
         for param in params:
-            if param.storage.main_grad:
+            if param.policy.main_grad:
                 param.clear_reduced_gradient()
 
 
@@ -132,32 +142,10 @@ def _before_optimizer_zero_grad(optimizer: Optimizer, set_to_none: bool) -> None
     before_zero_grad(_stepped_by(optimizer).params, set_to_none)
 
 
-def _gathered_data(tensor: torch.Tensor) -> torch.Tensor:
-    param, alias = registry.param_of(tensor), patches.get_data(tensor)
-    if param is not None and tensor is param.leaf and param.group.edits is not None:
-        param.group.edits.watch_alias(param, alias)
-    return alias
-
-
-def _assign_gathered_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    """The gathered form has to stay on the memory that is gathered into."""
-    param = registry.param_of(tensor)
-    if param is None or tensor is not param.leaf:
-        patches.set_data(tensor, value)
-    elif not param.group.is_gathered or value.shape != tensor.shape:
-        raise RuntimeError(
-            f"The whole form of {param.name} takes new data only while it is gathered, and in "
-            f"its own shape, {tuple(tensor.shape)}. Assign to the sharded parameter instead."
-        )
-    else:
-        with torch.inference_mode(False):
-            _gathered_data(tensor).copy_(value.detach())
-
-
-def _assign_sharded_data(tensor: DTensor, value: torch.Tensor) -> None:
-    param = registry.param_of(tensor)
+def _assign_dtensor_data(tensor: DTensor, value: torch.Tensor) -> None:
+    param = param_of(tensor)
     if param is None or tensor is not param.sharded_param:
-        _assign_gathered_data(tensor, value)
+        assign_unsharded_data(tensor, value)
         return
     if isinstance(value, DTensor) and not param.fits(value):
         value = value.redistribute(placements=tensor.placements)
@@ -172,14 +160,14 @@ def _assign_sharded_data(tensor: DTensor, value: torch.Tensor) -> None:
     param.move_to(local)
 
 
-def _with_gathered_forms(inputs: Sequence[Any], accumulates: bool) -> Sequence[Any]:
-    """The graph holds the gathered forms, so naming the shards alone would compute nothing."""
-    found = [registry.param_of(each) for each in inputs if isinstance(each, torch.Tensor)]
-    params = [param for param in found if param is not None and param.leaf is not None]
+def _with_unsharded_forms(inputs: Sequence[Any], accumulates: bool) -> Sequence[Any]:
+    """The graph holds the unsharded parameters, so naming the shards would compute nothing."""
+    found = [param_of(each) for each in inputs if isinstance(each, torch.Tensor)]
+    params = [param for param in found if param is not None and param.unsharded is not None]
     if accumulates:
-        for param in params:
-            param.group.unit.scheduler.inputs_selected = True
-        return [*inputs, *(param.leaf for param in params)]
+        for scheduler in _recovered(params)[1]:
+            scheduler.select_inputs()
+        return [*inputs, *(param.unsharded for param in params)]
     given = set(map(id, inputs))
     for param in params:
         if id(param.sharded_param) in given:
@@ -207,13 +195,11 @@ def _share_found_inf(grads: list[DTensor], found_inf: torch.Tensor) -> None:
 @functools.cache
 def install() -> None:
     """Once a process, at the first `fully_shard`."""
-    integrations.install()
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
-    patches.let_views_be_pickled()
+    patches.let_views_be_pickled(is_on_our_mesh)
     patches.on_zero_grad(_before_optimizer_zero_grad)
-    patches.on_data(torch.nn.Parameter, _gathered_data, _assign_gathered_data)
-    patches.on_data(DTensor, _gathered_data, _assign_sharded_data)
-    hook_entrances = torch.compiler.disable(entrances.hook_entrances)
-    patches.on_backward(hook_entrances, _with_gathered_forms, explain_use_of_shard)
-    patches.on_unscale(_share_found_inf)
+    patches.on_dtensor_data(unsharded_data, _assign_dtensor_data)
+    prepare = torch.compiler.disable(hook_entry_nodes)
+    patches.on_backward(prepare, _with_unsharded_forms, explain_use_of_shard)
+    patches.on_unscale(is_on_our_mesh, _share_found_inf)

@@ -1,11 +1,9 @@
-"""`fully_shard`: checks everything first, and only then changes the model."""
+"""The work of `fully_shard`: it checks everything first, and only then changes the model."""
 
-import inspect
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,23 +12,18 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.comm.mesh import DataParallel
+from hyper_parallel.comm.mesh import MeshInfo
 from hyper_parallel.device.discovery import default_device_type, select_local_device
-from hyper_parallel.sharding import registry, torch_hooks
+from hyper_parallel.sharding import torch_hooks
 from hyper_parallel.sharding.module import after_load, refuse_unknown_methods, sharded_class
-from hyper_parallel.sharding.param import HSDPParamV2, Slot
-from hyper_parallel.sharding.placement import Distribution, data_parallel_for, distribute
+from hyper_parallel.sharding.params.param import HSDPParamV2, Slot, param_of
+from hyper_parallel.sharding.params.spec import ShardingSpec, mesh_info_for, plan_sharding
 from hyper_parallel.sharding.policies import (
-    MixedPrecisionPolicy,
-    OffloadPolicy,
     Settings,
-    SourceShardMetaInfo,
-    Storage,
+    StoragePolicy,
 )
-from hyper_parallel.sharding.scan import OWNED, STATE, Scan, slot_name
-from hyper_parallel.sharding.state import HSDPStateV2
-
-_Sharded = TypeVar("_Sharded", bound=nn.Module | list[nn.Module])
+from hyper_parallel.sharding.unit.membership import OWNED, STATE, Scan, owners_of, slot_name
+from hyper_parallel.sharding.unit.state import HSDPStateV2
 
 
 def default_mesh() -> DeviceMesh:
@@ -64,7 +57,7 @@ def _top_modules(given: Any) -> list[nn.Module]:
                 f"A {kind} has no forward, so nothing would gather it. Shard each of its "
                 "modules, or pass list(container) to make them one unit."
             )
-        if vars(module).get(OWNED) and any(map(registry.param_of, module.parameters())):
+        if vars(module).get(OWNED) and any(map(param_of, module.parameters())):
             raise ValueError(
                 f"This {kind} is already sharded, as part of a module around it. Call "
                 "fully_shard on inner modules first."
@@ -73,10 +66,10 @@ def _top_modules(given: Any) -> list[nn.Module]:
     return [module for module in dict.fromkeys(modules) if module not in inside]
 
 
-def _reshard_policy(value: Any, parallel: DataParallel) -> bool | int | None:
+def _reshard_policy(value: Any, mesh_info: MeshInfo) -> bool | int | None:
     if value is None or isinstance(value, bool):
         return value
-    count = parallel.shard_count
+    count = mesh_info.shard_count
     if not isinstance(value, int) or value < 1 or count % value:
         raise ValueError(
             f"reshard_after_forward must be True, False, None or a divisor of the {count} ranks "
@@ -103,20 +96,20 @@ def _color(name: str, param: torch.Tensor) -> str | None:
     return color
 
 
-def _check_tie(name: str, owner: HSDPParamV2, parallel: DataParallel, storage: Storage) -> None:
-    unit = owner.units[0]
-    if unit.parallel.key != parallel.key or unit.settings.storage != storage:
+def _check_tie(name: str, owner: HSDPParamV2, mesh_info: MeshInfo, policy: StoragePolicy) -> None:
+    unit = owners_of(owner)[0].unit
+    if unit.mesh_info.key != mesh_info.key or unit.settings.policy != policy:
         raise ValueError(
             f"{name} is tied to {owner.name} of {unit.name}, which is sharded on another mesh or "
             "with another policy. Give both units the same, or put both modules in one unit."
         )
 
 
-def _check_tied_dtype(name: str, owner: HSDPParamV2, storage: Storage) -> None:
-    if storage != owner.storage:
+def _check_tied_dtype(name: str, owner: HSDPParamV2, policy: StoragePolicy) -> None:
+    if policy != owner.policy:
         raise ValueError(
             f"{name} is tied to {owner.name}, but param_dtype_override_fn has it computed in "
-            f"{storage.param_dtype} here and in {owner.storage.param_dtype} there. Give both "
+            f"{policy.param_dtype} here and in {owner.policy.param_dtype} there. Give both "
             "units the same function."
         )
 
@@ -126,10 +119,10 @@ class CheckedUnit:
     """A call of `fully_shard` that has passed every check, and has changed nothing yet."""
 
     tops: list[nn.Module]
-    parallel: DataParallel
+    mesh_info: MeshInfo
     settings: Settings
     ignored: set[Slot] = field(default_factory=set)
-    fresh: dict[nn.Parameter, tuple[str, Distribution, Storage, str | None]] = field(
+    fresh: dict[nn.Parameter, tuple[str, ShardingSpec, StoragePolicy, str | None]] = field(
         default_factory=dict
     )
     """Each parameter that no other unit has, with its name, layout, storage policy and colour."""
@@ -138,61 +131,66 @@ class CheckedUnit:
     def shard(self) -> None:
         classes = [sharded_class(top.__class__) for top in self.tops]  # type: ignore[arg-type]
         made = [
-            HSDPParamV2(name, original, distribution, storage, color)
-            for original, (name, distribution, storage, color) in self.fresh.items()
+            HSDPParamV2(name, original, sharding_spec, policy, color)
+            for original, (name, sharding_spec, policy, color) in self.fresh.items()
         ]
         torch_hooks.install()
         refuse_unknown_methods()
         for original, param in zip(self.fresh, made, strict=True):
-            registry.register(original, param)
+            param.replace(original)
         self.fresh.clear()
-        serial = next(self.parallel.order.serials)
-        unit = HSDPStateV2(self.tops, self.parallel, self.settings, self.ignored, serial)
-        unit.resync()
-        unit.move_buffers()
+        state = HSDPStateV2(self.tops, self.mesh_info, self.settings, self.ignored)
+        for top in self.tops:
+            vars(top)[STATE] = state
+        state.resync()
+        state.members.move_buffers()
         for top, sharded in zip(self.tops, classes, strict=True):
-            vars(top)[STATE] = unit
             top.__class__ = sharded
             top.register_load_state_dict_post_hook(after_load)
 
 
-def check_unit(module: Any, mesh: DeviceMesh | None = None, **options: Any) -> CheckedUnit:
-    """`options` are `fully_shard`'s."""
-    bound = inspect.signature(fully_shard).bind(module, mesh, **options)
-    bound.apply_defaults()
-    return _check(SimpleNamespace(**bound.arguments))
-
-
-def _check(given: SimpleNamespace) -> CheckedUnit:
-    tops = _top_modules(given.module)
-    storage = Storage.of(given.mp_policy, given.offload_policy)
-    ignored = _parameter_set("ignored_params", given.ignored_params)
-    replicated = _parameter_set("replicate_params", given.replicate_params)
-    infos, dims, place = (
-        given.source_shard_infos or {},
-        given.dp_mesh_dims,
-        given.shard_placement_fn,
-    )
-    parallel = data_parallel_for(default_mesh() if given.mesh is None else given.mesh, dims)
+def check_unit(
+    module: Any,
+    mesh: DeviceMesh | None,
+    *,
+    reshard_after_forward: Any,
+    shard_placement_fn: Callable[[nn.Parameter], Any] | None,
+    mp_policy: Any,
+    offload_policy: Any,
+    ignored_params: Any,
+    replicate_params: Any,
+    comm_fusion: bool,
+    comm_fusion_zero_copy: bool | None,
+    source_shard_infos: Any,
+    dp_mesh_dims: Any,
+    conditional: bool,
+) -> CheckedUnit:
+    """The arguments are `fully_shard`'s."""
+    tops = _top_modules(module)
+    policy = StoragePolicy.of(mp_policy, offload_policy)
+    ignored = _parameter_set("ignored_params", ignored_params)
+    replicated = _parameter_set("replicate_params", replicate_params)
+    infos, dims, place = source_shard_infos or {}, dp_mesh_dims, shard_placement_fn
+    mesh_info = mesh_info_for(default_mesh() if mesh is None else mesh, dims)
     settings = Settings(
-        storage,
-        given.mp_policy,
-        fusion=given.comm_fusion,
-        zero_copy=given.comm_fusion_zero_copy is None or given.comm_fusion_zero_copy,
-        conditional=given.conditional,
-        reshard_after_forward=_reshard_policy(given.reshard_after_forward, parallel),
+        policy,
+        mp_policy,
+        fusion=comm_fusion,
+        zero_copy=comm_fusion_zero_copy is None or comm_fusion_zero_copy,
+        conditional=conditional,
+        reshard_after_forward=_reshard_policy(reshard_after_forward, mesh_info),
     )
-    scan, unit = Scan(tops), CheckedUnit(tops, parallel, settings)
+    scan, unit = Scan(tops), CheckedUnit(tops, mesh_info, settings)
     for slot, param in scan.parameters():
-        name, owner = slot_name(scan.names, slot), registry.param_of(param)
+        name, owner = slot_name(scan.names, slot), param_of(param)
         if param in ignored and param in replicated:
             raise ValueError(f"{name} is in both ignored_params and replicate_params. Choose one.")
-        if owner is not None and owner.units:
+        if owner is not None and owners_of(owner):
             if param in ignored and param is not owner.sharded_param:
                 raise ValueError(f"{name} cannot be ignored: it is tied to {owner.name}.")
-            _check_tie(name, owner, parallel, storage)
+            _check_tie(name, owner, mesh_info, policy)
             if param is not owner.sharded_param:  # the user's function knows only the original
-                _check_tied_dtype(name, owner, storage.for_param(name, param, given.mp_policy))
+                _check_tied_dtype(name, owner, policy.for_param(name, param, mp_policy))
         elif param in ignored:
             unit.ignored.add(slot)
         elif nn.parameter.is_lazy(param):
@@ -203,41 +201,15 @@ def _check(given: SimpleNamespace) -> CheckedUnit:
                 "describes itself. Use one or the other."
             )
         elif param not in unit.fresh:
-            distribution = distribute(
+            sharding_spec = plan_sharding(
                 name,
                 param,
-                parallel,
+                mesh_info,
                 None if place is None else place(param),
                 replicate=param in replicated,
                 info=infos.get(param),
                 dp_names=(*dims.replicate_names, *dims.shard_names) if dims else (),
             )
-            its_storage = storage.for_param(name, param, given.mp_policy)
-            unit.fresh[param] = (name, distribution, its_storage, _color(name, param))
+            its_policy = policy.for_param(name, param, mp_policy)
+            unit.fresh[param] = (name, sharding_spec, its_policy, _color(name, param))
     return unit
-
-
-def fully_shard(
-    module: _Sharded,
-    mesh: DeviceMesh | None = None,
-    *,
-    reshard_after_forward: bool | int | None = None,
-    shard_placement_fn: Callable[[nn.Parameter], Any] | None = None,
-    mp_policy: fsdp.MixedPrecisionPolicy = MixedPrecisionPolicy(),  # noqa: B008
-    offload_policy: OffloadPolicy = OffloadPolicy(),  # noqa: B008
-    ignored_params: Collection[nn.Parameter] | None = None,
-    replicate_params: Collection[nn.Parameter] | None = None,
-    comm_fusion: bool = True,
-    comm_fusion_zero_copy: bool | None = None,
-    source_shard_infos: Mapping[nn.Parameter, SourceShardMetaInfo] | None = None,
-    dp_mesh_dims: Any = None,
-    conditional: bool = False,
-) -> _Sharded:
-    """Make a module, or a list of modules, one unit, and return it.
-
-    The parameters that no inner unit owns become DTensors under their old names, and are gathered
-    and reduced together. Call it on inner modules first, on every rank of `mesh`, and build the
-    optimizer afterwards. docs/api.md describes the arguments.
-    """
-    _check(SimpleNamespace(**locals())).shard()
-    return module

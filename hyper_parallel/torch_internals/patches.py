@@ -1,6 +1,11 @@
-"""The places where torch offers no hook, and staying out would train wrongly in silence."""
+"""The places where torch offers no hook, and staying out would train wrongly in silence.
+
+docs/patches.md lists them, with the rule that they follow.
+"""
 
 import functools
+import inspect
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +21,33 @@ get_data: Callable[[torch.Tensor], torch.Tensor] = _plain_data.__get__
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = _plain_data.__set__
 
 
+_originals: dict[str, tuple[Callable[[], Any], Any]] = {}
+"""By name: how to look each patched thing up, and what it was before."""
+
+
+def _patch(name: str, owner: Any, key: Any, make: Callable[[Any], Any]) -> None:
+    """Put `make(original)` in place of an attribute, or of a dict's entry."""
+    is_table = isinstance(owner, dict)
+    find = functools.partial(dict.get if is_table else inspect.getattr_static, owner, key, None)
+    if (original := find()) is None:
+        raise RuntimeError(
+            f"torch {torch.__version__} has no {name}, which hyper_parallel has to patch. Install "
+            "a torch that docs/devices.md lists, or upgrade hyper_parallel."
+        )
+    (operator.setitem if is_table else setattr)(owner, key, make(original))
+    _originals[name] = functools.partial(dict.get if is_table else getattr, owner, key), original
+
+
+def check_all() -> None:
+    """Raise if someone has put an original back. A wrapper around a patch is fine."""
+    for name, (find, original) in _originals.items():
+        if find() is original:
+            raise RuntimeError(
+                f"hyper_parallel's patch of {name} has been removed, so a sharded model could "
+                "train wrongly. Do not put the original back. See docs/patches.md."
+            )
+
+
 def set_wrapper_data(tensor: DTensor, value: DTensor) -> None:
     """Make `tensor` stand for `value`, on any device, and stay the same object."""
     with torch._C._DisableTorchDispatch():  # the device's backend says whether the types match
@@ -23,30 +55,34 @@ def set_wrapper_data(tensor: DTensor, value: DTensor) -> None:
     tensor._local_tensor, tensor._spec = value._local_tensor.detach(), value._spec
 
 
-def on_data(
-    kind: Any,
-    get: Callable[[Any], torch.Tensor],
-    assign: Callable[[Any, torch.Tensor], None],
+def on_dtensor_data(
+    get: Callable[[Any], torch.Tensor], assign: Callable[[Any, torch.Tensor], None]
 ) -> None:
-    """Route `.data` of a tensor class. On a DTensor, torch alone ignores an assignment."""
-    kind.data = property(get, assign)
+    """Route `DTensor.data`. torch alone ignores an assignment to it."""
+    _patch("DTensor.data", DTensor, "data", lambda _: property(get, assign))
 
 
-def let_views_be_pickled() -> None:
+def let_views_be_pickled(is_ours: Callable[[DTensor], bool]) -> None:
     """torch knows a wrapper by its null `data_ptr`, which a local tensor's offset spoils."""
-    DTensor.data_ptr = lambda self: 0  # type: ignore[method-assign]
+
+    def make(original: Any) -> Any:
+        return lambda self: 0 if is_ours(self) else original(self)
+
+    _patch("DTensor.data_ptr", DTensor, "data_ptr", make)
 
 
 def on_zero_grad(callback: Callable[[torch.optim.Optimizer, bool], None]) -> None:
     """Call `callback` before every `Optimizer.zero_grad`."""
-    original = torch.optim.Optimizer.zero_grad
 
-    @functools.wraps(original)
-    def zero_grad(self: torch.optim.Optimizer, set_to_none: bool = True) -> None:
-        callback(self, set_to_none)
-        original(self, set_to_none)
+    def make(original: Any) -> Any:
+        @functools.wraps(original)
+        def zero_grad(self: torch.optim.Optimizer, set_to_none: bool = True) -> None:
+            callback(self, set_to_none)
+            original(self, set_to_none)
 
-    torch.optim.Optimizer.zero_grad = zero_grad  # type: ignore[method-assign]
+        return zero_grad
+
+    _patch("Optimizer.zero_grad", torch.optim.Optimizer, "zero_grad", make)
 
 
 def on_backward(
@@ -60,33 +96,42 @@ def on_backward(
     thread. `translate` gets the `inputs`, and whether they are to be accumulated into. `explain`
     sees any error first, and may raise a better one.
     """
-    original = torch.autograd._engine_run_backward
 
-    @frame_not_compiled
-    def run(
-        roots: Any, grads: Any, retain: bool, create: bool, inputs: Any, *rest: Any, **more: Any
-    ) -> Any:
-        threads = not prepare(roots, create) and torch._C._is_multithreading_enabled()
-        if inputs:
-            inputs = tuple(translate(inputs, more.get("accumulate_grad", False)))
-        try:
-            with torch.autograd.set_multithreading_enabled(threads):
-                return original(roots, grads, retain, create, inputs, *rest, **more)
-        except RuntimeError as error:
-            explain(error)
-            raise
+    def make(original: Any) -> Any:
+        @frame_not_compiled
+        def run(
+            roots: Any, grads: Any, retain: bool, create: bool, inputs: Any, *rest: Any, **more: Any
+        ) -> Any:
+            threads = not prepare(roots, create) and torch._C._is_multithreading_enabled()
+            if inputs:
+                inputs = tuple(translate(inputs, more.get("accumulate_grad", False)))
+            try:
+                with torch.autograd.set_multithreading_enabled(threads):
+                    return original(roots, grads, retain, create, inputs, *rest, **more)
+            except RuntimeError as error:
+                explain(error)
+                raise
 
-    torch.autograd._engine_run_backward = run  # type: ignore[assignment]
+        return run
+
+    _patch("autograd._engine_run_backward", torch.autograd, "_engine_run_backward", make)
 
 
-def on_unscale(share: Callable[[list[DTensor], torch.Tensor], None]) -> None:
+def on_unscale(
+    is_ours: Callable[[DTensor], bool], share: Callable[[list[DTensor], torch.Tensor], None]
+) -> None:
     """Let `share` spread GradScaler's verdict on a list of DTensors, which it edits in place."""
+
+    def make(original: Any) -> Any:
+        def handler(op_call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            grads, found_inf, inverse_scale = args
+            sharded = [grad for grad in grads if isinstance(grad, DTensor)]
+            if not any(map(is_ours, sharded)):
+                return original(op_call, args, kwargs)
+            op_call([getattr(g, "_local_tensor", g) for g in grads], found_inf, inverse_scale)
+            return share(sharded, found_inf)
+
+        return handler
+
     unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
-
-    def handler(op_call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        grads, found_inf, inverse_scale = args
-        local = [grad._local_tensor if isinstance(grad, DTensor) else grad for grad in grads]
-        op_call(local, found_inf, inverse_scale)
-        share([grad for grad in grads if isinstance(grad, DTensor)], found_inf)
-
-    DTensor._op_dispatcher._custom_op_handlers[unscale] = handler
+    _patch("DTensor's unscale handler", DTensor._op_dispatcher._custom_op_handlers, unscale, make)

@@ -8,8 +8,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import hyper_parallel as hp
 from hyper_parallel.auto import find_units
-from tests.distributed.oracle import DIM, Net, Twins, batch, mesh_of, mlp, squares
 from tests.ranks import ALL_DEVICES, on_ranks
+from tests.support.oracle import DIM, Net, Twins, batch, mesh_of, mlp, squares
 
 
 class Holder(nn.Module):

@@ -16,7 +16,7 @@ import hyper_parallel as hp
 from hyper_parallel.checkpoint import export
 from hyper_parallel.checkpoint.format import tensor_files
 from hyper_parallel.checkpoint.huggingface import hub_files
-from hyper_parallel.sharding.blank_buffers import blank_buffers
+from hyper_parallel.sharding.unit.blank_buffers import blank_buffers
 from tests.checkpoint.state_twins import assert_same, assert_same_weights, mesh_of, twins
 from tests.ranks import ALL_DEVICES, on_ranks
 

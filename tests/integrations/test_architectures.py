@@ -10,9 +10,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import hyper_parallel as hp
 from hyper_parallel.auto import find_units
 from hyper_parallel.integrations import common
-from tests.distributed.oracle import Twins, mesh_of
 from tests.integrations.hub_models import MODELS, build, check_same_files, generate, loss_of
 from tests.ranks import on_ranks
+from tests.support.oracle import Twins, mesh_of
 
 BLOCKS = {
     "llama": ["model.layers"],

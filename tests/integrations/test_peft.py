@@ -5,9 +5,9 @@ import torch
 
 import hyper_parallel as hp
 from hyper_parallel.auto import find_units
-from tests.distributed.oracle import Twins, mesh_of
 from tests.integrations.hub_models import CLOSE, build, check_same_files, generate, inputs, loss_of
 from tests.ranks import ALL_DEVICES, on_ranks
+from tests.support.oracle import Twins, mesh_of
 
 peft = pytest.importorskip("peft")
 

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 import hyper_parallel as hp
-from tests.distributed.oracle import Net, Twins, batch, mesh_of, sgd, squares, whole
 from tests.integrations.hub_models import CLOSE, IMAGE_TOKEN, build, check_same_files, transformers
 from tests.ranks import on_ranks
+from tests.support.oracle import Net, Twins, batch, mesh_of, sgd, squares, whole
 
 accelerate = pytest.importorskip("accelerate")
 peft = pytest.importorskip("peft")

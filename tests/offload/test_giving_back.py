@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import hyper_parallel as hp
 from examples import train_and_generate
 from tests import simdevice
-from tests.distributed.oracle import Net, Twins, mesh_of, squares
-from tests.distributed.test_same_numbers import no_races
 from tests.ranks import ALL_DEVICES, given_on_ranks, on_ranks
+from tests.support.oracle import Net, Twins, mesh_of, squares
+from tests.support.record import no_races
 
 
 def buffered():

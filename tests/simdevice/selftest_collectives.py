@@ -1,4 +1,4 @@
-"""simccl, on two ranks. Run by tests/unit/test_simdevice.py, which sets RANK and STORE_FILE."""
+"""simccl, on two ranks. Run by test_simdevice.py, which sets RANK and STORE_FILE."""
 
 import copy
 import datetime

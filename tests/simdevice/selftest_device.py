@@ -1,4 +1,4 @@
-"""Operators, memory and counters. Run in a child process by tests/unit/test_simdevice.py."""
+"""Operators, memory and counters. Run in a child process by test_simdevice.py."""
 
 import copy
 import io

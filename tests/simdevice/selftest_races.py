@@ -1,4 +1,4 @@
-"""Each detector, with a planted fault and its clean twin. Run by tests/unit/test_simdevice.py."""
+"""Each detector, with a planted fault and its clean twin. Run by test_simdevice.py."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -7,8 +7,7 @@ from torch import nn
 
 from hyper_parallel.comm.agreement import RankSet
 from hyper_parallel.comm.groups import max_over
-from hyper_parallel.sharding.registry import param_of
-from hyper_parallel.sharding.tree import showing_shards
+from hyper_parallel.sharding import param_of, shards_on_all_ranks
 
 
 @contextmanager
@@ -18,5 +17,5 @@ def accessing_shards(model: nn.Module, *, writing: bool = False) -> Iterator[Ran
     rank_set = RankSet.holding(shards)
     # A model that is still on the meta device has gathered nothing, and cannot have its first use.
     (on_meta,) = max_over([any(shard.is_meta for shard in shards)], rank_set.groups)
-    with nullcontext() if on_meta else showing_shards(model, writing=writing):
+    with nullcontext() if on_meta else shards_on_all_ranks(model, writing=writing):
         yield rank_set

@@ -15,7 +15,7 @@ from hyper_parallel.checkpoint.huggingface.transformers_models import (
 from hyper_parallel.checkpoint.model.skeleton import skeleton
 from hyper_parallel.comm.regions import region_of
 from hyper_parallel.device.discovery import HOST, current_device
-from hyper_parallel.sharding.blank_buffers import blank_buffers
+from hyper_parallel.sharding import blank_buffers
 from hyper_parallel.torch_internals.checkpoint import non_persistent_buffer_names, own_tensors
 from hyper_parallel.torch_internals.dtensor import local_or_self
 

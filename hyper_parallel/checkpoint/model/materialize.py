@@ -8,8 +8,7 @@ from torch import nn
 from hyper_parallel.checkpoint.tensors.placement import storage_device
 from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.sharding.registry import param_of
-from hyper_parallel.sharding.tree import _units_touching
+from hyper_parallel.sharding import param_of, states_touching
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 
@@ -33,8 +32,8 @@ def materialize(
 
 def materialize_parameters(model: nn.Module) -> None:
     """All of them, and pack the shards, so that a file can be read straight into its place."""
-    units = _units_touching(model)
-    device = units[0].parallel.device if units else HOST
+    states = states_touching(model)
+    device = states[0].mesh_info.device if states else HOST
     materialize(model.parameters(), lambda _: device)
-    for unit in units:
-        unit.resync(keep_ties=True)
+    for state in states:
+        state.resync(keep_ties=True)

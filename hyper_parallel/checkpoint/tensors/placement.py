@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from hyper_parallel.device.discovery import HOST, current_device, default_device_type
 from hyper_parallel.offload.optimizer import optimizer_states_offloaded
 from hyper_parallel.optim.state import layers_of
-from hyper_parallel.sharding.registry import param_of
+from hyper_parallel.sharding import param_of
 from hyper_parallel.swapping import is_swap_optimizer
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
@@ -17,7 +17,7 @@ def storage_device(tensor: torch.Tensor, default: torch.device | None = None) ->
     if not tensor.is_meta:
         return local_or_self(tensor).device
     if (ours := param_of(tensor)) is not None:
-        return ours.home
+        return ours.storage_device
     if isinstance(tensor, DTensor):
         return current_device(tensor.device_mesh.device_type)
     return default or current_device(default_device_type())

@@ -1,7 +1,7 @@
 """Streams batches of host state through two device buffers.
 
 Note [Two buffers]
-Batch i uses buffer i % 2. Uploads and downloads have a lane each, so the link works both ways at
+Batch i uses buffer i % 2. Uploads and downloads have a stream each, so the link works both ways at
 once. While batch i is updated, i - 1 leaves the other buffer and then i + 1 enters it. The buffers
 last for one step, and the host waits once, at its end, so that the state is current whenever
 anyone can look at it.
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hyper_parallel.device.lanes import InFlight, Lane
+from hyper_parallel.device.streams import SideStream, Work
 from hyper_parallel.swapping.pytorch.host_state import padded
 
 
@@ -46,7 +46,7 @@ class Staging:
 
     def __init__(self, device: torch.device, packed: bool) -> None:
         self._device, self._packed = device, packed
-        self._up, self._down = Lane(device), Lane(device)
+        self._up, self._down = SideStream(device), SideStream(device)
 
     def stream(self, batches: Sequence[Transfers], update: Callable[[int, Tensor], None]) -> None:
         """Call `update` with each batch's index and its buffer. It says what is to go down."""
@@ -57,7 +57,7 @@ class Staging:
                 update(index, buffers[0])
             return
 
-        def upload(index: int, previous_user: InFlight | None) -> None:
+        def upload(index: int, previous_user: Work | None) -> None:
             if previous_user is not None:
                 previous_user.wait()
             for host, staged in self._copies(batches[index].up, buffers[index % 2]):

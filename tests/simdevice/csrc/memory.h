@@ -1,9 +1,9 @@
 // The device's allocator and the pinned allocator, both over host memory.
 #pragma once
 #include <c10/core/CachingDeviceAllocator.h>
-#include <c10/core/impl/alloc_cpu.h>
 #include <c10/util/llvmMathExtras.h>
 
+#include <cstdlib>
 #include <cstring>
 
 #include "races.h"
@@ -55,11 +55,13 @@ void free_block(void* pointer) {
   auto entry = blocks.extract(static_cast<char*>(pointer));
   account(entry.mapped(), -1);
   note_free(entry.mapped());
-  c10::free_cpu(pointer);
+  std::free(pointer);
 }
 
 c10::DataPtr allocate_block(size_t size, bool pinned) {
-  void* pointer = size ? c10::alloc_cpu(size) : nullptr;
+  // Aligned as CUDA's blocks are, so that no count of bytes depends on the luck of an address.
+  void* pointer = size ? std::aligned_alloc(512, (size + 511) / 512 * 512) : nullptr;
+  TORCH_CHECK(pointer || !size, "sim: cannot allocate ", size, " bytes");
   if (pointer) {
     std::memset(pointer, 0xFF, size);  // NaN in every float type, so uninitialised reads show
     Lock lock(mutex);

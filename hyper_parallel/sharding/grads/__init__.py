@@ -1,0 +1,1 @@
+"""From unsharded gradients to each shard's `grad`."""

@@ -1,0 +1,164 @@
+"""From a reduced flat buffer to the parameters' `grad`."""
+
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+import torch
+
+from hyper_parallel.comm.pool import prefer_huge_pages
+from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.pinned import HostLoan
+from hyper_parallel.device.worker import on_host_after, record_event
+from hyper_parallel.sharding.grads.plan import GradientPlan
+from hyper_parallel.sharding.params.flat import Flat
+from hyper_parallel.sharding.params.param import HSDPParamV2
+from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
+from hyper_parallel.torch_internals.dtensor import local_tensor, wrap
+from hyper_parallel.torch_internals.tensors import add_each
+
+_STAGING_BUFFERS = 2
+
+
+def _install(plan: GradientPlan, index: int, local: torch.Tensor) -> None:
+    sharded = plan.sharded[index]
+    if plan.keeps_main_grad:
+        sharded.grad_dtype = None
+        sharded.grad = vars(sharded)["main_grad"] = wrap(local, plan.specs[index])
+    else:
+        sharded.grad = wrap(local, plan.specs[index])
+
+
+def _existing(plan: GradientPlan, index: int, grad: torch.Tensor) -> torch.Tensor:
+    param = plan.params[index]
+    if not param.fits(grad):  # autograd put it there, from a use of the shard itself
+        grad = grad.redistribute(placements=param.sharding_spec.placements)  # type: ignore[attr-defined]
+        param.sharded_param.grad = grad
+    if plan.keeps_main_grad:
+        vars(param.sharded_param)["main_grad"] = grad
+    return local_tensor(grad)
+
+
+class GradientAccumulator:
+    """Adds one module tree's reduced gradients to each `grad`. `finish` ends a backward."""
+
+    def __init__(self) -> None:
+        self._delivered: dict[GradientPlan, None] = {}
+        self._unconfirmed: dict[HSDPParamV2, list[tuple[torch.Tensor, int]]] = {}
+        self._downloaded_from: torch.device | None = None
+        self._staging: deque[tuple[torch.Tensor, Future[None]]] = deque()
+
+    def accumulate(
+        self, plan: GradientPlan, flat: torch.Tensor, missing: set[int], host: HostLoan | None
+    ) -> None:
+        """Runs on the stream that reduced `flat`."""
+        grads = [sharded.grad for sharded in plan.sharded]
+        self._delivered[plan] = None
+        if missing or self._unconfirmed:
+            self._note_use(plan, flat, missing, grads)
+        first = all(grad is None for grad in grads)
+        if (host is None or first) and flat.dtype != plan.grad_dtype:
+            cast = torch.empty_like(flat, dtype=plan.grad_dtype)
+            prefer_huge_pages(cast.untyped_storage())
+            flat = cast.copy_(flat)
+        hooks = sum(map(len, filter(None, map(gradient_hooks, plan.sharded))))
+        if hooks > len(grads):  # one of each parameter's is ours
+            self._run_gradient_hooks(plan, flat)
+        reduced = Flat([(0, flat)])
+        if host is not None:
+            self._downloaded_from = flat.device
+            if not first:
+                self._add_on_host(plan, flat, grads)
+                return
+            on_device, reduced = reduced, Flat.on_host(plan.layout, host.lend(), plan.grad_dtype)
+            reduced.copy_from(on_device, non_blocking=True)
+        totals, terms = [], []
+        for index, view in enumerate(reduced.views(plan.layout, plan.params)):
+            if (grad := grads[index]) is None:
+                _install(plan, index, view)
+            else:
+                totals.append(_existing(plan, index, grad))
+                terms.append(view)
+        if totals:
+            add_each(totals, terms)
+
+    def _note_use(
+        self,
+        plan: GradientPlan,
+        flat: torch.Tensor,
+        missing: set[int],
+        grads: Sequence[torch.Tensor | None],
+    ) -> None:
+        """See Note [Used flags]."""
+        used = flat[plan.layout.flags_start : plan.layout.numel] != 0 if missing else flat
+        for index, param in enumerate(plan.params):
+            if index not in missing:
+                self._unconfirmed.pop(param, None)
+            elif grads[index] is None or param in self._unconfirmed:
+                self._unconfirmed.setdefault(param, []).append((used, index))
+
+    def _run_gradient_hooks(self, plan: GradientPlan, flat: torch.Tensor) -> None:
+        views = Flat([(0, flat)]).views(plan.layout, plan.params)
+        for param, view in zip(plan.params, views, strict=True):
+            for hook in param.user_hooks():
+                if (changed := hook(wrap(view, param.spec(view.dtype)))) is not None:
+                    view.copy_(local_tensor(changed))
+
+    def _add_on_host(
+        self, plan: GradientPlan, flat: torch.Tensor, grads: Sequence[torch.Tensor | None]
+    ) -> None:
+        totals = []
+        for index, (param, grad) in enumerate(zip(plan.params, grads, strict=True)):
+            if grad is None:
+                totals.append(torch.zeros(param.local_shape, dtype=plan.grad_dtype, device=HOST))
+                _install(plan, index, totals[-1])
+            else:
+                totals.append(_existing(plan, index, grad))
+        values = flat[: plan.layout.flags_start]
+        memory = self._free_staging(values.nbytes, plan.params[0].policy.pin_memory)
+        staged = memory[: values.nbytes].view(values.dtype).copy_(values, non_blocking=True)
+        terms = Flat([(0, staged)]).views(plan.layout, plan.params)
+        device = flat.device
+        added = on_host_after(device, record_event(device), lambda: add_each(totals, terms))
+        self._staging.append((memory, added))
+
+    def _free_staging(self, nbytes: int, pin: bool) -> torch.Tensor:
+        if len(self._staging) == _STAGING_BUFFERS:
+            memory, added = self._staging.popleft()
+            added.result()
+            if memory.numel() >= nbytes:
+                return memory
+        return torch.empty(nbytes, dtype=torch.uint8, device=HOST, pin_memory=pin)
+
+    def wait_for_host(self) -> bool:
+        """The current stream must have joined the streams."""
+        device, self._downloaded_from = self._downloaded_from, None
+        if device is not None:
+            record_event(device).synchronize()
+            for _, added in self._staging:
+                added.result()
+        return device is not None
+
+    def finish(self) -> bool:
+        """Returns whether the host has waited for the device."""
+        waited = self.wait_for_host()
+        unconfirmed, delivered = self._unconfirmed, self._delivered
+        self.forget()
+        if unconfirmed:
+            flags = [used[index] for uses in unconfirmed.values() for used, index in uses]
+            verdicts = iter(torch.stack(flags).tolist())
+            for param, uses in unconfirmed.items():
+                if not sum(next(verdicts) for _ in uses):
+                    param.clear_reduced_gradient()
+        for plan in delivered:
+            for sharded in filter(accumulation_hooks, plan.sharded):
+                if sharded.grad is not None:
+                    for hook in tuple((accumulation_hooks(sharded) or {}).values()):
+                        hook(sharded)
+        return waited
+
+    def confirm(self, param: HSDPParamV2) -> None:
+        self._unconfirmed.pop(param, None)
+
+    def forget(self) -> None:
+        self._unconfirmed, self._delivered = {}, {}

@@ -1,0 +1,134 @@
+"""How the gradients of a group's trainable parameters are laid out for a reduce-scatter."""
+
+from collections.abc import Sequence
+
+import torch
+
+from hyper_parallel.comm.pool import Buffer
+from hyper_parallel.device.pinned import HostLoan
+from hyper_parallel.layout.buckets import PIECE_ALIGNMENT, Bucket, plan_layout
+from hyper_parallel.sharding.params.flat import matching_parts
+from hyper_parallel.sharding.params.param import HSDPParamV2
+from hyper_parallel.torch_internals.tensors import copy_each, interleave_chunks
+
+Gradients = list[torch.Tensor | None]
+
+
+class GradientPlan:
+    """Depends on which parameters are trainable, never on which got a gradient.
+
+    Note [Used flags]
+    A missing gradient is sent as zeros, and the last bucket ends in a flag for each parameter,
+    repeated for every destination. A flag that sums to zero says that no rank used the parameter,
+    whose `grad` must then stay `None`. Only a rank that lacks a gradient has to read them.
+    """
+
+    def __init__(
+        self,
+        params: Sequence[HSDPParamV2],
+        own_bucket: int | None,
+        dtype: torch.dtype,
+        frozen: Sequence[HSDPParamV2] = (),
+    ) -> None:
+        self.params, self.dtype = params, dtype
+        self.sharded = [param.sharded_param for param in params]
+        first = params[0]
+        self._device, self._world = first.mesh_info.device, first.mesh_info.shard_count
+        self.layout = plan_layout([p.split for p in params], self._world, own_bucket, flags=True)
+        transport = first.mesh_info.shards
+        self._aligned = transport is not None and transport.wants_alignment
+        if self._aligned:
+            self.layout = self.layout.padded(dtype.itemsize)
+        self.keeps_main_grad = first.policy.main_grad and first.dtype.is_floating_point
+        self.grad_dtype = first.dtypes.grad
+        self.specs = [param.spec(self.grad_dtype) for param in params]
+        self.left_out = ", ".join(param.name for param in frozen)
+        self._staged: Buffer | None = None
+        self._scratch: Buffer | None = None
+        self._rows: list[torch.Tensor] = []
+
+    def is_current(self) -> bool:
+        """False once a parameter has been replaced, as by `load_state_dict(assign=True)`."""
+        return all(p.sharded_param is s for p, s in zip(self.params, self.sharded, strict=True))
+
+    def host_loan(self) -> HostLoan:
+        pieces = self.layout.piece_bytes(self.grad_dtype.itemsize)
+        return HostLoan(pieces, self.params[0].policy.pin_memory)
+
+    def _dense(self, index: int, grads: Gradients, dtype: torch.dtype) -> torch.Tensor:
+        """Take a gradient out of `grads`, so that it is freed as soon as it has been copied."""
+        grad, grads[index] = grads[index], None
+        if grad is None:
+            return torch.zeros(self.params[index].split.shape, dtype=dtype, device=self._device)
+        return grad if grad.dtype == dtype else grad.to(dtype)
+
+    def _flags(self, missing: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        width = self.layout.numel - self.layout.flags_start  # with the padding, to save a kernel
+        flags = torch.ones(self._world, width, dtype=dtype, device=self._device)
+        for index in missing:  # an index tensor would have to be uploaded, which blocks the host
+            flags[:, index].zero_()
+        return flags
+
+    def _as_rows(self, index: int, grad: torch.Tensor) -> torch.Tensor:
+        """`grad` with a first dimension that falls into the ranks' slots."""
+        split = self.params[index].split
+        if self._world == 1:
+            return grad.reshape(-1)
+        slots = grad.new_zeros(self._world, split.slot)
+        whole_parts, slot_parts = matching_parts(grad, slots, split)
+        copy_each(slot_parts, whole_parts)
+        return slots
+
+    def fuse(
+        self, bucket: Bucket, grads: Gradients, missing: Sequence[int], rows: torch.Tensor
+    ) -> None:
+        """Copy a bucket's gradients into `rows`, one for each destination."""
+        dtypes = {grad.dtype for i in bucket.members if (grad := grads[i]) is not None}
+        dtype = dtypes.pop() if len(dtypes) == 1 else self.dtype
+        splits, pieces = self.layout.splits, []
+        for index in bucket.members:
+            split, grad = splits[index], self._dense(index, grads, dtype)
+            if split.slot:
+                pieces.append(grad if split.dim == 0 < grad.ndim else self._as_rows(index, grad))
+        if bucket.stop == self.layout.numel:
+            pieces.append(self._flags(missing, dtype))
+        elif bucket.padding:
+            pieces.append(pieces[0].new_zeros(self._world, bucket.padding))
+        interleave_chunks(pieces, rows)
+
+    def _staging(self) -> list[torch.Tensor]:
+        if self._staged is None:
+            sizes = [b.size * self._world for b in self.layout.buckets if not b.in_place]
+            self._staged = Buffer(sum(sizes), self.dtype, self._device)
+            self._rows = [part.view(self._world, -1) for part in self._staged.tensor.split(sizes)]
+        self._staged.acquire()
+        return self._rows
+
+    def inputs(self, grads: Gradients, missing: Sequence[int], pad: bool) -> list[torch.Tensor]:
+        """Each bucket's input. A large gradient is its own. Call `release` when they are sent."""
+        inputs, staging = [], iter(self._staging())
+        for bucket in self.layout.buckets:
+            if bucket.in_place:
+                whole = self._dense(bucket.members[0], grads, self.dtype).reshape(-1)
+                if pad and (short := bucket.size * self._world - whole.numel()):
+                    whole = torch.nn.functional.pad(whole, (0, short))
+                elif self._aligned and whole.storage_offset() * whole.itemsize % PIECE_ALIGNMENT:
+                    whole = whole.clone()  # a slice of a larger gradient, as `cat` leaves
+            else:
+                rows = next(staging)
+                self.fuse(bucket, grads, missing, rows)
+                whole = rows.view(-1)
+            inputs.append(whole)
+        return inputs
+
+    def scratch(self, size: int) -> torch.Tensor:
+        """Lent until `release`. The buffer lasts, because a deleted one empties the host pool."""
+        if self._scratch is None:
+            self._scratch = Buffer(size, self.dtype, self._device)
+        self._scratch.acquire()
+        return self._scratch.tensor
+
+    def release(self) -> None:
+        for buffer in self._staged, self._scratch:
+            if buffer is not None:
+                buffer.release()

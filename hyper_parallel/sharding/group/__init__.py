@@ -1,0 +1,1 @@
+"""Parameters that travel together, and the owners of their state."""

@@ -1,0 +1,160 @@
+"""A group's gradients that no `grad` shows yet."""
+
+from collections.abc import Collection, Sequence
+from enum import Flag, auto
+from typing import NamedTuple
+
+import torch
+
+from hyper_parallel.device.pinned import HostLoan
+from hyper_parallel.diagnostics import transition
+from hyper_parallel.sharding.grads.plan import GradientPlan, Gradients
+from hyper_parallel.sharding.params.param import HSDPParamV2
+
+
+class Pending(Flag):
+    """What earlier micro-batches have left."""
+
+    NONE = 0
+    LOCAL = auto()
+    """Unsharded gradients, from a backward without gradient sync."""
+    SCATTERED = auto()
+    """Shards that have been reduce-scattered, but not all-reduced."""
+    BOTH = LOCAL | SCATTERED
+
+
+_TRANSITIONS = {
+    Pending.NONE: (Pending.LOCAL, Pending.SCATTERED),
+    Pending.LOCAL: (Pending.NONE, Pending.BOTH),
+    Pending.SCATTERED: (Pending.NONE, Pending.BOTH),
+    Pending.BOTH: (Pending.NONE, Pending.LOCAL, Pending.SCATTERED),
+}
+
+
+class Scattered(NamedTuple):
+    plan: GradientPlan
+    bucket: torch.Tensor
+    missing: set[int]
+    """The gradients that this rank lacked in every one of these micro-batches."""
+
+
+class GradientState:
+    """Owns what is unsynced, scattered or dropped, and the plan that it is laid out by."""
+
+    def __init__(
+        self, params: Sequence[HSDPParamV2], own_bucket: int | None, *, on_host: bool
+    ) -> None:
+        self._params, self._own_bucket, self._on_host = params, own_bucket, on_host
+        self.state = Pending.NONE
+        self._widened: dict[HSDPParamV2, torch.Tensor] = {}
+        """Local gradients, where they accumulate in another dtype than autograd gives them."""
+        self._scattered: Scattered | None = None
+        self._dropped: set[HSDPParamV2] = set()
+        self._plan: GradientPlan | None = None
+        self._planned_for: list[bool] | None = None
+        self.host_loan: HostLoan | None = None
+        """Under `CPUOffloadPolicy`, the memory that reduced gradients arrive in."""
+
+    @property
+    def is_pending(self) -> bool:
+        return self.state is not Pending.NONE
+
+    def _enter(self, state: Pending) -> None:
+        self.state = transition(self.state, state, _TRANSITIONS)
+
+    def inherit(self, other: "GradientState") -> None:
+        """From a group that some of these parameters were in before."""
+        self._widened |= {p: other._widened.pop(p) for p in self._params if p in other._widened}
+
+    def plan(self, trainable: list[bool]) -> GradientPlan | None:
+        """`None` if all are frozen. `trainable` must be a new list whenever anything changed."""
+        if trainable is not self._planned_for:
+            # What is frozen in the middle of an accumulation still gets the gradients so far.
+            pending = self._plan.params if self._plan and self.is_pending else ()
+            flagged = zip(self._params, trainable, strict=True)
+            params = [param for param, trains in flagged if trains or param in pending]
+            frozen = [param for param in self._params if param not in params]
+            self._drop_local(frozen)
+            if self._plan is None or self._plan.params != params or not self._plan.is_current():
+                dtype = self._params[0].dtypes.reduce
+                plan = GradientPlan(params, self._own_bucket, dtype, frozen) if params else None
+                self._plan = plan
+                self.host_loan = plan.host_loan() if plan and self._on_host else None
+            self._planned_for = None if pending else trainable
+        return self._plan
+
+    def _take(self, param: HSDPParamV2) -> torch.Tensor | None:
+        grad, earlier = param.take_unsharded_gradient(), self._widened.pop(param, None)
+        if earlier is None:
+            return grad
+        return earlier if grad is None else earlier.add_(grad)
+
+    def keep_local(self, plan: GradientPlan) -> None:
+        """Accumulate in the plan's dtype. Where that is the parameter's, autograd does it."""
+        self._dropped.clear()
+        self._enter(self.state | Pending.LOCAL)
+        for param in plan.params:
+            widens = param.unsharded is not None and param.unsharded.dtype != plan.dtype
+            if widens and (grad := self._take(param)) is not None:
+                self._widened[param] = grad.to(plan.dtype)
+
+    def take_local(self, plan: GradientPlan) -> Gradients:
+        """Each unsharded gradient since the last reduction."""
+        self._dropped.clear()
+        if self.is_pending:
+            self._enter(self.state & ~Pending.LOCAL)
+        take = self._take if self._widened else HSDPParamV2.take_unsharded_gradient
+        return list(map(take, plan.params))
+
+    def keep_scattered(self, scattered: Scattered) -> None:
+        self._scattered = scattered
+        self._enter(self.state | Pending.SCATTERED)
+
+    def add_scattered_into(self, new: Scattered) -> Scattered | None:
+        """Add the earlier micro-batches into `new`, and return them."""
+        old, self._scattered = self._scattered, None
+        if old is None:
+            return None
+        self._enter(self.state & ~Pending.SCATTERED)
+        if old.plan is new.plan:
+            new.bucket.add_(old.bucket)
+            new.missing.intersection_update(old.missing)
+            return old
+        to, source = new.plan.layout, old.plan.layout
+        for was, param in enumerate(old.plan.params):  # something has been unfrozen since
+            now, size = new.plan.params.index(param), param.split.slot
+            new.bucket.narrow(0, to.offsets[now], size).add_(
+                old.bucket.narrow(0, source.offsets[was], size)
+            )
+            new.bucket[to.flags_start + now].add_(old.bucket[source.flags_start + was])
+            if was not in old.missing:
+                new.missing.discard(now)
+        return old
+
+    def tensors(self) -> list[torch.Tensor]:
+        """All that is pending, for moving it to the host and back."""
+        grads = [param.unsharded.grad for param in self._params if param.unsharded is not None]
+        found = [*self._widened.values(), *(grad for grad in grads if grad is not None)]
+        return found if self._scattered is None else [*found, self._scattered.bucket]
+
+    def _drop_local(self, params: Collection[HSDPParamV2]) -> None:
+        for param in params:
+            self._widened.pop(param, None)
+            if param.unsharded is not None:
+                param.unsharded.grad = None
+
+    def drop(self, among: Collection[HSDPParamV2] | None = None) -> None:
+        """`among` is for optimizers that each own a part of the group."""
+        dropped = set(self._params).intersection(self._params if among is None else among)
+        self._drop_local(dropped)
+        if self._scattered is not None:
+            plan, bucket, missing = self._scattered
+            for index, param in enumerate(plan.params):
+                if param in dropped:
+                    bucket.narrow(0, plan.layout.offsets[index], param.split.slot).zero_()
+                    bucket[plan.layout.flags_start + index].zero_()
+                    missing.add(index)
+        self._dropped |= dropped
+        if self._plan is None or self._dropped.issuperset(self._plan.params):
+            self._scattered = None
+            self._enter(Pending.NONE)

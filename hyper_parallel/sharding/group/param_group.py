@@ -1,0 +1,267 @@
+"""Parameters that share a flat buffer, and so are gathered and reduced together."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from hyper_parallel.comm.order import Order
+from hyper_parallel.comm.transport import CustomTransport, Transport
+from hyper_parallel.diagnostics import traced
+from hyper_parallel.layout.buckets import own_bucket_size, plan_layout
+from hyper_parallel.sharding.all_gather.gather import FlatGather, Gather
+from hyper_parallel.sharding.all_gather.subclass_gather import SubclassGather
+from hyper_parallel.sharding.grads.all_reduce import AllReduceParamGroup
+from hyper_parallel.sharding.grads.plan import GradientPlan
+from hyper_parallel.sharding.group.gradient_state import GradientState
+from hyper_parallel.sharding.group.host_state import HostState
+from hyper_parallel.sharding.group.residency import GATHERING, Residency
+from hyper_parallel.sharding.params.flat import Shards
+from hyper_parallel.sharding.params.param import HSDPParamV2, OwnHook
+from hyper_parallel.sharding.policies import Settings
+from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
+
+_by_param_id: "weakref.WeakValueDictionary[int, HSDPParamGroup]" = weakref.WeakValueDictionary()
+
+
+def group_of(param: HSDPParamV2) -> "HSDPParamGroup | None":
+    return _by_param_id.get(id(param))
+
+
+@dataclass
+class Label:
+    """A unit's name, and a number that tells it from a like-named unit on every rank."""
+
+    name: str
+    serial: int
+
+
+class GradientListener(Protocol):
+    def on_unsharded_gradient(self, group: "HSDPParamGroup", numel: int) -> None:
+        """Autograd has accumulated the gradient of one unsharded parameter."""
+
+    def before_sharded_gradient(self, param: HSDPParamV2) -> None:
+        """Autograd is about to add to a shard's `grad` itself, as for a penalty on the shard."""
+
+
+class _Hook(OwnHook):
+    """Holds its group weakly: the garbage collector cannot follow a tensor's hooks."""
+
+    __slots__ = ("group", "index")
+    group: "weakref.ref[HSDPParamGroup]"
+    index: int
+
+
+class _UnshardedHook(_Hook):
+    __slots__ = ()
+
+    def __call__(self, unsharded: torch.Tensor) -> None:
+        if (group := self.group()) is not None:
+            group.listener.on_unsharded_gradient(group, group.layout.splits[self.index].numel)
+
+
+class _ShardedHook(_Hook):
+    __slots__ = ()
+
+    def __call__(self, grad: torch.Tensor) -> None:
+        if (group := self.group()) is not None:
+            group.listener.before_sharded_gradient(group.params[self.index])
+
+
+class HSDPParamGroup:
+    """A unit has one for each mesh, dtype and colour, and one for each weight tied across units.
+
+    Its constructor and members are private.
+    """
+
+    def __init__(
+        self,
+        params: Sequence[HSDPParamV2],
+        settings: Settings,
+        label: Label,
+        listener: GradientListener,
+    ) -> None:
+        first = params[0]
+        self.params, self.settings, self.label, self.listener = params, settings, label, listener
+        self.mesh_info, self.dtypes = first.mesh_info, first.dtypes
+        device, shards, replicas = (
+            self.mesh_info.device,
+            self.mesh_info.shards,
+            self.mesh_info.replicas,
+        )
+        own_bucket = own_bucket_size(
+            self.dtypes.compute.itemsize,
+            fusion=settings.fusion,
+            splits_units=shards is not None and shards.capabilities.splits_units,
+        )
+        splits = [param.split for param in params]
+        self.layout = plan_layout(splits, self.mesh_info.shard_count, own_bucket)
+        self.shards = Shards(params, self.layout, settings.zero_copy)
+        self.host = HostState(device)
+        self.residency = Residency(params, settings, self._make_gather, self.host.forget_cast)
+        self.gradients = GradientState(params, own_bucket, on_host=self.is_offloaded)
+        self.all_reduce = AllReduceParamGroup(replicas, device) if replicas else None
+        self._transports: dict[tuple[Any, bool], Transport] = {}
+        for param in params:
+            if (earlier := group_of(param)) is not None:
+                self.gradients.inherit(earlier.gradients)
+            _by_param_id[id(param)] = self
+
+    @property
+    def name(self) -> str:
+        return self.label.name
+
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether `CPUOffloadPolicy` keeps the shards off the device that they are gathered on."""
+        return self.params[0].policy.offload and self.mesh_info.device.type != "cpu"
+
+    @property
+    def casts_on_host(self) -> bool:
+        first = self.params[0]
+        casts = self.is_offloaded and self.dtypes.compute != self.dtypes.shard
+        return casts and not (first.policy.cast_on_device or first.has_gather_hooks)
+
+    def _announce(self, action: str) -> None:
+        self.mesh_info.order.announce(f"{action}\0{self.label.serial} {self.params[0].name}")
+
+    def is_untouched(self) -> bool:
+        """Whether the user has left the modules' parameters, and their memory, in place."""
+        return self.residency.registration.is_untouched() and (
+            not self.host.is_resident or self.shards.untouched()
+        )
+
+    def refresh(self) -> None:
+        """Take up replaced parameters, and bring shards that have moved back into the buffer."""
+        self.residency.registration.refresh()
+        self._install_hooks()
+        if self.host.is_resident:
+            if not self.shards.in_place():
+                self.detach_from_shards()
+            self.shards.pack()
+
+    def _install_hooks(self) -> None:
+        for index, param in enumerate(self.params):
+            for tensor, kind, hooks_of, register in (
+                (param.sharded_param, _ShardedHook, gradient_hooks, "register_hook"),
+                (
+                    param.unsharded,
+                    _UnshardedHook,
+                    accumulation_hooks,
+                    "register_post_accumulate_grad_hook",
+                ),
+            ):
+                if tensor is None or not (tensor.is_floating_point() or tensor.is_complex()):
+                    continue
+                hook = next((h for h in (hooks_of(tensor) or {}).values() if type(h) is kind), None)
+                if hook is None:  # a frozen parameter takes no hook, but may be thawed later
+                    hook, trainable = kind(), tensor.requires_grad
+                    getattr(tensor.requires_grad_(True), register)(hook)
+                    tensor.requires_grad_(trainable)
+                hook.group, hook.index = weakref.ref(self), index
+
+    def _transport(self, custom: Any, separate: bool = False) -> Transport | None:
+        standard = self.mesh_info.shards
+        if standard is None or (custom is None and not separate):
+            return standard
+        if (custom, separate) not in self._transports:
+            transport = self.mesh_info.subgroup(standard.size) if separate else standard
+            if custom is not None:
+                transport = CustomTransport(transport.group, self.mesh_info.device, custom)
+            self._transports[custom, separate] = transport
+        return self._transports[custom, separate]
+
+    def reduce_transport(self) -> Transport | None:
+        settings = self.settings
+        return self._transport(settings.custom_reduce_scatter, settings.separate_reduce_group)
+
+    def _can_keep_on(self, count: int) -> bool:
+        return count < self.mesh_info.shard_count and not self.mesh_info.shard_count % count
+
+    def make_subgroups(self, reshard_after_forward: bool | int | None) -> None:
+        """Collective. Those that it needs beyond the mesh's groups, which no step may make."""
+        if type(reshard_after_forward) is int and self._can_keep_on(reshard_after_forward):
+            self.mesh_info.make_subgroup(reshard_after_forward)
+        if self.settings.separate_reduce_group and self.mesh_info.shards is not None:
+            self.mesh_info.make_subgroup(self.mesh_info.shard_count)
+
+    def refuse_if_away(self) -> None:
+        if not self.host.is_resident:
+            raise RuntimeError(
+                f"{self.params[0].name} has given its device memory back, so {self.name} cannot "
+                f"be used. Call {' and '.join(self.host.calls_to_come_back())} on the model first."
+            )
+
+    def _make_gather(self) -> Gather:
+        shard, compute, *_ = self.dtypes
+        if self.params[0].has_gather_hooks:
+            return SubclassGather(self.params, self.settings, compute)
+        if self.mesh_info.shards is None and not self.is_offloaded and compute == shard:
+            return Gather(self.params)
+        return FlatGather(self.params, self.layout, compute)
+
+    def start_cast(self, forward_id: int) -> None:
+        if self.shards.flat is not None:
+            self.host.start_cast(self.shards.flat, forward_id)
+
+    def start_gather(self, forward_id: int, announced_on: Order | None = None) -> None:
+        self.refuse_if_away()
+        if announced_on is not self.mesh_info.order:
+            self._announce(f"gathers {self.label.name}")
+        if self.residency.has_values:
+            self.residency.settle()
+        source, is_offloaded = self.shards.flat, self.is_offloaded
+        assert source is not None
+        if is_offloaded:
+            source = self.host.to_upload(source, forward_id)
+        transport = self._transport(self.settings.custom_all_gather)
+        with traced("gather", self.label.name):
+            event = self.residency.start_gather(source, transport, forward_id)
+        if is_offloaded and event is not None:
+            self.host.note_upload(event)
+
+    def wait_for_gather(self) -> None:
+        if self.residency.state is GATHERING:
+            with traced("wait for gather", self.label.name):
+                if self.residency.finish_gather():
+                    self._install_hooks()
+
+    def reshard_to(self, count: int | None) -> None:
+        """Reshard over `count` consecutive ranks, or over all."""
+        partly = count is not None and self._can_keep_on(count)
+        self.residency.reshard(self.mesh_info.subgroup(count) if count and partly else None)
+
+    def before_shards_change(self) -> None:
+        """Drop what was gathered from the shards' present values."""
+        if self.residency.has_values:
+            self.residency.reshard_unless_running()
+        self.residency.drop_share()
+        self.host.wait_for_upload()
+
+    def detach_from_shards(self) -> None:
+        """Call before the shards move or are overwritten."""
+        self.residency.forget_shards()
+        self.host.wait_for_upload()
+
+    def is_due_for_sync(self) -> bool:
+        settings = self.settings
+        return self.gradients.is_pending and settings.sync_gradients and settings.all_reduce
+
+    def gradient_plan(self) -> GradientPlan | None:
+        return self.gradients.plan(self.residency.registration.trainable())
+
+    def prepare_reduce(self) -> GradientPlan | None:
+        """The plan to reduce by, or `None` if the gradients are to stay here for now."""
+        plan = self.gradient_plan()
+        if plan is None:
+            return None
+        if not self.settings.sync_gradients:
+            self.gradients.keep_local(plan)
+            return None
+        action = f"{'reduces' if self.settings.all_reduce else 'reduce-scatters'} {self.label.name}"
+        if len(plan.params) < len(self.params):
+            action += f" (without {plan.left_out})"
+        self._announce(action)
+        return plan

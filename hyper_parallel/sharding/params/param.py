@@ -1,0 +1,319 @@
+"""One parameter, in its two forms.
+
+Note [The forms of a parameter]
+- `sharded_param` is the DTensor that the user's optimizer steps. `local` is this rank's part of it,
+  a view of its group's flat buffer.
+- `unsharded` is the whole parameter that autograd sees. The object lasts, because saved graphs
+  point at it, while the memory behind it comes with each gather and goes with each reshard.
+The module attributes in `slots` hold one form or the other.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.device.discovery import HOST
+from hyper_parallel.sharding.params.spec import ShardingSpec
+from hyper_parallel.sharding.policies import Dtypes, StoragePolicy
+from hyper_parallel.torch_internals import dtensor
+from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
+from hyper_parallel.torch_internals.modules import own_parameters
+from hyper_parallel.torch_internals.patches import get_data, set_data, set_wrapper_data
+from hyper_parallel.torch_internals.tensors import version_of
+
+Slot = tuple[nn.Module, str]
+"""A module, and the name of one of its parameters."""
+
+# Nothing is stored on the tensors: `Module.to` swaps their attributes away, and refuses to if there
+# is a weak reference to one.
+_by_tensor_id: "weakref.WeakValueDictionary[int, HSDPParamV2]" = weakref.WeakValueDictionary()
+
+
+def param_of(tensor: torch.Tensor) -> "HSDPParamV2 | None":
+    """The parameter of which `tensor` is the shard, the unsharded form or the user's original."""
+    param = _by_tensor_id.get(id(tensor))
+    return param if param is not None and param.has_form(tensor) else None
+
+
+class EditWatch:
+    """Notices in-place changes to a group's unsharded parameters while they are gathered."""
+
+    def __init__(self) -> None:
+        self._tensors: Sequence[torch.Tensor] = ()
+        self._versions: list[int] = []
+        self._aliases: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self._tensors)
+
+    def start(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors, self._versions, self._aliases = tensors, list(map(version_of, tensors)), []
+
+    def stop(self) -> None:
+        self._tensors, self._versions, self._aliases = (), [], []
+
+    def add_alias(self, tensor: torch.Tensor, alias: torch.Tensor) -> None:
+        """`.data` has a version counter of its own, which starts at 0."""
+        if self._tensors and not alias.is_inference():
+            self._aliases.append((tensor, alias))
+
+    def edited(self) -> list[int]:
+        """The indices of the tensors that have changed since `start`."""
+        now = list(map(version_of, self._tensors))
+        if now == self._versions and not self._aliases:
+            return []
+        through_data = {id(tensor) for tensor, alias in self._aliases if version_of(alias)}
+        return [
+            index
+            for index, tensor in enumerate(self._tensors)
+            if now[index] != self._versions[index] or id(tensor) in through_data
+        ]
+
+
+def unsharded_data(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor.data`, watched for writes if `tensor` is an unsharded parameter."""
+    param, alias = param_of(tensor), get_data(tensor)
+    if param is not None and tensor is param.unsharded:
+        param.edits.add_alias(tensor, alias)
+    return alias
+
+
+def assign_unsharded_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """An unsharded parameter has to stay on the memory that is gathered into."""
+    param = param_of(tensor)
+    if param is None or tensor is not param.unsharded:
+        set_data(tensor, value)
+    elif not param.edits.is_on or value.shape != tensor.shape:
+        raise RuntimeError(
+            f"The unsharded form of {param.name} takes new data only while it is gathered, and in "
+            f"its own shape, {tuple(tensor.shape)}. Assign to the sharded parameter instead."
+        )
+    else:
+        with torch.inference_mode(False):
+            unsharded_data(tensor).copy_(value.detach())
+
+
+class UnshardedParameter(nn.Parameter):
+    """What a module holds while its unit is gathered. It notices writes through `.data`."""
+
+    data = property(unsharded_data, assign_unsharded_data)
+
+
+class OwnHook:
+    """Marks a tensor's hooks as ours, and not the user's."""
+
+    __slots__ = ()
+    __torch_unserializable__ = True  # or else pickling the tensor would warn
+
+
+class HSDPParamV2:
+    """One parameter of a sharded module. Only the two attributes below are public.
+
+    Attributes:
+        sharded_param: The DTensor that optimizers step.
+        unsharded_param: The whole parameter, while its unit is gathered.
+    """
+
+    sharded_param: nn.Parameter
+
+    def __init__(
+        self,
+        name: str,
+        original: nn.Parameter,
+        sharding_spec: ShardingSpec,
+        policy: StoragePolicy,
+        color: str | None,
+    ) -> None:
+        """Makes the shard, but leaves the model as it is."""
+        self._describe(name, sharding_spec, policy, color)
+        self._attributes = {k: v for k, v in vars(original).items() if k != "_is_param"}
+        self.note_grad_dtype(original)
+        self.adopt(nn.Parameter(self.shard_of(original), original.requires_grad))
+        for hook in (gradient_hooks(original) or {}).values():
+            self.sharded_param.register_hook(hook)
+        for hook in (accumulation_hooks(original) or {}).values():
+            self.sharded_param.register_post_accumulate_grad_hook(hook)
+
+    def _describe(
+        self, name: str, sharding_spec: ShardingSpec, policy: StoragePolicy, color: str | None
+    ) -> None:
+        self.name, self.sharding_spec, self.policy, self.color = name, sharding_spec, policy, color
+        self.mesh_info, self.split = sharding_spec.mesh_info, sharding_spec.split
+        self.local_shape = self.split.local_shape(self.mesh_info.shard_rank)
+        self.local_strides = dtensor.contiguous_strides(self.local_shape)
+        self._specs: dict[torch.dtype, dtensor.Spec] = {}
+        self._original: weakref.ref[nn.Parameter] | None = None
+        self.slots: list[Slot] = []
+        self.unsharded: nn.Parameter | None = None
+        self.edits = EditWatch()
+        """Shared by the parameters that are gathered together."""
+        self.replicas_equal = False
+        self._own_grad_dtype: list[torch.dtype | None] = []
+        """The `grad_dtype` that the user set, if any. Conversions and loads would lose it."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HSDPParamV2":
+        twin = memo[id(self)] = object.__new__(HSDPParamV2)
+        twin._describe(self.name, self.sharding_spec, self.policy, self.color)
+        twin._attributes = self._attributes
+        sharded = self.sharded_param
+        twin.note_grad_dtype(sharded)
+        if id(sharded) not in memo:  # torch would copy the whole flat buffer, and the mesh
+            local = dtensor.wrap(self.local.clone(), dtensor.spec_of(sharded))
+            memo[id(sharded)] = nn.Parameter(local, sharded.requires_grad)
+        twin.adopt(memo[id(sharded)])
+        return twin
+
+    @property
+    def unsharded_param(self) -> nn.Parameter:
+        """The whole parameter. Only while its unit is gathered."""
+        if self.unsharded is None or not self.edits.is_on:
+            raise AttributeError(
+                f"{self.name} is not gathered; call unshard() on its module first."
+            )
+        return self.unsharded
+
+    @property
+    def local(self) -> torch.Tensor:
+        return dtensor.local_tensor(self.sharded_param)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.sharded_param.dtype
+
+    @property
+    def dtypes(self) -> Dtypes:
+        return self.policy.dtypes(self.sharded_param)
+
+    @property
+    def storage_device(self) -> torch.device:
+        return HOST if self.policy.offload else self.mesh_info.device
+
+    @property
+    def has_gather_hooks(self) -> bool:
+        return hasattr(self.local, "fsdp_pre_all_gather")
+
+    def replace(self, original: nn.Parameter) -> None:
+        """From now on `original` stands for this parameter, in any module that still holds it."""
+        self._original = weakref.ref(original)
+        _by_tensor_id[id(original)] = self
+
+    def has_form(self, tensor: torch.Tensor) -> bool:
+        if tensor is self.sharded_param or tensor is self.unsharded:
+            return True
+        return self._original is not None and tensor is self._original()
+
+    def spec(self, dtype: torch.dtype) -> dtensor.Spec:
+        """One object for the shard and its gradients, so that comparing them costs nothing."""
+        if dtype not in self._specs:
+            where = self.sharding_spec
+            self._specs[dtype] = dtensor.shared_spec(
+                where.mesh, where.placements, where.shape, dtype
+            )
+        return self._specs[dtype]
+
+    def own_part(self, whole: torch.Tensor) -> torch.Tensor:
+        if self.split.world == 1:
+            return whole
+        return whole.narrow(self.split.dim, *self.split.span(self.mesh_info.shard_rank))
+
+    def shard_of(self, whole: torch.Tensor) -> DTensor:
+        """A copy of this rank's part of `whole`, on the storage device."""
+        part = self.own_part(dtensor.local_or_self(whole).detach())
+        device = part.device if part.is_meta else self.storage_device
+        local = part.to(device, copy=True, memory_format=torch.contiguous_format)
+        return dtensor.wrap(local, self.spec(local.dtype))
+
+    def fits(self, tensor: Any) -> bool:
+        """Whether `tensor` could be this parameter's shard."""
+        where = self.sharding_spec
+        return (
+            isinstance(tensor, DTensor)
+            and (tensor.shape, tensor.placements) == (where.shape, where.placements)
+            and dtensor.local_tensor(tensor).shape == self.local_shape
+        )
+
+    def note_grad_dtype(self, tensor: torch.Tensor) -> None:
+        if self.policy.follows_grad_dtype(tensor):
+            self._own_grad_dtype = [tensor.grad_dtype]
+
+    def adopt(self, sharded: nn.Parameter) -> None:
+        """Make `sharded` the shard, or bring the present one up to date after a conversion."""
+        self.sharded_param = sharded
+        local = self.local.detach() if self.local.requires_grad else self.local
+        dtensor.rebind(sharded, local, self.spec(local.dtype))
+        self.note_grad_dtype(sharded)
+        for dtype in self._own_grad_dtype:
+            grad, sharded.grad = sharded.grad, None
+            sharded.grad_dtype = dtype
+            sharded.grad = grad if grad is None or dtype is None else grad.to(dtype)
+        for key, value in self._attributes.items():
+            vars(sharded).setdefault(key, value)
+        if self.policy.main_grad and sharded.is_floating_point():
+            vars(sharded).setdefault("main_grad", None)
+        _by_tensor_id[id(sharded)] = self
+
+    def user_hooks(self) -> list[Any]:
+        hooks = gradient_hooks(self.sharded_param) or {}
+        return [hook for hook in hooks.values() if not isinstance(hook, OwnHook)]
+
+    def move_to(self, local: torch.Tensor) -> None:
+        """Rebind the shard. Whoever holds the old memory, such as a state dict, keeps it."""
+        spec = self.spec(local.dtype)
+        set_wrapper_data(self.sharded_param, dtensor.wrap(local, spec))  # type: ignore[arg-type]
+
+    def set_unsharded(self, whole: torch.Tensor) -> None:
+        """Point the unsharded parameter at `whole`. It has a version counter of its own."""
+        source, old = self.sharding_spec.source, self.unsharded
+        if type(whole) is torch.Tensor:
+            whole = get_data(whole)
+        if source is not None:
+            spec = dtensor.make_spec(*source, self.sharding_spec.shape, whole.dtype)
+            whole = dtensor.wrap(whole, spec)
+        if old is not None and old.dtype == whole.dtype:  # a pending graph may point at it
+            if isinstance(old, DTensor) and isinstance(whole, DTensor):
+                set_wrapper_data(old, whole)
+                return
+            if type(whole) is torch.Tensor:
+                set_data(old, whole)
+                return
+        self.unsharded = UnshardedParameter(whole, self.sharded_param.requires_grad)
+        vars(self.unsharded).update(self._attributes)
+        _by_tensor_id[id(self.unsharded)] = self
+
+    def note_changed(self) -> None:
+        """A backward through an earlier forward must now fail, as it would without sharding."""
+        if self.unsharded is not None and not self.edits.is_on:
+            torch.autograd.graph.increment_version(self.unsharded)
+
+    def register_sharded(self) -> None:
+        for module, name in self.slots:
+            own_parameters(module)[name] = self.sharded_param
+
+    def take_unsharded_gradient(self) -> torch.Tensor | None:
+        """What autograd has accumulated, as a dense local tensor."""
+        unsharded = self.unsharded
+        if unsharded is None or (grad := unsharded.grad) is None:
+            return None
+        unsharded.grad = None
+        if type(grad) is torch.Tensor and not (grad.is_sparse or grad.requires_grad):
+            return grad
+        grad = grad.detach()
+        if isinstance(grad, DTensor) and self.sharding_spec.source is not None:
+            wanted = list(self.sharding_spec.source[1])
+            for dim in self.sharding_spec.summed_dims:
+                if grad.placements[dim].is_partial():
+                    wanted[dim] = grad.placements[dim]
+            grad = dtensor.local_tensor(grad.redistribute(placements=wanted))
+        if hasattr(grad, "wait"):  # the result of an asynchronous functional collective
+            grad = grad.wait()
+        return grad.to_dense() if grad.is_sparse else grad
+
+    def clear_reduced_gradient(self) -> None:
+        self.sharded_param.grad = None
+        if self.policy.main_grad:
+            vars(self.sharded_param)["main_grad"] = None

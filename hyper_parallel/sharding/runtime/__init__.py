@@ -1,0 +1,1 @@
+"""The order of gathers and reductions in a forward and a backward."""

@@ -1,0 +1,201 @@
+"""One backward: walks the tapes of its forwards in reverse.
+
+Note [The cursor]
+The order in which autograd's hooks fire depends on each rank's graph, so hooks must not choose
+the collectives. The engine runs nodes from the newest to the oldest. A hook on a node that existed
+at some place on the tape therefore proves that everything after that place is done, and all it
+does is to move the cursor there. The cursor gathers a unit when it passes the unit's exit, and
+reduces it when it passes its first entry, whether or not this rank's graph went through the unit.
+So every rank issues the same collectives in the same order.
+
+"Newest first" holds only within one of the engine's threads, and it has one for the host and one
+for each device. So a backward that may enter a unit runs all its nodes on the caller's thread.
+"""
+
+import threading
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
+
+from hyper_parallel.sharding.group.param_group import HSDPParamGroup
+from hyper_parallel.sharding.runtime.reduction import ReduceQueue
+from hyper_parallel.sharding.runtime.tape import Call, Tape, Tapes
+from hyper_parallel.sharding.runtime.unit import Unit, groups_of
+from hyper_parallel.torch_internals import autograd
+
+
+class Backward:
+    def __init__(
+        self,
+        forward_id: int,
+        tapes: Tapes,
+        queue: ReduceQueue,
+        units: Collection[Unit],
+        *,
+        reduces: bool,
+    ) -> None:
+        """`units` are those of its scheduler. Without `reduces`, it is `autograd.grad`'s."""
+        self._forward_id, self._tapes, self._queue, self._units = forward_id, tapes, queue, units
+        self.reduces, self._retains = reduces, autograd.backward_retains_graph()
+        self._thread = threading.get_ident() if autograd.engine_uses_threads() else None
+        self._expected = tapes.expected()
+        self.tape: Tape | None = None
+        self._cursor = 0
+        self.walked: dict[Tape, None] = {}
+        self.recomputed: list[Tape] = []
+        self.calls: list[Call] = []
+        """Those that the cursor is inside, outermost first."""
+        self._with_gradients: dict[HSDPParamGroup, None] = {}
+        """The groups that autograd has given gradients since they were last reduced."""
+        self._postponed: dict[HSDPParamGroup, None] = {}
+        self._used_earlier: set[HSDPParamGroup] = set()
+        self._touched: dict[HSDPParamGroup, None] = {}
+
+    def is_on_its_thread(self) -> bool:
+        return self._thread is None or self._thread == threading.get_ident()
+
+    def note_gradient(self, group: HSDPParamGroup, numel: int) -> None:
+        self._with_gradients[group] = None
+        self._queue.note_gradient(numel)
+
+    def adopt(self, groups: Iterable[HSDPParamGroup]) -> None:
+        """Reshard these too at the end, unless something else needs them."""
+        self._touched.update(dict.fromkeys(groups))
+
+    def reach(self, tape: Tape, place: int) -> None:
+        if tape is not self.tape:
+            if tape in self.walked:
+                return
+            self._begin(tape)
+        self._walk_to(place)
+
+    def _begin(self, tape: Tape) -> None:
+        self._walk_to(0)
+        self.tape, self._cursor, self.walked[tape] = tape, len(tape.events), None
+        tape.second_order |= torch.is_grad_enabled()
+        age = self._tapes.count - tape.serial
+        which = f" (the one {age} before the last)" if age else ""
+        tape.events[0].unit.announce(f"starts the backward of {tape.name}{which}")
+        # A parameter's gradient is complete only when its oldest forward has been walked.
+        earlier = [each for each in self._expected if each.serial < tape.serial]
+        self._used_earlier = {group for each in earlier for group in each.first_call}
+
+    def _walk_to(self, place: int) -> None:
+        tape = self.tape
+        while tape is not None and self._cursor > place:
+            self._cursor -= 1
+            call = tape.events[self._cursor]
+            if call.exited == self._cursor:
+                self._open_call(tape, call)
+            elif call in self.calls:  # or else its forward is still running, and called this
+                self._close_call(tape, call)
+
+    def _request(self, groups: Iterable[HSDPParamGroup]) -> None:
+        for group in groups:
+            self._touched[group] = None
+            if not group.residency.has_values:
+                group.start_gather(self._forward_id)
+
+    def _unshard(self, groups: Sequence[HSDPParamGroup]) -> None:
+        self._request(groups)
+        for group in groups:
+            group.wait_for_gather()
+            group.residency.registration.use_unsharded()
+
+    def _open_call(self, tape: Tape, call: Call) -> None:
+        unit = call.unit
+        if unit.settings.unshard_in_backward:
+            self._unshard(call.groups)
+        self.calls.append(call)
+        for group in call.groups:
+            group.residency.enter(call)
+            self._touched[group] = None
+            if tape.second_order:
+                group.residency.keep_for_second_order(tape.serial)
+        if not call.via_submodule:
+            unit.enter(call, backward=True)
+        if unit.backward_prefetch is not None:
+            for other in unit.backward_prefetch:
+                if other in self._units:
+                    self._request(other.groups_to_gather())
+            return
+        following = tape.exit_before(call.exited)
+        if following is not None and following.unit.settings.unshard_in_backward:
+            self._request(following.groups)
+
+    def _close_call(self, tape: Tape, call: Call) -> None:
+        self.calls.remove(call)
+        for group in call.groups:
+            group.residency.leave(call)
+        call.unit.leave(call)
+        complete = [group for group in call.groups if tape.first_call[group] is call]
+        if self.reduces:
+            self._postponed.update(dict.fromkeys(complete))
+        if tape.second_order:
+            return
+        following = tape.exit_before(call.entered) if len(complete) < len(call.groups) else None
+        for group in call.groups:
+            if group in complete:
+                group.residency.end_backward(tape.serial, retains_graph=self._retains)
+            elif len(call.unit.modules) == 1 and group not in (following or call).groups:
+                group.residency.reshard_if_free()
+        if self.reduces:
+            self._reduce([group for group in complete if group not in self._used_earlier])
+
+    def _reduce(self, groups: Sequence[HSDPParamGroup]) -> None:
+        for group in groups:
+            self._postponed.pop(group, None)
+            self._with_gradients.pop(group, None)
+        self._queue.push(groups)
+
+    def replay(self, unit: Unit) -> Call | None:
+        """Ready `unit` for a checkpoint's second forward. Returns the call that it repeats.
+
+        Where that is ambiguous it is the latest, which can only make the cursor lag.
+        """
+        tape = self.tape
+        if tape is None:
+            return None
+        running = (call for call in reversed(self.calls) if call.unit is unit)
+        call = next(running, None) or tape.exit_before(self._cursor, unit)
+        if call is not None:
+            while (
+                call not in self.calls and tape.events[self._cursor - 1].exited == self._cursor - 1
+            ):
+                self._walk_to(self._cursor - 1)
+            self._unshard(call.groups)
+        return call
+
+    def finish(self) -> None:
+        """Walk what is left, and put every gradient in place. It needs nothing of the engine."""
+        last = self._tapes.last
+        if self._with_gradients and not self.walked and self.reduces and last is not None:
+            self._begin(last)  # the other ranks' gradients may have gone further than ours
+        self._walk_to(0)
+        for tape in () if self._retains else self.walked:
+            self._tapes.close(tape)
+            for group in tape.first_call if tape.second_order else ():
+                group.residency.end_backward(tape.serial, retains_graph=False)
+        self._reduce_the_rest()
+        if self._queue.drain():
+            for group in self._touched:
+                if group.residency.is_unsharded or not group.residency.has_values:
+                    group.host.note_upload(None)
+        for tape in self.recomputed:
+            for group in tape.first_call:
+                group.residency.forget_backward(tape.serial)
+                self._touched[group] = None
+        for group in self._touched:
+            group.residency.reshard_if_free()
+            group.residency.register_shards_if_idle()
+        if self.walked:
+            tape = next(iter(self.walked))
+            tape.events[0].unit.announce(f"ends the backward of {tape.name}")
+
+    def _reduce_the_rest(self) -> None:
+        late = list(self._with_gradients)
+        if self.reduces:  # also those that only an earlier micro-batch used
+            late += [group for group in groups_of(self._units) if group.is_due_for_sync()]
+        late.sort(key=lambda group: (group.label.serial, group.params[0].name))
+        for group in dict.fromkeys([*self._postponed, *late]):
+            self._reduce([group])

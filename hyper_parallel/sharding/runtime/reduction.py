@@ -1,0 +1,294 @@
+"""Gradients on their way from autograd to each shard's `grad`."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from hyper_parallel.comm.pool import prefer_huge_pages
+from hyper_parallel.comm.transport import Transport
+from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.streams import SideStream, Waitable, Work, streams_of
+from hyper_parallel.diagnostics import traced
+from hyper_parallel.sharding.grads.accumulator import GradientAccumulator
+from hyper_parallel.sharding.grads.plan import GradientPlan
+from hyper_parallel.sharding.group.gradient_state import Scattered
+from hyper_parallel.sharding.group.param_group import HSDPParamGroup
+from hyper_parallel.sharding.params.param import HSDPParamV2
+
+ALL_REDUCES_IN_FLIGHT = 2
+"""One on the wire and one behind it keep the slow link full."""
+OVERLAPPED_SHARE = 0.45
+"""How much of a unit's gradients may exist beside the last unit's reduce-scatter inputs.
+
+At a half, the two together would reach FSDP2's peak. This leaves room for the flags and padding.
+"""
+
+
+class Stage(NamedTuple):
+    """One collective of a reduction, with the local work around it."""
+
+    name: str
+    stream: SideStream
+    before: Callable[[], object]
+    """Runs on the compute stream, and returns what must live until the stage has been joined."""
+    issue: Callable[[], Sequence[Waitable]]
+    after: Sequence[Callable[[], None]]
+
+
+class Reduction:
+    """One group's gradients: pack, scatter, scale, all-reduce, deliver. See `_stages`."""
+
+    def __init__(
+        self, group: HSDPParamGroup, plan: GradientPlan, accumulator: GradientAccumulator
+    ) -> None:
+        self.group, self._plan, self._accumulator = group, plan, accumulator
+        settings = group.settings
+        divisor = group.mesh_info.size if settings.divisor is None else settings.divisor
+        self._factor = settings.scaling_factor / divisor
+        self._transport = group.reduce_transport()
+        self._flat: torch.Tensor | None = None
+        self._missing: set[int] = set()
+        self._scatter_arguments: tuple[list[torch.Tensor], Any, torch.Tensor | None] | None = None
+        self._earlier: Scattered | None = None
+        self._stages = self._plan_stages()
+        self._running: tuple[str, Work] | None = None
+
+    def _plan_stages(self) -> deque[Stage]:
+        streams = streams_of(self.group.mesh_info.device)
+        after_scatter: list[Callable[[], None]] = [self._scale]
+        stages = deque(
+            [Stage("reduce-scatter", streams.reduce, self._pack, self._scatter, after_scatter)]
+        )
+        if self.group.all_reduce is None:
+            after_scatter.append(self._deliver)
+        elif self.group.settings.all_reduce:
+            after_scatter.append(self._add_earlier)
+            stages.append(
+                Stage(
+                    "all-reduce",
+                    streams.all_reduce,
+                    self._output,
+                    self._all_reduce,
+                    [self._deliver],
+                )
+            )
+        else:
+            after_scatter += [self._add_earlier, self._keep_for_later]
+        return stages
+
+    @property
+    def has_next_stage(self) -> bool:
+        return bool(self._stages)
+
+    def start_next_stage(self) -> None:
+        stage = self._stages.popleft()
+
+        def after() -> None:
+            for step in stage.after:
+                step()
+
+        with traced(stage.name, self.group.label.name):
+            self._running = stage.name, stage.stream.run(stage.issue, after, stage.before())
+
+    def wait(self) -> None:
+        """Join the stage that is running."""
+        if self._running is not None:
+            name, work = self._running
+            with traced(f"wait for {name}", self.group.label.name):
+                work.wait()
+            self._running = None
+            if name == "reduce-scatter":
+                self._plan.release()
+
+    def abandon(self) -> None:
+        """Let what was sent arrive, and do no more with it."""
+        self._stages.clear()
+        if self._running is not None:
+            self._running[1].forget_follow_up()
+            self._running[1].wait()
+            self._running = None
+        self._plan.release()
+
+    def _output(self) -> torch.Tensor:
+        if self._flat is None:
+            plan, group = self._plan, self.group
+            if group.all_reduce is not None:
+                self._flat = group.all_reduce.allocate(plan)
+            else:
+                self._flat = torch.empty(
+                    plan.layout.numel, dtype=plan.dtype, device=group.mesh_info.device
+                )
+            prefer_huge_pages(self._flat.untyped_storage())
+        return self._flat
+
+    def _pack(self) -> object:
+        plan, transport = self._plan, self._transport
+        grads = self.group.gradients.take_local(plan)
+        missing = [index for index, grad in enumerate(grads) if grad is None]
+        self._missing = set(missing)
+        if transport is None:
+            rows = self._output()[: plan.layout.numel].view(1, -1)
+            plan.fuse(plan.layout.buckets[0], grads, missing, rows)
+            return self._flat
+        inputs = plan.inputs(grads, missing, transport.needs_padding)
+        op = self._choose_op(transport, inputs)
+        size = transport.scratch_size(plan.layout.numel)
+        self._scatter_arguments = inputs, op, plan.scratch(size) if size else None
+        # An output that becomes the gradient comes from the compute stream's pool. One that is
+        # only passed on comes from the side stream's, which can have it back without a join.
+        lasts = self.group.gradients.host_loan is None and plan.dtype == plan.grad_dtype
+        return inputs, self._output() if lasts else None
+
+    def _choose_op(self, transport: Transport, inputs: list[torch.Tensor]) -> Any:
+        wants_sum = self._factor == 1 or self.group.settings.force_sum
+        if transport.averages(self._plan.dtype) and not wants_sum:
+            self._factor *= transport.size
+            return dist.ReduceOp.AVG
+        if self._plan.dtype == torch.float16:
+            # Divide first, or the sum could overflow where the mean fits. A power of two is exact.
+            headroom = 1 << (transport.size - 1).bit_length()
+            self._factor *= headroom
+            for index, bucket in enumerate(self._plan.layout.buckets):
+                # A large gradient may be a view of one that autograd is still passing on.
+                whole = inputs[index]
+                inputs[index] = whole / headroom if bucket.in_place else whole.div_(headroom)
+        return dist.ReduceOp.SUM
+
+    def _scatter(self) -> Sequence[Waitable]:
+        transport, layout = self._transport, self._plan.layout
+        arguments, self._scatter_arguments = self._scatter_arguments, None
+        if transport is None or arguments is None:
+            return ()
+        flat = self._output()
+        for start, stop in layout.unsent(transport.rank, padding_travels=transport.needs_padding):
+            flat[start:stop].zero_()
+        outputs = [flat[bucket.start : bucket.stop] for bucket in layout.buckets]
+        return transport.reduce_scatter(outputs, *arguments)
+
+    def _scale(self) -> None:
+        if self._factor != 1:
+            self._output()[: self._plan.layout.flags_start].mul_(self._factor)
+
+    def _add_earlier(self) -> None:
+        scattered = Scattered(self._plan, self._output(), self._missing)
+        # Held until the join, like all that a side stream reads.
+        self._earlier = self.group.gradients.add_scattered_into(scattered)
+
+    def _keep_for_later(self) -> None:
+        self.group.gradients.keep_scattered(Scattered(self._plan, self._output(), self._missing))
+
+    def _all_reduce(self) -> Sequence[Waitable]:
+        assert self.group.all_reduce is not None
+        return self.group.all_reduce.issue(self._output(), self.group.settings.custom_all_reduce)
+
+    def _deliver(self) -> None:
+        """The one point at which a group's gradient for this backward is final."""
+        flat, self._flat = self._output(), None
+        if (hook := self.group.settings.all_reduce_hook) is not None:
+            hook(flat[: self._plan.layout.flags_start])
+        self._accumulator.accumulate(
+            self._plan, flat, self._missing, self.group.gradients.host_loan
+        )
+
+
+class ReduceQueue:
+    """The reductions in flight.
+
+    After a unit's backward: wait for the last unit's reduce-scatter, issue this one's, then issue
+    the last one's all-reduce. So the slow link works while the fast one and the computation go on,
+    and the number of buffers in flight is bounded.
+    """
+
+    def __init__(self) -> None:
+        self._accumulator = GradientAccumulator()
+        self._room = math.inf
+        """How many more elements of gradient may appear before the reduce-scatter is awaited."""
+        self._scattering: deque[list[Reduction]] = deque()
+        self._scattered: list[Reduction] = []
+        self._all_reducing: deque[list[Reduction]] = deque()
+
+    def push(self, groups: Sequence[HSDPParamGroup]) -> None:
+        """Reduce one unit's groups."""
+        plans = [(group, plan) for group in groups if (plan := group.prepare_reduce()) is not None]
+        if not plans:
+            return
+        limit = groups[0].settings.reduces_in_flight
+        if limit > 1 and any(each.group in groups for unit in self._scattering for each in unit):
+            limit = 1  # a group has one staging buffer
+        self._wait_for_scatters(limit - 1)
+        started: list[Reduction] = []
+        self._scattering.append(started)
+        for group, plan in plans:
+            started.append(Reduction(group, plan, self._accumulator))
+            started[-1].start_next_stage()
+        if all(group.mesh_info.shards is None for group in groups):
+            self._wait_for_scatters(0)  # nothing was sent, so the all-reduce need not wait its turn
+        self._start_all_reduces()
+        if limit == 1 and groups[0].mesh_info.device != HOST:
+            sent = sum(plan.layout.numel * plan.layout.world for _, plan in plans)
+            self._room = OVERLAPPED_SHARE * sent
+
+    def note_gradient(self, numel: int) -> None:
+        """Free the last unit's gradients before this one's are all there, to peak below FSDP2.
+
+        It costs overlap only on a link that is nearly full, since the link has to carry the next
+        gather too during this same backward. On the CPU the peak is below FSDP2's without it.
+        """
+        self._room -= numel
+        if self._room < 0:
+            self._wait_for_scatters(0)
+
+    def _wait_for_scatters(self, keep: int) -> None:
+        self._room = math.inf
+        while len(self._scattering) > keep:
+            for reduction in self._scattering[0]:
+                reduction.wait()
+            self._scattered += [each for each in self._scattering.popleft() if each.has_next_stage]
+
+    def _start_all_reduces(self) -> None:
+        if self._scattered:
+            self._wait_for_all_reduces(ALL_REDUCES_IN_FLIGHT - 1)
+            self._all_reducing.append(self._scattered)
+            self._scattered = []
+            for reduction in self._all_reducing[-1]:
+                reduction.start_next_stage()
+
+    def _wait_for_all_reduces(self, keep: int) -> None:
+        while len(self._all_reducing) > keep:
+            for reduction in self._all_reducing[0]:
+                reduction.wait()
+            self._all_reducing.popleft()
+
+    def before_sharded_gradient(self, param: HSDPParamV2) -> None:
+        """Let what has been delivered arrive, and keep this gradient even if no forward used it."""
+        self._wait_for_scatters(0)
+        self._wait_for_all_reduces(0)
+        self._accumulator.wait_for_host()
+        self._accumulator.confirm(param)
+
+    def issue_all(self) -> None:
+        """Leave nothing for `drain` but to wait."""
+        if any(each.has_next_stage for unit in self._scattering for each in unit):
+            self._wait_for_scatters(0)
+        self._start_all_reduces()
+
+    def drain(self) -> bool:
+        """Returns whether the host has waited for the device."""
+        self._wait_for_scatters(0)
+        self._start_all_reduces()
+        self._wait_for_all_reduces(0)
+        return self._accumulator.finish()
+
+    def abandon(self) -> None:
+        """After a failed backward: let what was sent arrive, and deliver no more."""
+        units = [*self._scattering, self._scattered, *self._all_reducing]
+        self._scattering, self._scattered, self._all_reducing = deque(), [], deque()
+        for unit in units:
+            for reduction in unit:
+                reduction.abandon()
+        self._accumulator.wait_for_host()
+        self._accumulator.forget()

@@ -1,0 +1,105 @@
+"""A unit, as far as a forward and a backward need to know it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import nn
+
+from hyper_parallel.comm.mesh import MeshInfo
+from hyper_parallel.sharding.group.param_group import HSDPParamGroup, Label
+from hyper_parallel.sharding.policies import Settings
+from hyper_parallel.torch_internals.modules import CALL_ATTRIBUTE
+
+
+def groups_of(units: Iterable["Unit"]) -> list[HSDPParamGroup]:
+    """Each once, though a tied weight's group belongs to several units."""
+    return list({group: None for unit in units for group in unit.groups})
+
+
+class Unit:
+    """The modules of one `fully_shard` call, whose parameters are gathered around each call."""
+
+    def __init__(
+        self, modules: Sequence[nn.Module], mesh_info: MeshInfo, settings: Settings
+    ) -> None:
+        self.modules, self.mesh_info, self.settings = modules, mesh_info, settings
+        name = ", ".join(type(module).__name__ for module in modules)
+        self.label = Label(name, next(mesh_info.order.serials))
+        self.groups: list[HSDPParamGroup] = []
+        self.parent: Unit | None = None
+        self.children: list[Unit] = []
+        self._carried: list[Unit] = []
+        """The conditional units inside it, and theirs, which are gathered with it."""
+        self.forward_prefetch: dict[Unit, Callable[[], None]] | None = None
+        """The user's list, each with how to prefetch it if another scheduler has it."""
+        self.backward_prefetch: list[Unit] | None = None
+        self.forward_calls: set[object] = set()
+        self._backward_calls: set[object] = set()
+        self._guards: list[tuple[dict[str, Any], Callable[..., Any]]] = []
+
+    @property
+    def name(self) -> str:
+        return self.label.name
+
+    def announce(self, action: str) -> None:
+        self.mesh_info.order.announce(f"{action}\0{self.label.serial}")
+
+    def subtree(self) -> list["Unit"]:
+        found = [self]
+        for unit in found:
+            found += unit.children
+        return found
+
+    def set_children(self, inner: Iterable["Unit"]) -> None:
+        """A unit that is inside two others is the child of the first."""
+        self.children = []
+        for unit in inner:
+            unit.parent = unit.parent or self
+            if unit.parent is self:
+                self.children.append(unit)
+        conditional = self.settings.conditional
+        carried = [child for child in self.children if conditional or child.settings.conditional]
+        self._carried = [unit for child in carried for unit in child.subtree()]
+
+    def groups_to_gather(self) -> list[HSDPParamGroup]:
+        return groups_of([self, *self._carried]) if self._carried else self.groups
+
+    def is_carried(self) -> bool:
+        """Whether a running unit around this one has gathered it already."""
+        unit = self.parent
+        while unit is not None and not (self in unit._carried and unit._is_running()):
+            unit = unit.parent
+        return unit is not None
+
+    def reshard_policy(self) -> bool | int:
+        policy = self.settings.reshard_after_forward
+        return self.parent is not None if policy is None else policy
+
+    def _is_running(self) -> bool:
+        return bool(self.forward_calls or self._backward_calls)
+
+    def set_guards(self, guards: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> None:
+        """Each takes over a submodule's calls, but only while the unit is idle."""
+        self._guards = [(vars(module), guard) for module, guard in guards]
+        self._place_guards()
+
+    def _place_guards(self) -> None:
+        if not (self.forward_calls or self._backward_calls):
+            for attributes, guard in self._guards:
+                attributes[CALL_ATTRIBUTE] = guard
+
+    def enter(self, call: object, *, backward: bool = False) -> None:
+        if not (self.forward_calls or self._backward_calls):
+            for attributes, _ in self._guards:
+                attributes.pop(CALL_ATTRIBUTE, None)
+        (self._backward_calls if backward else self.forward_calls).add(call)
+
+    def leave(self, call: object) -> None:
+        self.forward_calls.discard(call)
+        self._backward_calls.discard(call)
+        self._place_guards()
+
+    def keep_only_calls(self, running: Iterable[object]) -> None:
+        self.forward_calls.intersection_update(running)
+        self._backward_calls.intersection_update(running)
+        self._place_guards()

@@ -1,0 +1,67 @@
+"""The units of a model, and ways to get at its shards."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from torch import nn
+
+from hyper_parallel.sharding.group.param_group import HSDPParamGroup
+from hyper_parallel.sharding.params.param import HSDPParamV2, param_of
+from hyper_parallel.sharding.runtime.unit import Unit
+from hyper_parallel.sharding.unit.membership import owners_of
+from hyper_parallel.sharding.unit.state import HSDPStateV2, get_hsdp_state, state_of
+
+
+def states_in(model: nn.Module) -> list[HSDPStateV2]:
+    return list(dict.fromkeys(filter(None, map(get_hsdp_state, model.modules()))))
+
+
+def states_owning(param: HSDPParamV2) -> list[HSDPStateV2]:
+    return [state_of(members.unit) for members in owners_of(param)]
+
+
+def states_touching(model: nn.Module) -> list[HSDPStateV2]:
+    """Also those that hold its parameters from outside, where it is a part of a unit."""
+    owners = (s for p in filter(None, map(param_of, model.parameters())) for s in states_owning(p))
+    return list(dict.fromkeys([*states_in(model), *owners]))
+
+
+def groups_in(states: Iterable[HSDPStateV2]) -> list[HSDPParamGroup]:
+    return list({group: None for state in states for group in state.param_groups})
+
+
+def root_of(unit: Unit) -> Unit:
+    return unit if unit.parent is None else root_of(unit.parent)
+
+
+@contextlib.contextmanager
+def shards_on_all_ranks(model: nn.Module, *, writing: bool = False) -> Iterator[None]:
+    """Inside, `model.parameters()` are the shards. All ranks must enter: it does the lazy init.
+
+    With `writing`, what is gathered is dropped, since it is about to be out of date.
+    """
+    states = states_touching(model)
+    units = {state.unit for state in states}
+    for state in states:
+        if state.unit.parent not in units:
+            state.lazy_init()
+    for state in states if writing else ():
+        state.before_loading()
+    with shards_on_this_rank(states):
+        yield
+
+
+@contextlib.contextmanager
+def shards_on_this_rank(states: Iterable[HSDPStateV2]) -> Iterator[None]:
+    """Inside, the units' modules hold the shards. It does not communicate."""
+    residencies = (group.residency for state in states for group in state.unit.groups)
+    were_unsharded = [each for each in residencies if each.registration.is_unsharded]
+    for residency in were_unsharded:
+        residency.keep_edits(on_all_ranks=False)
+        residency.registration.use_sharded()
+    try:
+        yield
+    finally:
+        for residency in were_unsharded:
+            if residency.is_unsharded:
+                residency.registration.use_unsharded()

@@ -1,0 +1,309 @@
+"""Gradients may take any path, and backward may be called in any way."""
+
+import dataclasses
+import functools
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+import hyper_parallel as hp
+from tests.ranks import ALL_DEVICES, on_ranks
+from tests.support.oracle import DIM, Net, Twins, batch, mesh_of, mlp, sgd, squares
+from tests.support.record import logged, no_races, units
+
+
+@dataclasses.dataclass(frozen=True)
+class Boxed:
+    value: torch.Tensor
+
+
+CONTAINERS = [
+    (lambda t: {"a": [(None, t)]}, lambda c: c["a"][0][1]),
+    (Boxed, lambda c: c.value),
+    (lambda t: types.SimpleNamespace(value=t), lambda c: c.value),
+    (lambda t: lambda: t, lambda c: c()),
+    (lambda t: t.view(2, -1, DIM), lambda c: c.mul_(2).view(-1, DIM)),
+]
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_outputs_in_any_container_or_changed_in_place(device):
+    def build(wrap, unwrap):
+        class Wrapping(nn.Sequential):
+            def forward(self, x):
+                return wrap(super().forward(x))
+
+        class Unwrapping(Net):
+            def forward(self, x):
+                x = self.stem(x)
+                for block in self.blocks:
+                    x = x + unwrap(block(x))
+                return wrap(x @ x.new_ones(DIM, DIM) + self.head(x).sum())
+
+        return Unwrapping(lambda: Wrapping(*mlp()))
+
+    for wrap, unwrap in CONTAINERS:
+        twins = Twins(functools.partial(build, wrap, unwrap))
+        twins.sharded(mesh_of(device), reshard_after_forward=True)
+        twins.train(lambda n, s, r, u=unwrap: u(n(batch(s, r, n))).tanh().mean(), steps=2)
+
+
+class Stashing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.router = mlp(), mlp()
+
+    def forward(self, x):
+        out = self.body(x)
+        self.auxiliary = self.router(out).square().mean()
+        return out
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_losses_left_on_a_module(device):
+    def with_auxiliary(net, step, rank):
+        return squares(net, step, rank) + sum(block.auxiliary for block in net.blocks)
+
+    def auxiliary_alone(net, step, rank):
+        net(batch(step, rank, net))
+        return net.blocks[(step + rank) % 3].auxiliary
+
+    for loss in with_auxiliary, auxiliary_alone:
+        for policy in None, False:
+            twins = Twins(lambda: Net(Stashing))
+            twins.sharded(mesh_of(device), reshard_after_forward=policy).train(loss, steps=2)
+
+
+@on_ranks(2)
+def test_a_unit_may_return_its_parameter():
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(torch.randn(9, DIM))
+
+        def forward(self, x):
+            return self.table[: len(x)]
+
+    Twins(lambda: Net(Positions)).sharded(mesh_of("cpu")).train()
+
+
+class Looping(Net):
+    def forward(self, x):
+        x = self.stem(x)
+        for index in 0, 1, 1, 0, 2:
+            x = x + self.blocks[index](x)
+        return self.head(x)
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_a_unit_called_several_times_is_reduced_once(device):
+    twins = Twins(Looping).sharded(mesh_of(device)).train()
+    with logged() as lines:
+        twins.backward()
+    assert units(lines, "reduce-scatter") == ["blocks.2", "blocks.1", "blocks.0", "Looping"]
+    assert units(lines, "gather").count("blocks.1") == 2
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_several_forwards_to_one_backward(device):
+    def loss(net, step, rank):
+        return squares(net, step, rank) * squares(net, step + 9, rank)
+
+    with no_races(device):
+        twins = Twins().sharded(mesh_of(device)).train(loss)
+    with logged() as lines:
+        twins.backward(loss)
+    assert len(units(lines, "reduce-scatter")) == 4
+    twins.step()
+    twins.train()
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_backwards_in_any_order_and_retained_graphs(device):
+    for policy in None, False:
+        twins = Twins().sharded(mesh_of(device), reshard_after_forward=policy)
+        for order in [0, 1, 2], [2, 0], [1, 1, 0]:
+            losses = [squares(twins.model, step, twins.rank) for step in range(3)]
+            for place, step in enumerate(order):
+                losses[step].backward(retain_graph=step in order[place + 1 :])
+                (sum(squares(twins.plain, step, rank) for rank in range(2)) / 2).backward()
+            twins.step()
+
+
+def penalty(net, step, rank):
+    x = batch(step, rank, net).requires_grad_()
+    (slope,) = torch.autograd.grad(net(x).sum(), x, create_graph=True)
+    return (slope.norm(dim=1) - 1).square().mean()
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_double_backward(device):
+    class Forces(Net):
+        def forward(self, x):
+            x = x.clone().requires_grad_()
+            energy = super().forward(x).sum()
+            return torch.autograd.grad(energy, x, create_graph=True)[0]
+
+    Twins().sharded(mesh_of(device)).train(penalty)
+    Twins(Forces).sharded(mesh_of(device), reshard_after_forward=True).train(steps=2)
+
+    twins = Twins().sharded(mesh_of(device))
+    waiting = penalty(twins.model, 0, twins.rank)
+    twins.backward(step=1)
+    waiting.backward()
+    (sum(penalty(twins.plain, 0, rank) for rank in range(2)) / 2).backward()
+    twins.step()
+
+
+@on_ranks(2)
+def test_backward_for_chosen_inputs():
+    twins = Twins().sharded(mesh_of("cpu"))
+    x = batch(0, 0, twins.model).requires_grad_()
+    with logged() as lines:
+        slopes = twins.both(lambda net: torch.autograd.grad(net(x).sum(), x)[0])
+    twins.close("slope", *slopes)
+    assert units(lines, "reduce-scatter") == []
+
+    for net in twins.model, twins.plain:
+        chosen = list(net.blocks[1].parameters())
+        net(x).sum().backward(inputs=chosen)
+    twins.check_gradients()
+    with pytest.raises(RuntimeError, match=r"cannot return the gradient of blocks\.1\.0\.weight"):
+        torch.autograd.grad(twins.model(x).sum(), list(twins.model.blocks[1].parameters()))
+
+
+def checkpointed(where, reentrant):
+    run = functools.partial(checkpoint, use_reentrant=reentrant)
+
+    class Block(nn.Sequential):
+        def forward(self, x):
+            return run(super().forward, x) if where == "inside" else super().forward(x)
+
+    class Checkpointed(Net):
+        def forward(self, x):
+            first, second, third = self.blocks
+            x = self.stem(x)
+            if where == "across":
+                return self.head(third(run(lambda x: second(first(x).tanh()), x)))
+            for block in self.blocks:
+                x = run(block, x) if where == "outside" else block(x)
+            return run(self.head, x)
+
+    return Checkpointed(lambda: Block(*mlp()))
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_activation_checkpointing_costs_no_gather(device):
+    for reentrant in False, True:
+        for where in "inside", "outside", "across":
+            twins = Twins(functools.partial(checkpointed, where, reentrant))
+            with no_races(device):
+                twins.sharded(mesh_of(device)).train(steps=2)
+            with logged() as lines:
+                twins.backward()
+            assert len(units(lines, "gather")) == 7, (where, reentrant)
+            assert len(units(lines, "reduce-scatter")) == 4, (where, reentrant)
+
+
+@on_ranks(2)
+def test_checkpointing_the_whole_model():
+    for reentrant in False, True:
+
+        def loss(net, step, rank, reentrant=reentrant):
+            x = batch(step, rank, net).requires_grad_()
+            return checkpoint(lambda x: net(x).square().mean(), x, use_reentrant=reentrant)
+
+        twins = Twins().sharded(mesh_of("cpu")).train(loss)
+        assert all(hp.get_hsdp_state(m).is_shard for m in (twins.model, *twins.model.blocks))
+
+
+@on_ranks(2)
+def test_the_users_saved_tensor_hooks_still_run():
+    twins, packed = Twins().sharded(mesh_of("cpu")), []
+
+    def pack(tensor):
+        packed.append(tensor.shape)
+        return tensor.clone()
+
+    def loss(net, step, rank):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            return squares(net, step, rank)
+
+    twins.train(loss, steps=1)
+    count = len(packed) // 3
+    assert packed[:count] == packed[count : 2 * count] != []
+
+
+@on_ranks(2)
+def test_autograds_version_checks_still_hold():
+    class Spoiled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).exp().add_(1)
+
+    spoiled = Twins(lambda: Net(lambda: Spoiled(DIM, DIM))).sharded(mesh_of("cpu")).model
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        squares(spoiled, 0, 0).backward()
+
+    twins = Twins().sharded(mesh_of("cpu")).train(steps=1)
+    stale = squares(twins.model, 0, 0)
+    twins.train(steps=1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+    stale = squares(twins.model, 0, 0)
+    twins.model.load_state_dict(twins.plain.state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+@on_ranks(2)
+def test_one_forward_with_a_backward_and_an_optimizer_for_each_head():
+    class ActorCritic(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.actor, self.critic = mlp(), mlp()
+
+        def forward(self, x):
+            return torch.distributions.Normal(self.actor(x), 1.0), self.critic(x)
+
+    twins = Twins(ActorCritic)
+    hp.fully_shard(twins.model, mesh_of("cpu"))
+    for net in twins.model, twins.plain:
+        actor, critic = sgd(net.actor), sgd(net.critic)
+        policy, value = net(batch(0, 0, net))
+        value.square().mean().backward()
+        critic.step()
+        policy.log_prob(torch.zeros(4, DIM)).mean().backward()
+        actor.step()
+    twins.check_weights()
+
+
+@on_ranks(2)
+def test_torch_func_inside_a_unit():
+    class Slope(nn.Sequential):
+        def forward(self, x):
+            return torch.func.grad(lambda x: nn.Sequential.forward(self, x).sum())(x)
+
+    Twins(lambda: Net(lambda: Slope(*mlp()))).sharded(mesh_of("cpu")).train(steps=2)
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_a_penalty_on_the_shards(device):
+    def with_spare():
+        net = Net()
+        net.blocks[2][0].spare = nn.Parameter(torch.randn(6))
+        return net
+
+    def loss(net, step, rank):
+        sums = [param.square().sum() for param in net.parameters()]
+        decay = sum(each.full_tensor() if isinstance(each, DTensor) else each for each in sums)
+        return 0.1 * decay + squares(net, step, rank)
+
+    with no_races(device):
+        twins = Twins(with_spare).sharded(mesh_of(device)).train(loss, steps=2)
+    with pytest.raises(RuntimeError, match=r"call full_tensor\(\)"):
+        (twins.model.head.bias.sum() + squares(twins.model, 0, 0)).backward()
