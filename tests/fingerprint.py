@@ -45,7 +45,8 @@ def digest(tensors):
 
 def observe(device, run):
     """`run` returns the tensors to record."""
-    gc.collect()
+    while gc.collect():  # the last run may take several passes to go
+        pass
     gc.disable()
     record = {}
     with logged() as lines:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.comm.connections import connections_of
+from hyper_parallel.comm.direct import connections_of
 from hyper_parallel.comm.groups import backend_name
 from hyper_parallel.device.discovery import adopt_device
 from hyper_parallel.torch_internals.distributed import aborting_together, backend_of

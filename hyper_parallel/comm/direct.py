@@ -1,21 +1,60 @@
-"""Sends and receives straight into place, since gloo's own collectives copy internally."""
+"""Sends and receives straight into place, since gloo's own collectives copy internally.
 
-from collections.abc import Sequence
+They travel on gloo connections of our own, whose socket thread does not interrupt the computation.
+
+Note [A patient socket thread]
+gloo's socket thread spins while another thread holds a connection's lock. Where every core is
+busy it is woken by the answer to a message, takes the core from the thread that is still posting
+that message under the lock, and spins for a whole time slice. A thread under Linux's SCHED_BATCH
+gets the same share of time but never takes a core by waking up; with a core to spare, it starts at
+once. The user's groups keep their own threads and policy.
+"""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.comm.connections import connect, connections_of
-from hyper_parallel.comm.groups import is_fake
+from hyper_parallel.comm.groups import is_fake, private_store
 from hyper_parallel.comm.transport import Issue, Tensors, Transport, as_real
+from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.streams import Waitable
-from hyper_parallel.torch_internals.distributed import all_gather_flat
+from hyper_parallel.torch_internals.distributed import all_gather_flat, timeout_of
 
 Messages = Sequence[tuple[torch.Tensor, int]]
 """Each with the peer that it goes to or comes from."""
 
 _GATHER_TAG, _REDUCE_TAG, _SMALL_TAG = 0x4850_0001, 0x4850_0002, 0x4850_0003
+
+_twins: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def _starting_batch_threads() -> Iterator[None]:
+    """A new thread inherits the policy of the one that starts it."""
+    with contextlib.ExitStack() as restore:
+        with contextlib.suppress(AttributeError, OSError):  # not Linux, or a sandbox says no
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
+def connect(group: dist.ProcessGroup) -> None:
+    """Collective, the first time. The connections last as long as `group`."""
+    if group not in _twins:
+        store, timeout = private_store([group]), timeout_of(group, HOST)
+        with _starting_batch_threads():
+            _twins[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+
+
+def connections_of(group: dist.ProcessGroup) -> Any:
+    """What to send on: ours if `connect` has made them, or else the group's."""
+    return _twins.get(group, group)
 
 
 class _Exchange:

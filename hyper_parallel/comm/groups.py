@@ -1,6 +1,7 @@
 """What a process group can carry, and small exchanges that work on any backend."""
 
 import pickle
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.device.discovery import HOST, current_device
-from hyper_parallel.torch_internals.distributed import all_gather_flat
+from hyper_parallel.torch_internals.distributed import all_gather_flat, default_store
 
 STAGING_BYTES = 64 << 20
 """The most device memory that host-resident state takes on its way through a collective."""
@@ -58,6 +59,12 @@ def max_over(values: Sequence[int], groups: Sequence[dist.ProcessGroup | None]) 
             tensor = tensor.to(carrier(group))
             dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
     return tensor.tolist()
+
+
+def private_store(groups: list[dist.ProcessGroup]) -> dist.Store:
+    """Collective. The store outlives a restarted job, so this one needs a prefix to itself."""
+    (nonce,) = max_over([secrets.randbits(62)], groups)
+    return dist.PrefixStore(f"hyper_parallel/{nonce}", default_store())
 
 
 def gather_objects(mine: Any, groups: Sequence[dist.ProcessGroup | None]) -> list[Any]:

@@ -33,9 +33,8 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.comm.abort import break_connections
-from hyper_parallel.comm.connections import private_store
 from hyper_parallel.comm.direct import gather_small
-from hyper_parallel.comm.groups import carrier, gather_objects, is_fake
+from hyper_parallel.comm.groups import carrier, gather_objects, is_fake, private_store
 from hyper_parallel.device.streams import streams_of
 from hyper_parallel.torch_internals.distributed import timeout_of
 

@@ -29,12 +29,11 @@ from hyper_parallel.sharding.runtime.reduction import ALL_REDUCES_IN_FLIGHT, OVE
 from hyper_parallel.sharding.unit.blank_buffers import blank_buffers
 from hyper_parallel.sharding.unit.membership import OWNED
 from hyper_parallel.sharding.unit.offload import units_on_host
-from hyper_parallel.sharding.unit.state import HSDPStateV2, get_hsdp_state, state_of
+from hyper_parallel.sharding.unit.state import HSDPStateV2, get_hsdp_state, state_of, states_owning
 from hyper_parallel.sharding.unit.tree import (
     root_of,
     shards_on_all_ranks,
     states_in,
-    states_owning,
     states_touching,
 )
 from hyper_parallel.sharding.wrap import check_unit, default_mesh

@@ -26,8 +26,7 @@ from hyper_parallel.sharding.params.param import (
 from hyper_parallel.sharding.params.spec import is_on_our_mesh
 from hyper_parallel.sharding.runtime.scheduler import Scheduler, hook_entry_nodes
 from hyper_parallel.sharding.unit.offload import move_tensors
-from hyper_parallel.sharding.unit.state import explain_use_of_shard
-from hyper_parallel.sharding.unit.tree import states_owning
+from hyper_parallel.sharding.unit.state import explain_use_of_shard, states_owning
 from hyper_parallel.swapping import is_swap_optimizer
 from hyper_parallel.torch_internals import patches
 from hyper_parallel.torch_internals.dtensor import local_or_self
@@ -195,11 +194,11 @@ def _share_found_inf(grads: list[DTensor], found_inf: torch.Tensor) -> None:
 @functools.cache
 def install() -> None:
     """Once a process, at the first `fully_shard`."""
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
     patches.let_views_be_pickled(is_on_our_mesh)
     patches.on_zero_grad(_before_optimizer_zero_grad)
     patches.on_dtensor_data(unsharded_data, _assign_dtensor_data)
     prepare = torch.compiler.disable(hook_entry_nodes)
     patches.on_backward(prepare, _with_unsharded_forms, explain_use_of_shard)
     patches.on_unscale(is_on_our_mesh, _share_found_inf)
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)

@@ -24,6 +24,12 @@ untracked_views = torch._C._AutoDispatchBelowADInplaceOrView
 """A context in which views cost half as much, because autograd does not learn of them."""
 
 
+def casting_loaded_state() -> Any:
+    """A context in which `load_state_dict` casts to the parameter's dtype, on any torch, quietly."""
+    choose = getattr(torch.optim, "preserve_state_dtype_on_load", None)
+    return contextlib.nullcontext() if choose is None else choose(False)
+
+
 def gradients(params: Sequence[Any]) -> list[Any]:
     """Each `.grad`, without asking a tensor subclass whether it wants to step in."""
     with torch._C.DisableTorchFunctionSubclass():

@@ -3,11 +3,9 @@
 docs/patches.md lists them, with the rule that they follow.
 """
 
-import functools
-import inspect
-import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial, wraps
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -21,26 +19,31 @@ get_data: Callable[[torch.Tensor], torch.Tensor] = _plain_data.__get__
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = _plain_data.__set__
 
 
-_originals: dict[str, tuple[Callable[[], Any], Any]] = {}
-"""By name: how to look each patched thing up, and what it was before."""
+class _Patch(NamedTuple):
+    find: Callable[[], Any]
+    put: Callable[[Any], None]
+    original: Any
+
+
+_applied: dict[str, _Patch] = {}
 
 
 def _patch(name: str, owner: Any, key: Any, make: Callable[[Any], Any]) -> None:
     """Put `make(original)` in place of an attribute, or of a dict's entry."""
-    is_table = isinstance(owner, dict)
-    find = functools.partial(dict.get if is_table else inspect.getattr_static, owner, key, None)
-    if (original := find()) is None:
+    get, put = (dict.get, dict.__setitem__) if isinstance(owner, dict) else (getattr, setattr)
+    patch = _Patch(partial(get, owner, key, None), partial(put, owner, key), get(owner, key, None))
+    if patch.original is None:
         raise RuntimeError(
             f"torch {torch.__version__} has no {name}, which hyper_parallel has to patch. Install "
             "a torch that docs/devices.md lists, or upgrade hyper_parallel."
         )
-    (operator.setitem if is_table else setattr)(owner, key, make(original))
-    _originals[name] = functools.partial(dict.get if is_table else getattr, owner, key), original
+    if _applied.setdefault(name, patch) is patch:
+        patch.put(make(patch.original))
 
 
 def check_all() -> None:
     """Raise if someone has put an original back. A wrapper around a patch is fine."""
-    for name, (find, original) in _originals.items():
+    for name, (find, _, original) in _applied.items():
         if find() is original:
             raise RuntimeError(
                 f"hyper_parallel's patch of {name} has been removed, so a sharded model could "
@@ -75,7 +78,7 @@ def on_zero_grad(callback: Callable[[torch.optim.Optimizer, bool], None]) -> Non
     """Call `callback` before every `Optimizer.zero_grad`."""
 
     def make(original: Any) -> Any:
-        @functools.wraps(original)
+        @wraps(original)
         def zero_grad(self: torch.optim.Optimizer, set_to_none: bool = True) -> None:
             callback(self, set_to_none)
             original(self, set_to_none)

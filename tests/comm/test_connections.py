@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.comm import connections, direct
+from hyper_parallel.comm import direct
 from tests.ranks import on_ranks
 from tests.support.oracle import Twins, mesh_of
 
@@ -27,17 +27,17 @@ def policies():
 def test_only_our_threads_change_policy_and_the_connections_go_with_the_group():
     group = dist.new_group()
     before = policies()
-    connections.connect(group)
+    direct.connect(group)
     after = policies()
     assert before.items() < after.items()
     assert {after[thread] for thread in after.keys() - before.keys()} == {os.SCHED_BATCH}
-    connections.connect(group)
+    direct.connect(group)
     assert policies() == after
     dist.barrier()
     dist.destroy_process_group(group)
     del group
     gc.collect()
-    assert not connections._twins
+    assert not direct._twins
 
 
 @linux_only

@@ -13,7 +13,7 @@ from torch import nn
 import hyper_parallel as hp
 from hyper_parallel.checkpoint import background
 from hyper_parallel.checkpoint.staging import Staging
-from hyper_parallel.comm import connections
+from hyper_parallel.comm import direct
 from hyper_parallel.comm.abort import break_connections
 from hyper_parallel.comm.transport import Transport
 from hyper_parallel.device import capabilities, pinned
@@ -108,11 +108,9 @@ def test_a_failed_coalesced_call_leaves_the_group_usable(monkeypatch):
 @on_ranks(2, isolated=True)
 def test_breaking_gloos_connections_frees_a_stuck_rank():
     group, store = dist.new_group(), dist.group.WORLD.get_group_store()
-    connections.connect(group)
+    direct.connect(group)
     if dist.get_rank() == 0:
-        stuck = [
-            link.allreduce([torch.ones(1)]) for link in (group, connections.connections_of(group))
-        ]
+        stuck = [link.allreduce([torch.ones(1)]) for link in (group, direct.connections_of(group))]
         threading.Thread(target=break_connections, args=([group], torch.device("cpu"))).start()
         for request in stuck:
             with pytest.raises(RuntimeError):

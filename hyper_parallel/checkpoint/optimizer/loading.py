@@ -21,6 +21,7 @@ from hyper_parallel.optim.state import LOW_PRECISION, layers_of
 from hyper_parallel.swapping.config import MASTER
 from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import local_or_self
+from hyper_parallel.torch_internals.optim import casting_loaded_state
 
 _META = torch.device("meta")
 
@@ -165,7 +166,8 @@ class OptimizerLoad:
                     loaded[key] = _uncast(loaded[key], state[index][key], member.param.dtype)
 
         innermost = layers_of(self._optimizer)[-1]
-        with innermost.register_load_state_dict_post_hook(undo_casts, prepend=True):
+        undoing = innermost.register_load_state_dict_post_hook(undo_casts, prepend=True)
+        with undoing, casting_loaded_state():
             self._optimizer.load_state_dict({**self._saved, "state": state})
 
     def _cast(self, path: Path, value: Any) -> Any:

@@ -39,6 +39,9 @@ class GradientPlan:
         self._aligned = transport is not None and transport.wants_alignment
         if self._aligned:
             self.layout = self.layout.padded(dtype.itemsize)
+        rank = first.mesh_info.shard_rank
+        self.unsent = {pad: self.layout.unsent(rank, padding_travels=pad) for pad in (False, True)}
+        """What a reduce-scatter leaves unwritten, by whether its transport sends padding."""
         self.keeps_main_grad = first.policy.main_grad and first.dtype.is_floating_point
         self.grad_dtype = first.dtypes.grad
         self.specs = [param.spec(self.grad_dtype) for param in params]

@@ -1,5 +1,6 @@
 """Parameters that share a flat buffer, and so are gathered and reduced together."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 from hyper_parallel.comm.order import Order
 from hyper_parallel.comm.transport import CustomTransport, Transport
 from hyper_parallel.diagnostics import traced
-from hyper_parallel.layout.buckets import own_bucket_size, plan_layout
+from hyper_parallel.layout.buckets import FlatLayout, own_bucket_size, plan_layout
 from hyper_parallel.sharding.all_gather.gather import FlatGather, Gather
 from hyper_parallel.sharding.all_gather.subclass_gather import SubclassGather
 from hyper_parallel.sharding.grads.all_reduce import AllReduceParamGroup
@@ -70,6 +71,17 @@ class _ShardedHook(_Hook):
             group.listener.before_sharded_gradient(group.params[self.index])
 
 
+def _make_gather(
+    params: Sequence[HSDPParamV2], layout: FlatLayout, settings: Settings, is_offloaded: bool
+) -> Gather:
+    shard, compute, *_ = params[0].dtypes
+    if params[0].has_gather_hooks:
+        return SubclassGather(params, settings, compute)
+    if layout.world == 1 and not is_offloaded and compute == shard:
+        return Gather(params)
+    return FlatGather(params, layout, compute)
+
+
 class HSDPParamGroup:
     """A unit has one for each mesh, dtype and colour, and one for each weight tied across units.
 
@@ -100,7 +112,11 @@ class HSDPParamGroup:
         self.layout = plan_layout(splits, self.mesh_info.shard_count, own_bucket)
         self.shards = Shards(params, self.layout, settings.zero_copy)
         self.host = HostState(device)
-        self.residency = Residency(params, settings, self._make_gather, self.host.forget_cast)
+        # Nothing inside points back at the group, so a replaced one frees its memory at once.
+        make_gather = functools.partial(
+            _make_gather, params, self.layout, settings, self.is_offloaded
+        )
+        self.residency = Residency(params, settings, make_gather, self.host.forget_cast)
         self.gradients = GradientState(params, own_bucket, on_host=self.is_offloaded)
         self.all_reduce = AllReduceParamGroup(replicas, device) if replicas else None
         self._transports: dict[tuple[Any, bool], Transport] = {}
@@ -193,14 +209,6 @@ class HSDPParamGroup:
                 f"{self.params[0].name} has given its device memory back, so {self.name} cannot "
                 f"be used. Call {' and '.join(self.host.calls_to_come_back())} on the model first."
             )
-
-    def _make_gather(self) -> Gather:
-        shard, compute, *_ = self.dtypes
-        if self.params[0].has_gather_hooks:
-            return SubclassGather(self.params, self.settings, compute)
-        if self.mesh_info.shards is None and not self.is_offloaded and compute == shard:
-            return Gather(self.params)
-        return FlatGather(self.params, self.layout, compute)
 
     def start_cast(self, forward_id: int) -> None:
         if self.shards.flat is not None:

@@ -164,7 +164,7 @@ class Reduction:
         if transport is None or arguments is None:
             return ()
         flat = self._output()
-        for start, stop in layout.unsent(transport.rank, padding_travels=transport.needs_padding):
+        for start, stop in self._plan.unsent[transport.needs_padding]:
             flat[start:stop].zero_()
         outputs = [flat[bucket.start : bucket.stop] for bucket in layout.buckets]
         return transport.reduce_scatter(outputs, *arguments)

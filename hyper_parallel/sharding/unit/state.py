@@ -20,7 +20,7 @@ from hyper_parallel.sharding.runtime.scheduler import Scheduler, communicates
 from hyper_parallel.sharding.runtime.tape import Call
 from hyper_parallel.sharding.runtime.unit import Unit, groups_of
 from hyper_parallel.sharding.unit import lazy_init
-from hyper_parallel.sharding.unit.membership import STATE, Membership
+from hyper_parallel.sharding.unit.membership import STATE, Membership, owners_of
 from hyper_parallel.torch_internals import patches
 from hyper_parallel.torch_internals.modules import call_with_hooks, frame_not_compiled
 
@@ -36,6 +36,10 @@ def get_hsdp_state(module: nn.Module) -> "HSDPStateV2 | None":
 
 def state_of(unit: Unit) -> "HSDPStateV2":
     return vars(unit.modules[0])[STATE]
+
+
+def states_owning(param: HSDPParamV2) -> list["HSDPStateV2"]:
+    return [state_of(members.unit) for members in owners_of(param)]
 
 
 def explain_use_of_shard(error: BaseException) -> None:

@@ -6,18 +6,13 @@ from collections.abc import Iterable, Iterator
 from torch import nn
 
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
-from hyper_parallel.sharding.params.param import HSDPParamV2, param_of
+from hyper_parallel.sharding.params.param import param_of
 from hyper_parallel.sharding.runtime.unit import Unit
-from hyper_parallel.sharding.unit.membership import owners_of
-from hyper_parallel.sharding.unit.state import HSDPStateV2, get_hsdp_state, state_of
+from hyper_parallel.sharding.unit.state import HSDPStateV2, get_hsdp_state, states_owning
 
 
 def states_in(model: nn.Module) -> list[HSDPStateV2]:
     return list(dict.fromkeys(filter(None, map(get_hsdp_state, model.modules()))))
-
-
-def states_owning(param: HSDPParamV2) -> list[HSDPStateV2]:
-    return [state_of(members.unit) for members in owners_of(param)]
 
 
 def states_touching(model: nn.Module) -> list[HSDPStateV2]:

@@ -1,0 +1,72 @@
+"""What the design promises its readers and maintainers."""
+
+import gc
+import inspect
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+
+import hyper_parallel as hp
+from hyper_parallel.diagnostics import transition
+from hyper_parallel.sharding.group import gradient_state, host_state, residency
+from hyper_parallel.sharding.runtime import scheduler
+from tests.ranks import on_ranks
+from tests.support.oracle import Net, mesh_of, sgd, shard, squares
+
+PACKAGE = Path(hp.__file__).parent
+
+
+@pytest.mark.parametrize("owner", [residency, gradient_state, host_state, scheduler])
+def test_every_state_can_be_reached_and_left_but_not_in_every_way(owner):
+    table = owner._TRANSITIONS
+    states = set(type(next(iter(table))).__members__.values())
+    assert set(table) == {new for allowed in table.values() for new in allowed} == states
+    forbidden = [(old, new) for old in states for new in states - {old, *table[old]}]
+    assert forbidden
+    for old, new in forbidden:
+        with pytest.raises(AssertionError, match="has a bug"):
+            transition(old, new, table)
+
+
+def test_no_folder_is_a_heap():
+    folders = {file.parent for file in PACKAGE.rglob("*.py")}
+    assert max(len(list(folder.glob("*.py"))) for folder in folders) <= 16
+
+
+def test_everything_public_says_what_its_arguments_are():
+    public = [getattr(hp, name) for name in hp.__all__]
+    functions = [each for each in public if inspect.isfunction(each)]
+    functions += [f for name, f in vars(hp.HSDPModule).items() if not name.startswith("_")]
+    for each in *public, *functions:
+        if each.__module__.startswith("hyper_parallel"):
+            assert each.__doc__, each
+    for function in functions:
+        if function.__module__.startswith("hyper_parallel"):
+            for name in inspect.signature(function).parameters.keys() - {"self"}:
+                assert f"{name}:" in function.__doc__.partition("Args:")[2], (function, name)
+
+
+@on_ranks(2)
+def test_a_steady_step_crosses_fewer_than_32_files():
+    model, files = shard(Net(), mesh_of("cpu")), set()
+    optimizer = sgd(model)
+    for step in range(3):
+        files.clear()
+        sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+        squares(model, step, 0).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        sys.setprofile(None)
+    assert 10 < sum(PACKAGE in file.parents for file in files) < 32
+
+
+@on_ranks(1)
+def test_a_replaced_group_goes_without_the_garbage_collector():
+    model = shard(Net(), mesh_of("cpu"))
+    gc.disable()
+    old = weakref.ref(hp.get_hsdp_state(model).param_groups[0])
+    model.to(torch.float64)
+    assert old() is None
