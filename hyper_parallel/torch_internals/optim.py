@@ -25,7 +25,7 @@ untracked_views = torch._C._AutoDispatchBelowADInplaceOrView
 
 
 def casting_loaded_state() -> Any:
-    """A context in which `load_state_dict` casts to the parameter's dtype, on any torch, quietly."""
+    """A context in which `load_state_dict` casts to the parameter's dtype, with no warning."""
     choose = getattr(torch.optim, "preserve_state_dtype_on_load", None)
     return contextlib.nullcontext() if choose is None else choose(False)
 
