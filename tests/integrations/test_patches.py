@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 import hyper_parallel as hp
-from hyper_parallel import integrations
 from hyper_parallel.integrations import patching
 from tests.integrations.hub_models import build, transformers
 from tests.ranks import on_ranks
@@ -118,7 +117,7 @@ def test_a_wrapper_counts_only_if_the_patch_is_under_it(monkeypatch):
         monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", wrapper)
 
     wrap(ours)
-    integrations.check_patches(model)
+    patching.check_patches(model)
     wrap(ours.__wrapped__)
     with pytest.raises(RuntimeError, match="save_pretrained has been removed"):
         model.generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=1)
