@@ -10,7 +10,7 @@ _EXPORTS = {
     "hyper_parallel.wrap": ("fully_shard",),
     "hyper_parallel.sharding": (
         *("FSDPModule", "HSDPModule", "GradientReductionHandle", "UnshardHandle"),
-        *("register_fsdp_forward_method", "share_comm_ctx", "get_hsdp_state"),
+        *("register_fsdp_forward_method", "share_comm_ctx", "get_hsdp_state", "join"),
         *("HSDPStateV2", "HSDPParamV2", "HSDPParamGroup", "AllReduceParamGroup"),
         *("CPUOffloadPolicy", "MixedPrecisionPolicy", "OffloadPolicy"),
         *("DataParallelMeshDims", "SourceShardMetaInfo"),

@@ -45,6 +45,7 @@ from hyper_parallel.sharding import OffloadPolicy as OffloadPolicy
 from hyper_parallel.sharding import SourceShardMetaInfo as SourceShardMetaInfo
 from hyper_parallel.sharding import UnshardHandle as UnshardHandle
 from hyper_parallel.sharding import get_hsdp_state as get_hsdp_state
+from hyper_parallel.sharding import join as join
 from hyper_parallel.sharding import (
     register_fsdp_forward_method as register_fsdp_forward_method,
 )

@@ -8,6 +8,7 @@ from torch import nn
 
 from hyper_parallel.checkpoint.format import folder
 from hyper_parallel.checkpoint.huggingface import hub_files, transformers_models
+from hyper_parallel.checkpoint.model.access import shards_of
 from hyper_parallel.checkpoint.model.names import canonical_name, check_is_model
 from hyper_parallel.checkpoint.model.skeleton import skeleton
 from hyper_parallel.checkpoint.model.ties import ties_of
@@ -33,8 +34,9 @@ def export_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """
     check_is_model(model)
     writer: hub_files.WeightsWriter | None = None
+    rank_set = RankSet.holding(shards_of(model), if_plain=RankSet.world())
+    rank_set.announce("exports the model")
     with shards_on_all_ranks(model):
-        rank_set = RankSet.holding(model.parameters(), if_plain=RankSet.world())
         try:
             with raise_on_all_ranks(rank_set.groups):
                 root = folder.local_path(path)

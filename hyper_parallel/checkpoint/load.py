@@ -58,7 +58,7 @@ def load_checkpoint(
     if (failure := background.wait()) is not None:
         warnings.warn(f"The last non-blocking save failed: {failure}", RuntimeWarning, stacklevel=2)
     load = ModelLoad(model)
-    rank_set = load.rank_set
+    rank_set = load.rank_set.announce("loads a checkpoint")
     save = _choose(path, rank_set, with_optimizer=optimizer is not None)
     with raise_on_all_ranks(rank_set.groups):
         record = _record_for(save, model, load)

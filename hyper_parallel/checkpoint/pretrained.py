@@ -31,6 +31,7 @@ def load_pretrained(
             head should.
     """
     load = ModelLoad(model)
+    load.rank_set.announce("loads pretrained weights")
     with raise_on_all_ranks(load.rank_set.groups):
         stored = hub_files.open_weights(name_or_path)
         load.plan_files(_match(model, load, stored, name_or_path, strict), name_or_path)

@@ -92,7 +92,7 @@ def save_checkpoint(
     Returns:
         The save's own folder, or with `blocking=False` a future of it.
     """
-    groups = RankSet.world().groups
+    groups = RankSet.world().announce("saves a checkpoint").groups
     with raise_on_all_ranks(groups):
         background.raise_failure()
         check_is_model(model)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.groups import gather_objects, max_over
+from hyper_parallel.comm.order import announce_call
 from hyper_parallel.comm.regions import coordinates_of
 
 Groups = Sequence[dist.ProcessGroup | None]
@@ -36,6 +37,11 @@ class RankSet:
 
     ranks: Sequence[int]
     groups: Groups
+
+    def announce(self, action: str) -> "RankSet":
+        """Call first in anything collective. See `announce_call`."""
+        announce_call(action, self.groups)
+        return self
 
     @staticmethod
     def world() -> "RankSet":

@@ -52,6 +52,10 @@ def connect(group: dist.ProcessGroup) -> None:
             _twins[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
 
 
+def disconnect(group: dist.ProcessGroup) -> None:
+    _twins.pop(group, None)
+
+
 def connections_of(group: dist.ProcessGroup) -> Any:
     """What to send on: ours if `connect` has made them, or else the group's."""
     return _twins.get(group, group)
@@ -68,12 +72,32 @@ class _Exchange:
         self, group: dist.ProcessGroup, tag: int, sends: Messages, receives: Messages
     ) -> None:
         link = connections_of(group)
-        self._requests = [link.recv([tensor], peer, tag) for tensor, peer in receives]
-        self._requests += [link.send([tensor], peer, tag) for tensor, peer in sends]
+        self._requests: list[Any] = []
+        self._unawaited = iter(self._requests)  # gloo would hang in a second wait for one
+        _posted[self] = None
+        for post, messages in (link.recv, receives), (link.send, sends):
+            for tensor, peer in messages:
+                self._requests.append(post([tensor], peer, tag))
 
     def wait(self) -> None:
-        for request in self._requests:
-            request.wait()
+        try:
+            for request in self._unawaited:
+                request.wait()
+        except RuntimeError:  # the connection is broken, so nothing more will arrive
+            _posted.pop(self, None)
+            raise
+        _posted.pop(self, None)
+
+
+_posted: dict[_Exchange, None] = {}
+"""An exception may lose an exchange, but gloo goes on writing into its tensors."""
+
+
+def wait_for_posted() -> None:
+    """After a failure, call it before any buffer is freed."""
+    for exchange in list(_posted):
+        with contextlib.suppress(RuntimeError):  # its owner, or the next action, will tell
+            exchange.wait()
 
 
 class _Sums(NamedTuple):

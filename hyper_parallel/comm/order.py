@@ -13,9 +13,11 @@ Where ranks expect nothing, as in the first step, none goes ahead. So they compa
 a tiny collective, and spare the store: it is one server for all ranks. The store serves departures,
 and the first action after the user's own code, whose collectives could pair with ours. An allowance
 of those, renewed by a cycle without surprises, keeps the requests independent of the model's size.
+
+An action that sends nothing is only mentioned. It counts once something in the same forward or
+backward does send, so ranks may run unequal numbers of passes that need no communication.
 """
 
-import atexit
 import contextlib
 import itertools
 import json
@@ -27,21 +29,21 @@ import time
 import weakref
 import zlib
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from hyper_parallel.comm.abort import break_connections
-from hyper_parallel.comm.direct import gather_small
+from hyper_parallel.comm.direct import disconnect, gather_small
 from hyper_parallel.comm.groups import carrier, gather_objects, is_fake, private_store
+from hyper_parallel.comm.watchdog import POLL_SECONDS, SLOWEST_POLL_SECONDS, Watchdog, join_hint
 from hyper_parallel.device.streams import streams_of
-from hyper_parallel.torch_internals.distributed import timeout_of
+from hyper_parallel.torch_internals.distributed import is_destroyed, timeout_of
 
 _log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.5
-_SLOWEST_POLL_SECONDS = 4.0
 _GRACE_SECONDS = 30.0
 _MOST_HISTORIES = 1 << 17
 _STORE_ALLOWANCE = 3
@@ -56,7 +58,12 @@ def _conflict(first: tuple[object, str], second: tuple[object, str]) -> str:
         f"Ranks disagree on what comes next: rank {first[0]} {texts[0]}, but rank {second[0]} "
         f"{texts[1]}. All ranks must run the same units in the same order, with the same "
         "settings. If some ranks may skip a unit, shard it with conditional=True."
+        f"{join_hint(*texts)}"
     )
+
+
+class NeverArrivedError(RuntimeError):
+    """The other ranks did not come to an action in time."""
 
 
 class Order:
@@ -72,6 +79,12 @@ class Order:
         self._failure: str | None = None
         self._failure_raised = threading.Event()
         self._departures = 0
+        self._mentioned: list[str] | None = []
+        """What this pass would have announced. `None` once it has begun to send."""
+        self._comparing: str | None = None
+        self._departing: str | None = None
+        self.is_suspended = False
+        """Inside `hp.join`, where ranks take turns instead."""
         self.serials = itertools.count()
         """Numbers the units on this mesh, which tells apart two models with the same names."""
         self._forget()
@@ -88,6 +101,15 @@ class Order:
     def _live_groups(self) -> list[dist.ProcessGroup]:
         return [group for reference in self._groups if (group := reference()) is not None]
 
+    def _wide_groups(self) -> list[dist.ProcessGroup]:
+        return [group for group in self._live_groups() if group.size() > 1]
+
+    def is_within(self, groups: Sequence[dist.ProcessGroup | None]) -> bool:
+        """Whether a collective over `groups` takes in all its ranks. `None` is the world."""
+        if self._store is None or self.close_if_destroyed():
+            return False
+        return None in groups or all(group in groups for group in self._wide_groups())
+
     def add_group(self, group: dist.ProcessGroup) -> None:
         """Another group in which a rank may be stuck."""
         self._subgroups.add(group)
@@ -99,18 +121,69 @@ class Order:
         groups = self._live_groups()
         self._store = private_store(groups)
         self._rank, self._timeout = dist.get_rank(), timeout_of(groups[0], self._device)
-        stop = threading.Event()
-        # Its own connection, because the main thread blocks the shared one while it waits.
-        arguments = (self._store.clone(), weakref.ref(dist.group.WORLD), stop)  # type: ignore[attr-defined]
-        watchdog = threading.Thread(
-            target=self._watch, args=arguments, name="hyper_parallel-watchdog", daemon=True
-        )
-        watchdog.start()
-        atexit.register(watchdog.join, 1.0)
-        atexit.register(stop.set)
+        _connected.append(weakref.ref(self))
+        Watchdog(self, self._store.clone(), self._size).start()  # type: ignore[attr-defined]
 
-    def announce(self, action: str) -> None:
-        """Returns once it is safe to do `action`. Text after a NUL is compared but not shown."""
+    def close_if_destroyed(self) -> bool:
+        groups = self._live_groups()
+        if len(groups) == len(self._groups) and not any(map(is_destroyed, groups)):
+            return False
+        self._store = None
+        for group in filter(is_destroyed, groups):
+            disconnect(group)
+        return True
+
+    @property
+    def progress(self) -> tuple[int, str]:
+        action = self._comparing or self._departing or self._last or "starts"
+        return self._position, action.partition("\0")[0]
+
+    def suspend(self, is_suspended: bool) -> None:
+        self.is_suspended, self._mentioned = is_suspended, []
+
+    def mention(self, action: str) -> None:
+        """For an action that sends nothing itself. Text after a NUL is compared but not shown."""
+        if self._mentioned is None:
+            self._announce(action)
+        elif self._store is not None and not self.is_suspended:
+            self._mentioned.append(action)
+
+    def announce(self, action: str | None = None) -> None:
+        """Returns once it is safe to do `action`, or else to send for what was mentioned last."""
+        if self._mentioned is not None:
+            if self.is_suspended:
+                shown = (action or "runs another model").partition("\0")[0]
+                raise RuntimeError(
+                    f"Inside hp.join, only the joined model's forwards may communicate, but this "
+                    f"rank {shown}. Move that out of the block, or join that model too."
+                )
+            mentioned, self._mentioned = self._mentioned, None
+            for each in mentioned:
+                self._announce(each)
+        if action is not None:
+            self._announce(action)
+
+    def hush(self, *, ends_cycle: bool = False) -> None:
+        """Call between passes. After a cycle, the last action alone says what to expect."""
+        if self._mentioned is None and ends_cycle:
+            if not self._surprised:
+                self._allowance = _STORE_ALLOWANCE
+            self._history, self._cycle_start = hash(self._last), self._position
+            self._surprised = False
+        self._mentioned = []
+
+    def announce_call(self, action: str, patience: float | None) -> None:
+        """For a collective call from the user's own code. See `announce_call` below."""
+        self.hush()
+        self.announce(action if self.is_suspended else None)
+        if patience is not None and self._store is not None:
+            expected = self._after_history.get(self._history) or self._after_action.get(self._last)
+            self._depart(self._store, action, expected or "", timedelta(seconds=patience))
+        else:
+            self._announce(action, follows_user=True)
+        self.hush(ends_cycle=True)
+
+    def _announce(self, action: str, follows_user: bool = False) -> None:
         if self._store is None:
             return
         if self._failure is not None:
@@ -120,55 +193,69 @@ class Order:
             if expected is None and self._allowance > 0:  # a wrong guess goes through the store
                 expected = self._after_action.get(self._last)
             if action != expected:
-                self._agree(self._store, action, expected)
+                self._agree(self._store, action, expected, follows_user)
             if len(self._after_history) >= _MOST_HISTORIES:
                 self._after_history.clear()
             self._after_history[self._history] = self._after_action[self._last] = action
         self._history, self._last = hash((self._history, action)), action
         self._position += 1
 
-    def end_cycle(self) -> None:
-        """What follows is expected to depend on the last action alone, not on all before it."""
-        if not self._surprised and self._position > self._cycle_start:
-            self._allowance = _STORE_ALLOWANCE
-        self._history, self._cycle_start, self._surprised = hash(self._last), self._position, False
-
-    def _agree(self, store: dist.Store, action: str, expected: str | None) -> None:
+    def _agree(
+        self, store: dist.Store, action: str, expected: str | None, follows_user: bool
+    ) -> None:
         self._surprised = True
-        if expected is None and (self._position > self._cycle_start or self._allowance <= 0):
+        follows_user |= self._position == self._cycle_start and self._allowance > 0
+        if expected is None and not follows_user:
             self._compare(action)
         else:
             self._allowance -= 1
-            self._depart(store, action, expected or "")
+            self._depart(store, action, expected or "", self._timeout)
+
+    def exchange(self, number: int) -> list[int]:
+        """Collective. Every rank's number."""
+        # On a stream of its own, so that the host does not wait for the computation.
+        stream = streams_of(self._device).agreement.stream
+        with torch.get_device_module(self._device.type).stream(stream):
+            numbers = torch.tensor([number], device="cpu")
+            for group in self._wide_groups():
+                numbers = gather_small(numbers.to(carrier(group)), group).view(-1)
+            return numbers.tolist()
 
     def _compare(self, action: str) -> None:
         """Every rank is about to call this too, since none has an expectation to go by."""
-        groups = [group for group in self._live_groups() if group.size() > 1]
-        digest = zlib.crc32(action.encode())
+        self._comparing = action
         try:
-            # On a stream of its own, so that the host does not wait for the computation.
-            with torch.get_device_module(self._device.type).stream(
-                streams_of(self._device).agreement.stream
-            ):
-                bounds = torch.tensor([digest, -digest], device="cpu")
-                for group in groups:
-                    bounds = gather_small(bounds.to(carrier(group)), group).amax(0)
-                if bounds.tolist() == [digest, -digest]:
-                    return
+            if len(set(self.exchange(zlib.crc32(action.encode())))) == 1:
+                return
         except RuntimeError as error:
+            self.raise_if_diverged(error)
             raise self._left_alone(action) from error
-        first, *others = gather_objects((self._rank, action), groups)
+        finally:
+            self._comparing = None
+        first, *others = gather_objects((self._rank, action), self._wide_groups())
         self._forget()
         raise RuntimeError(_conflict(first, next(each for each in others if each[1] != first[1])))
 
     def _left_alone(self, action: str) -> RuntimeError:
         shown = action.partition("\0")[0]
-        return RuntimeError(
+        return NeverArrivedError(
             f"Rank {self._rank} {shown}, but the other ranks never got there. "
-            "All ranks must run the sharded model together."
+            f"All ranks must run the sharded model together.{join_hint(shown)}"
         )
 
-    def _depart(self, store: dist.Store, action: str, expected: str) -> None:
+    def vote(self, topic: str) -> None:
+        """Does not wait for the others."""
+        if self._store is not None:
+            self._store.add(f"votes/{topic}", 1)
+
+    def is_unanimous(self, topic: str) -> bool:
+        """Call once all that will vote have. The first rank's count stands for all."""
+        if self._store is None:
+            return True
+        verdict = str(self._store.add(f"votes/{topic}", 0) >= self._size)
+        return self._store.compare_set(f"verdicts/{topic}", "", verdict) == b"True"
+
+    def _depart(self, store: dist.Store, action: str, expected: str, timeout: timedelta) -> None:
         key = str(self._departures)
         mine: list[Any] = [self._position, action, expected, self._rank]
         first = json.loads(store.compare_set(key, "", json.dumps(mine)))
@@ -184,9 +271,15 @@ class Order:
             for suffix in ("", "/arrived", "/verdict"):  # every rank has left the last one behind
                 store.delete_key(f"{self._departures - 1}{suffix}")
         try:
-            store.wait([f"{key}/verdict"], self._timeout)
+            self._departing = action
+            store.wait([f"{key}/verdict"], timeout)
         except dist.DistError as error:
+            with contextlib.suppress(dist.DistError):  # withdraw, so that the job can go on
+                if not store.add(f"{key}/arrived", -1):
+                    store.delete_key(key)
             raise self._left_alone(action) from error
+        finally:
+            self._departing = None
         verdict = store.get(f"{key}/verdict").decode()
         if verdict == _AGREED:
             self._departures += 1
@@ -201,12 +294,12 @@ class Order:
 
     def _all_stopped_in_time(self, store: dist.Store, key: str) -> bool:
         """Whether every rank stopped before sending, so that the connections are still good."""
-        deadline = time.monotonic() + _SLOWEST_POLL_SECONDS
+        deadline = time.monotonic() + SLOWEST_POLL_SECONDS
         with contextlib.suppress(dist.DistError):  # the store's host may have raised and left
             while time.monotonic() < deadline:
                 arrived = store.add(f"{key}/arrived", 0)
                 if store.check([f"{key}/broken"]):
-                    time.sleep(2 * _POLL_SECONDS)  # the other watchdogs still need the store
+                    time.sleep(2 * POLL_SECONDS)  # the other watchdogs still need the store
                     break
                 if arrived == self._size:
                     return True
@@ -219,10 +312,11 @@ class Order:
         if not store.check([key]):
             return None
         position, action, expected, rank = json.loads(store.get(key))
-        if self._position <= position or self._departures != departures:
+        comparing = self._comparing  # in a collective that the departed rank will not join
+        if self._position + bool(comparing) <= position or self._departures != departures:
             return None
         store.set(f"{key}/broken", "")
-        verdict = _conflict((rank, action), (self._rank, expected))
+        verdict = _conflict((rank, action), (self._rank, expected or comparing or self._last))
         return store.compare_set(f"{key}/verdict", "", verdict).decode()
 
     def raise_if_diverged(self, cause: BaseException | None = None) -> None:
@@ -234,20 +328,11 @@ class Order:
             self._failure_raised.set()
             raise RuntimeError(self._failure) from cause
 
-    def _watch(self, store: dist.Store, world: weakref.ref, stop: threading.Event) -> None:
-        seen, pause = -1, _POLL_SECONDS
-        while not stop.wait(pause) and dist.is_initialized() and world() is dist.group.WORLD:
-            if self._position != seen:  # a rank that makes progress leaves the store alone
-                seen, pause = self._position, _POLL_SECONDS
-                continue
-            pause = min(1.25 * pause, _SLOWEST_POLL_SECONDS)
-            try:
-                failure = self._failure or self._find_missed_departure(store)
-            except dist.DistError:
-                return
-            if failure is not None:
-                self._abort(failure, stop)
-                return
+    def free_if_diverged(self, store: dist.Store, stop: threading.Event) -> bool:
+        """The watchdog's call."""
+        if (failure := self._failure or self._find_missed_departure(store)) is not None:
+            self._abort(failure, stop)
+        return failure is not None
 
     def _abort(self, failure: str, stop: threading.Event) -> None:
         self._failure = failure
@@ -262,6 +347,21 @@ class Order:
 
 _orders: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[str, ...], Order]]
 _orders = weakref.WeakKeyDictionary()
+_connected: list["weakref.ref[Order]"] = []
+
+
+def announce_call(
+    action: str, groups: Sequence[dist.ProcessGroup | None], patience: float | None = None
+) -> None:
+    """Begin a collective call over `groups`, so that a rank which trains instead is an error.
+
+    With `patience`, it waits that many seconds for the others, and raises `NeverArrivedError`.
+    """
+    for order in [order for reference in _connected if (order := reference()) is not None]:
+        if order.is_within(groups):
+            if None in groups and dist.group.WORLD is not None:
+                order.add_group(dist.group.WORLD)
+            order.announce_call(action, patience)
 
 
 def order_of(groups: Sequence[dist.ProcessGroup], device: torch.device) -> Order:

@@ -42,8 +42,9 @@ class HostPool:
     def fill(self, storage: torch.UntypedStorage, nbytes: int) -> None:
         self._lent += nbytes
         if self._idle.get(nbytes):
-            self._shells.append(self._idle[nbytes].pop())
-            swap_memory(storage, self._shells[-1])
+            block = self._idle[nbytes].pop()
+            swap_memory(storage, block)
+            self._shells.append(block)
             self.idle_bytes -= nbytes
             return
         self._most_lent = max(self._most_lent, self._lent)
@@ -58,10 +59,9 @@ class HostPool:
         self._lent -= nbytes
         blocks = self._idle.setdefault(nbytes, [])
         if len(blocks) < _KEPT_OF_A_SIZE:
-            blocks.append(
-                self._shells.pop() if self._shells else torch.UntypedStorage(device="cpu")
-            )
-            swap_memory(storage, blocks[-1])
+            block = self._shells.pop() if self._shells else torch.UntypedStorage(device="cpu")
+            swap_memory(storage, block)
+            blocks.append(block)
             self.idle_bytes += nbytes
         else:
             storage.resize_(0)
@@ -85,30 +85,27 @@ class Buffer:
     def __init__(self, numel: int, dtype: torch.dtype, device: torch.device) -> None:
         self._nbytes = numel * dtype.itemsize
         self._pool = HOST_POOL if device.type == "cpu" and CAN_SWAP_MEMORY and numel else None
-        self._allocated = False
         self.tensor = torch.empty(0, dtype=dtype, device=device)
         self._storage = self.tensor.untyped_storage()
         self.acquire()
         self.tensor.set_(self._storage, 0, (numel,), (1,))
 
     def acquire(self) -> None:
-        if self._allocated:
+        if self._storage.nbytes():
             return
         if self._pool is None:
             self._storage.resize_(self._nbytes)
         else:
             self._pool.fill(self._storage, self._nbytes)
-        self._allocated = True
 
     def release(self) -> None:
-        if not self._allocated:
+        if not self._storage.nbytes():
             return
-        self._allocated = False
         if self._pool is None:
             self._storage.resize_(0)
         else:
             self._pool.reclaim(self._storage, self._nbytes)
 
     def __del__(self) -> None:
-        if self._pool is not None:
-            self._pool.write_off(self._nbytes if self._allocated else 0)
+        if getattr(self, "_pool", None) is not None:
+            HOST_POOL.write_off(self._storage.nbytes())

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -140,6 +141,15 @@ def check_layout(name: str, tensor: torch.Tensor) -> None:
             raise ValueError(f"its shard has shape {found}, but its placements imply {expected}")
     except ValueError as error:
         raise ValueError(f"{name} cannot be put together: {error}.") from None
+    mesh = tensor.device_mesh
+    for dim, index in enumerate(_coordinate(tensor, None)):
+        if not tensor.placements[dim].is_replicate() and mesh.get_group(dim).rank() != index:
+            warnings.warn(
+                "A mesh lists its ranks in another order than its process groups do, so its "
+                "shards are saved, and put together, in the wrong order. Only a load on the same "
+                "mesh undoes that. List the ranks of each dimension in ascending order.",
+                stacklevel=1,
+            )
 
 
 def sharded_like(model: torch.Tensor, local: torch.Tensor) -> torch.Tensor:

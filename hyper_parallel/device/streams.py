@@ -24,6 +24,15 @@ def wait_for_streams() -> None:
         stream.synchronize()
 
 
+def join_streams(device: torch.device) -> None:
+    """Order the computation after all side streams, whatever has become of their `Work`."""
+    if device.type != "cpu":
+        current = torch.get_device_module(device.type).current_stream(device)
+        for stream in tuple(_streams):
+            if stream.device == current.device:
+                current.wait_stream(stream)
+
+
 class Waitable(Protocol):
     def wait(self) -> Any: ...
 
@@ -44,17 +53,19 @@ class Work:
 
     def wait(self) -> None:
         """Order all later computation after this work. On a device, the host goes on."""
-        requests, self._requests, then, self._then = self._requests, (), self._then, None
-        for request in requests:
+        for request in self._requests:
             request.wait()
+        self._requests, then, self._then = (), self._then, None
         if then is not None:
             then()
         if self.event is not None:
             self.event.wait()
         self._held = None
 
-    def forget_follow_up(self) -> None:
+    def abandon(self) -> None:
+        """Wait for it, but skip what was to follow."""
         self._then = None
+        self.wait()
 
 
 class SideStream:

@@ -12,6 +12,7 @@ from torch import nn
 
 from hyper_parallel.comm.agreement import RankSet
 from hyper_parallel.comm.groups import is_fake
+from hyper_parallel.comm.order import NeverArrivedError, announce_call
 from hyper_parallel.sharding import param_of
 from hyper_parallel.torch_internals.distributed import default_store
 
@@ -62,6 +63,15 @@ def roll_call(model: nn.Module, method: str) -> RankSet:
     store, size = default_store(), len(rank_set.ranks)
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
     key = f"hyper_parallel/roll_call/{attempt}/{hash(tuple(rank_set.ranks))}"
+    alone = RuntimeError(
+        f"Rank {dist.get_rank()} called {method} on a sharded model, but not all the other "
+        f"ranks did within {ROLL_CALL_SECONDS:g} s. Each holds a part of the weights, so call "
+        "it on every rank; only the first one writes."
+    )
+    try:  # this tells ranks that are training on at once, but only after a first forward
+        announce_call(f"calls {method}", rank_set.groups, ROLL_CALL_SECONDS)
+    except NeverArrivedError as error:
+        raise alone from error
     meeting, arrived = divmod(store.add(key, 1) - 1, size)
     if arrived == size - 1:
         store.set(f"{key}/{meeting}", "")
@@ -70,9 +80,5 @@ def roll_call(model: nn.Module, method: str) -> RankSet:
     except dist.DistError as error:
         with contextlib.suppress(dist.DistError):
             store.add(key, -1)
-        raise RuntimeError(
-            f"Rank {dist.get_rank()} called {method} on a sharded model, but not all the other "
-            f"ranks did within {ROLL_CALL_SECONDS:g} s. Each holds a part of the weights, so call "
-            "it on every rank; only the first one writes."
-        ) from error
+        raise alone from error
     return rank_set

@@ -27,6 +27,7 @@ from torch.linalg import vector_norm
 
 from hyper_parallel.comm.direct import gather_small
 from hyper_parallel.comm.groups import carrier
+from hyper_parallel.comm.order import announce_call
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim.runs import Pattern, Run, find_runs, views
 from hyper_parallel.torch_internals.dtensor import local_or_self, sharded_dim, spec_of
@@ -125,6 +126,7 @@ def clip_grad_norm_(
     # What is exchanged depends on the parameters alone: ranks may differ in their gradients.
     dims, dtype = _exchange(_spec_key(params))
     groups = [spec_of(params[index]).mesh.get_group(dim) for index, dim in dims]
+    announce_call("clips gradients", groups)
     devices = [kind.device for kind in flat] or [local_or_self(params[0]).device]
     device = next((device for device in devices if device != HOST), HOST)
     if not groups and any(kind.dtype in (torch.float64, torch.complex128) for kind in flat):

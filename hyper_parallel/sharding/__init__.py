@@ -13,6 +13,7 @@ from hyper_parallel.sharding.module import (
     register_fsdp_forward_method,
     share_comm_ctx,
 )
+from hyper_parallel.sharding.params.containers import cast_floats, collect_tensors, map_tensors
 from hyper_parallel.sharding.params.param import HSDPParamV2, param_of
 from hyper_parallel.sharding.policies import (
     CPUOffloadPolicy,
@@ -23,7 +24,6 @@ from hyper_parallel.sharding.policies import (
     SourceShardMetaInfo,
     StoragePolicy,
 )
-from hyper_parallel.sharding.runtime.containers import cast_floats, collect_tensors, map_tensors
 from hyper_parallel.sharding.runtime.forward import hook_nodes
 from hyper_parallel.sharding.runtime.reduction import ALL_REDUCES_IN_FLIGHT, OVERLAPPED_SHARE
 from hyper_parallel.sharding.unit.blank_buffers import blank_buffers
@@ -31,6 +31,7 @@ from hyper_parallel.sharding.unit.membership import OWNED
 from hyper_parallel.sharding.unit.offload import units_on_host
 from hyper_parallel.sharding.unit.state import HSDPStateV2, get_hsdp_state, state_of, states_owning
 from hyper_parallel.sharding.unit.tree import (
+    join,
     root_of,
     shards_on_all_ranks,
     states_in,
@@ -64,6 +65,7 @@ __all__ = [
     "default_mesh",
     "get_hsdp_state",
     "hook_nodes",
+    "join",
     "map_tensors",
     "param_of",
     "register_fsdp_forward_method",

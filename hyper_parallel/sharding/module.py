@@ -24,6 +24,7 @@ from hyper_parallel.sharding.unit.tree import groups_in, shards_on_this_rank, st
 from hyper_parallel.torch_internals.autograd import in_backward
 from hyper_parallel.torch_internals.fsdp import ReductionHandle
 from hyper_parallel.torch_internals.modules import frame_not_compiled
+from hyper_parallel.torch_internals.tensors import no_torch_function
 
 
 class UnshardHandle(fsdp.UnshardHandle):
@@ -477,7 +478,7 @@ class HSDPModule(fsdp.FSDPModule):
             group.refuse_if_away()
         state.detach_from_shards()
         for param in state.hsdp_params:
-            param.note_grad_dtype(param.sharded_param)
+            param.note_attributes(param.sharded_param)
         try:
             with converting_buffers(state.members.modules):
                 return _plain(self)._apply(fn, *(() if recurse else (recurse,)))
@@ -517,7 +518,7 @@ class HSDPModule(fsdp.FSDPModule):
         """
         states = states_in(cast(nn.Module, self))
         before_zero_grad([param for state in states for param in state.hsdp_params], set_to_none)
-        with shards_on_this_rank(states):
+        with shards_on_this_rank(states), no_torch_function():
             _plain(self).zero_grad(set_to_none)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HSDPModule":

@@ -1,5 +1,6 @@
 """What units must learn from optimizers and from the rest of torch."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,8 @@ from torch.optim.optimizer import (
 )
 
 from hyper_parallel.comm.groups import carrier
+from hyper_parallel.comm.order import announce_call
+from hyper_parallel.sharding.dispatch.tensor import WatchedTensor, assign_data, rest, watch_again
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup, group_of
 from hyper_parallel.sharding.params.param import (
     HSDPParamV2,
@@ -24,12 +27,18 @@ from hyper_parallel.sharding.params.param import (
     unsharded_data,
 )
 from hyper_parallel.sharding.params.spec import is_on_our_mesh
-from hyper_parallel.sharding.runtime.scheduler import Scheduler, hook_entry_nodes
+from hyper_parallel.sharding.runtime.scheduler import (
+    Scheduler,
+    hook_entry_nodes,
+    trains_beside_a_unit,
+)
+from hyper_parallel.sharding.unit.averaging import is_plain_parameter, warn_of_unaveraged
 from hyper_parallel.sharding.unit.offload import move_tensors
-from hyper_parallel.sharding.unit.state import explain_use_of_shard, states_owning
+from hyper_parallel.sharding.unit.state import explain_use_of_shard, state_of, states_owning
 from hyper_parallel.swapping import is_swap_optimizer
 from hyper_parallel.torch_internals import patches
-from hyper_parallel.torch_internals.dtensor import local_or_self
+from hyper_parallel.torch_internals.dtensor import allow_in_foreach
+from hyper_parallel.torch_internals.tensors import no_torch_function
 
 
 def _recovered(params: Iterable[HSDPParamV2]) -> tuple[list[HSDPParamGroup], list[Scheduler]]:
@@ -50,6 +59,21 @@ class _Stepped:
         """Tensors that stand for one of ours, but are not its shard."""
         self.with_main_grad = [param for param in self.params if param.policy.main_grad]
         self.times_moved = 0
+        self.unchecked = [t for t, p in found if p is None and is_plain_parameter(t)]
+        """Those of no unit, until they are first stepped."""
+        self.is_new = True
+
+    def check_averaging(self, schedulers: Sequence[Scheduler]) -> None:
+        if self.is_new:
+            self.is_new = False
+            for unit in (unit for scheduler in schedulers for unit in scheduler.units):
+                for listing in state_of(unit).members.listings:
+                    if (problem := listing.problem(unit.name, after_backward=True)) is not None:
+                        raise RuntimeError(problem)
+        if stepping := [tensor for tensor in self.unchecked if tensor.grad is not None]:
+            self.unchecked = [tensor for tensor in self.unchecked if tensor.grad is None]
+            spans_ranks = any(param.mesh_info.size > 1 for param in self.params)
+            warn_of_unaveraged([t for t in stepping if spans_ranks or trains_beside_a_unit(t)])
 
 
 _stepped: weakref.WeakKeyDictionary[Optimizer, _Stepped] = weakref.WeakKeyDictionary()
@@ -78,7 +102,14 @@ def _onload_state(optimizer: Optimizer, params: Sequence[HSDPParamV2]) -> None:
 
 @torch.compiler.disable
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    stepped = _stepped_by(optimizer)
+    with no_torch_function():
+        stepped = _stepped_by(optimizer)
+        _check_step(optimizer, stepped, args, kwargs)
+        if not _has_closure(args, kwargs):
+            rest(stepped.params, [param.sharded_param for param in stepped.params])
+
+
+def _check_step(optimizer: Optimizer, stepped: _Stepped, args: Any, kwargs: Any) -> None:
     for tensor, param in stepped.stale:
         if tensor.grad is None and param.sharded_param.grad is not None:
             raise RuntimeError(
@@ -88,6 +119,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     groups, schedulers = _recovered(stepped.params)
     for scheduler in schedulers:
         scheduler.refuse_if_finalizing()
+    stepped.check_averaging(schedulers)
     for group in groups:
         group.refuse_if_away()
         if group.gradients.is_pending and not _has_closure(args, kwargs):
@@ -117,6 +149,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 @torch.compiler.disable
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    watch_again()
     if _has_closure(args, kwargs):  # which has gathered the old values again
         for group in _recovered(_stepped_by(optimizer).params)[0]:
             group.before_shards_change()
@@ -128,7 +161,7 @@ def before_zero_grad(params: Sequence[HSDPParamV2], set_to_none: bool) -> None:
     for scheduler in schedulers:
         scheduler.refuse_if_finalizing()
     for group in groups:
-        if group.gradients.is_pending:
+        if group.gradients.is_pending or group.has_unsharded_gradients():
             group.gradients.drop(params)
     if set_to_none:
         for param in params:
@@ -137,26 +170,16 @@ def before_zero_grad(params: Sequence[HSDPParamV2], set_to_none: bool) -> None:
 
 
 @torch.compiler.disable
-def _before_optimizer_zero_grad(optimizer: Optimizer, set_to_none: bool) -> None:
-    before_zero_grad(_stepped_by(optimizer).params, set_to_none)
+def _before_optimizer_zero_grad(optimizer: Optimizer, set_to_none: bool) -> Any:
+    params = _stepped_by(optimizer).params
+    before_zero_grad(params, set_to_none)
+    return no_torch_function() if params else contextlib.nullcontext()
 
 
 def _assign_dtensor_data(tensor: DTensor, value: torch.Tensor) -> None:
     param = param_of(tensor)
-    if param is None or tensor is not param.sharded_param:
-        assign_unsharded_data(tensor, value)
-        return
-    if isinstance(value, DTensor) and not param.fits(value):
-        value = value.redistribute(placements=tensor.placements)
-    local = local_or_self(value).detach()
-    if not isinstance(value, DTensor) and local.shape == param.split.shape:
-        local = local_or_self(param.shard_of(local))
-    if local.shape != param.local_shape:
-        raise ValueError(
-            f"Cannot assign a tensor of shape {tuple(value.shape)} to {param.name}.data: it must "
-            f"be whole, {param.split.shape}, or this rank's shard, {param.local_shape}."
-        )
-    param.move_to(local)
+    is_shard = param is not None and tensor is param.sharded_param
+    (assign_data if is_shard else assign_unsharded_data)(tensor, value)
 
 
 def _with_unsharded_forms(inputs: Sequence[Any], accumulates: bool) -> Sequence[Any]:
@@ -185,6 +208,7 @@ def _share_found_inf(grads: list[DTensor], found_inf: torch.Tensor) -> None:
         for dim, placement in enumerate(grad.placements)
         if not placement.is_replicate()
     }
+    announce_call("unscales gradients", list(groups))
     for group in groups:
         staged = found_inf.to(carrier(group, found_inf.device))
         dist.all_reduce(staged, dist.ReduceOp.MAX, group)
@@ -200,5 +224,6 @@ def install() -> None:
     prepare = torch.compiler.disable(hook_entry_nodes)
     patches.on_backward(prepare, _with_unsharded_forms, explain_use_of_shard)
     patches.on_unscale(is_on_our_mesh, _share_found_inf)
+    allow_in_foreach(WatchedTensor)
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)

@@ -1,8 +1,8 @@
 """The work of `fully_shard`: it checks everything first, and only then changes the model."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,10 +20,13 @@ from hyper_parallel.sharding.params.param import HSDPParamV2, Slot, param_of
 from hyper_parallel.sharding.params.spec import ShardingSpec, mesh_info_for, plan_sharding
 from hyper_parallel.sharding.policies import (
     Settings,
+    SourceShardMetaInfo,
     StoragePolicy,
 )
+from hyper_parallel.sharding.unit.averaging import Listing
 from hyper_parallel.sharding.unit.membership import OWNED, STATE, Scan, owners_of, slot_name
 from hyper_parallel.sharding.unit.state import HSDPStateV2
+from hyper_parallel.torch_internals.modules import running_statistics
 
 
 def default_mesh() -> DeviceMesh:
@@ -88,6 +91,70 @@ def _parameter_set(argument: str, given: Iterable[Any] | None) -> set[Any]:
     return params
 
 
+def _source_infos(given: Any) -> Mapping[Any, SourceShardMetaInfo]:
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"source_shard_infos must be a dict, not a {type(given).__name__}.")
+    for key in given or ():
+        if not isinstance(key, torch.Tensor):
+            raise TypeError(
+                f"source_shard_infos must be keyed by parameters, not by {key!r}. To go from a "
+                "name to its parameter, use model.get_parameter(name)."
+            )
+    return given or {}
+
+
+def _listing(
+    argument: str, listed: Collection[Any], own: set[Any], tops: list[nn.Module]
+) -> Listing:
+    buffers = {buffer for top in tops for buffer in top.buffers()}
+    if not any(isinstance(each, nn.Parameter) or each in buffers for each in listed):
+        raise ValueError(
+            f"{argument} matches nothing: it lists plain tensors. List the parameters themselves, "
+            "not their data or a state dict's values."
+        )
+    inner = filter(None, map(param_of, listed))
+    if argument != "source_shard_infos":  # an inner unit that has sharded one did not honour it
+        inner = filter(lambda param: param.mesh_info.shard_dim is None, inner)
+    return Listing(argument, listed, any(inner) or not (own | buffers).isdisjoint(listed))
+
+
+def _policy_for(
+    name: str, module: nn.Module, param: nn.Parameter, policy: StoragePolicy, mp_policy: Any
+) -> StoragePolicy:
+    statistics = running_statistics(module)
+    if (
+        policy.param_dtype is not None
+        and statistics is not None
+        and statistics.dtype == param.dtype
+    ):
+        return replace(policy, param_dtype=None)
+    return policy.for_param(name, param, mp_policy)
+
+
+_STRICT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.GroupNorm)
+"""Their kernels refuse an input that is wider than the weight."""
+
+
+def _narrow_input(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    weight = layer.weight
+    if not (args and isinstance(weight, torch.Tensor) and args[0].is_floating_point()):
+        return None
+    is_wider = args[0].dtype.itemsize > weight.dtype.itemsize and weight.is_floating_point()
+    if is_wider and not torch.is_autocast_enabled(weight.device.type):
+        return (args[0].to(weight.dtype), *args[1:])
+    return None
+
+
+def _allow_wide_buffers(modules: list[nn.Module], dtype: torch.dtype | None) -> None:
+    """Buffers keep their dtype, so what is computed with one is too wide for the next layer."""
+    others = [module for module in modules if running_statistics(module) is None]
+    buffers = (buffer for module in others for buffer in module.buffers(recurse=False))
+    if dtype is not None and any(b.is_floating_point() and b.dtype != dtype for b in buffers):
+        for module in modules:
+            if type(module) in _STRICT_LAYERS:
+                module.register_forward_pre_hook(_narrow_input)
+
+
 def _color(name: str, param: torch.Tensor) -> str | None:
     color = getattr(param, "color", None)
     color = color.get("color") if isinstance(color, Mapping) else color
@@ -122,6 +189,7 @@ class CheckedUnit:
     mesh_info: MeshInfo
     settings: Settings
     ignored: set[Slot] = field(default_factory=set)
+    listings: list[Listing] = field(default_factory=list)
     fresh: dict[nn.Parameter, tuple[str, ShardingSpec, StoragePolicy, str | None]] = field(
         default_factory=dict
     )
@@ -144,6 +212,8 @@ class CheckedUnit:
             vars(top)[STATE] = state
         state.resync()
         state.members.move_buffers()
+        state.members.listings = self.listings
+        _allow_wide_buffers(state.members.modules, self.settings.policy.param_dtype)
         for top, sharded in zip(self.tops, classes, strict=True):
             top.__class__ = sharded
             top.register_load_state_dict_post_hook(after_load)
@@ -170,8 +240,9 @@ def check_unit(
     policy = StoragePolicy.of(mp_policy, offload_policy)
     ignored = _parameter_set("ignored_params", ignored_params)
     replicated = _parameter_set("replicate_params", replicate_params)
-    infos, dims, place = source_shard_infos or {}, dp_mesh_dims, shard_placement_fn
-    mesh_info = mesh_info_for(default_mesh() if mesh is None else mesh, dims)
+    infos, dims, place = _source_infos(source_shard_infos), dp_mesh_dims, shard_placement_fn
+    mesh = default_mesh() if mesh is None else mesh
+    mesh_info = mesh_info_for(mesh, dims)
     settings = Settings(
         policy,
         mp_policy,
@@ -190,7 +261,7 @@ def check_unit(
                 raise ValueError(f"{name} cannot be ignored: it is tied to {owner.name}.")
             _check_tie(name, owner, mesh_info, policy)
             if param is not owner.sharded_param:  # the user's function knows only the original
-                _check_tied_dtype(name, owner, policy.for_param(name, param, mp_policy))
+                _check_tied_dtype(name, owner, _policy_for(name, slot[0], param, policy, mp_policy))
         elif param in ignored:
             unit.ignored.add(slot)
         elif nn.parameter.is_lazy(param):
@@ -209,7 +280,16 @@ def check_unit(
                 replicate=param in replicated,
                 info=infos.get(param),
                 dp_names=(*dims.replicate_names, *dims.shard_names) if dims else (),
+                given_mesh=mesh,
             )
-            its_policy = policy.for_param(name, param, mp_policy)
+            its_policy = _policy_for(name, slot[0], param, policy, mp_policy)
             unit.fresh[param] = (name, sharding_spec, its_policy, _color(name, param))
+    own = {param for _, param in scan.parameters()}
+    for argument, listed in (
+        ("ignored_params", ignored),
+        ("replicate_params", replicated),
+        ("source_shard_infos", infos),
+    ):
+        if listed:
+            unit.listings.append(_listing(argument, listed, own, tops))
     return unit

@@ -1,10 +1,14 @@
 """The autograd engine."""
 
-from collections.abc import Callable
-from operator import attrgetter
+import contextlib
+from collections.abc import Callable, Iterable
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+_NOTHING = contextlib.nullcontext()
 
 next_node_id = torch._C._autograd._get_sequence_nr
 engine_uses_threads = torch._C._is_multithreading_enabled
@@ -35,8 +39,38 @@ def in_custom_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def node_id(node: Any) -> int:
-    return node._sequence_nr()
+def in_custom_code() -> bool:
+    """Whether the forward or backward of an `autograd.Function` is running."""
+    node = torch._C._current_autograd_node()
+    return in_custom_function() or isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def needs_graph(tensors: Iterable[torch.Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+node_id: Callable[[Any], int] = methodcaller("_sequence_nr")
+LEAF_NODE_ID = 2**64 - 1
+"""That of every node which accumulates into a leaf."""
+
+
+def set_node_id(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
+def skip_node_ids(until: int) -> None:
+    """Each thread numbers its nodes for itself, and its counter only moves by making nodes."""
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.empty(0, device="cpu", requires_grad=True)
+        for _ in range(until - next_node_id()):
+            leaf.view(-1)
+
+
+def outside_transforms() -> Any:
+    """A context in which `torch.func` does not see, or refuse, our own work on buffers."""
+    if torch._C._are_functorch_transforms_active():
+        return temporarily_clear_interpreter_stack()
+    return _NOTHING
 
 
 def profiler_is_on() -> bool:

@@ -106,3 +106,7 @@ def concatenate_meshes(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
 
 def flatten_mesh(mesh: DeviceMesh, name: str) -> DeviceMesh:
     return mesh._flatten(name)
+
+
+def is_destroyed(group: dist.ProcessGroup) -> bool:
+    return group not in distributed_c10d._world.pg_map

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
+from torch.utils import _foreach_utils
 
 Spec = DTensorSpec
 
@@ -73,3 +75,14 @@ def sharded_dim(placement: Placement) -> int | None:
 
 def is_strided(placement: Placement) -> bool:
     return isinstance(placement, _StridedShard)
+
+
+def as_replica(local: torch.Tensor, mesh: DeviceMesh) -> DTensor:
+    """`local` as a whole that every rank has, so that no operation on it communicates."""
+    return wrap(local, make_spec(mesh, [Replicate()] * mesh.ndim, local.shape, local.dtype))
+
+
+def allow_in_foreach(kind: Any) -> None:
+    """Add a subclass to the lists in which DTensor enters itself, for multi-tensor kernels."""
+    for kinds in _optimizer_foreach_types, _foreach_utils._foreach_supported_types:
+        kinds.append(kind)

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch._dynamo.eval_frame import skip_code
+from torch.distributed._composable.contract import _get_registry
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -37,3 +39,15 @@ def without_wrappers(name: str) -> str:
     """A module's or parameter's name without what compiling and checkpointing put into it."""
     wrappers = ("_orig_mod", "_checkpoint_wrapped_module")
     return ".".join(part for part in name.split(".") if part not in wrappers)
+
+
+def is_parallelised_elsewhere(module: nn.Module) -> bool:
+    """Whether DDP, torch's `replicate` or FSDP2 looks after the module's parameters."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return True
+    return not {"replicate", "fully_shard"}.isdisjoint(_get_registry(module) or ())
+
+
+def running_statistics(module: nn.Module) -> torch.Tensor | None:
+    """A batch or instance norm's, whose kernels want the weights in the same dtype."""
+    return module.running_mean if isinstance(module, nn.modules.batchnorm._NormBase) else None

@@ -53,7 +53,10 @@ def check_all() -> None:
 
 def set_wrapper_data(tensor: DTensor, value: DTensor) -> None:
     """Make `tensor` stand for `value`, on any device, and stay the same object."""
-    with torch._C._DisableTorchDispatch():  # the device's backend says whether the types match
+    with (
+        torch._C.DisableTorchFunctionSubclass(),
+        torch._C._DisableTorchDispatch(),
+    ):  # the device's backend says whether the types match
         _plain_data.__set__(tensor, value)
     tensor._local_tensor, tensor._spec = value._local_tensor.detach(), value._spec
 
@@ -74,14 +77,14 @@ def let_views_be_pickled(is_ours: Callable[[DTensor], bool]) -> None:
     _patch("DTensor.data_ptr", DTensor, "data_ptr", make)
 
 
-def on_zero_grad(callback: Callable[[torch.optim.Optimizer, bool], None]) -> None:
-    """Call `callback` before every `Optimizer.zero_grad`."""
+def on_zero_grad(callback: Callable[[torch.optim.Optimizer, bool], Any]) -> None:
+    """Call `callback` before every `Optimizer.zero_grad`, which runs in the context it returns."""
 
     def make(original: Any) -> Any:
         @wraps(original)
         def zero_grad(self: torch.optim.Optimizer, set_to_none: bool = True) -> None:
-            callback(self, set_to_none)
-            original(self, set_to_none)
+            with callback(self, set_to_none):
+                original(self, set_to_none)
 
         return zero_grad
 

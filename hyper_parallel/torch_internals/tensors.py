@@ -13,12 +13,15 @@ add_each = torch._foreach_add_
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 
+no_torch_function = torch._C.DisableTorchFunctionSubclass
+"""A context in which tensor subclasses are not asked whether they want to step in."""
+with_torch_function = torch._C._EnableTorchFunction
+
 CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 
-def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
-    """Exchange two storages' memory, one of them empty. Needs `CAN_SWAP_MEMORY`."""
-    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+swap_memory: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
+"""Exchanges two storages' memory, one of them empty. Needs `CAN_SWAP_MEMORY`."""
 
 
 def storage_id(tensor: torch.Tensor) -> int | None:
@@ -42,3 +45,13 @@ def interleave_chunks(tensors: Sequence[torch.Tensor], out: torch.Tensor) -> Non
 def keeping_version(tensor: torch.Tensor) -> Any:
     """A context in which writes to `tensor` do not count as changes."""
     return torch.autograd._unsafe_preserve_version_counter(tensor)
+
+
+def as_class(kind: type, tensor: torch.Tensor, requires_grad: bool) -> Any:
+    """A leaf of class `kind` on `tensor`'s memory, made without running the class's constructor."""
+    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+
+
+def is_wrapper(kind: type) -> bool:
+    """Whether tensors of this class keep their values elsewhere than in their own storage."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+import torch
 from torch import nn
 
 from hyper_parallel.comm.agreement import RankSet
@@ -10,11 +11,16 @@ from hyper_parallel.comm.groups import max_over
 from hyper_parallel.sharding import param_of, shards_on_all_ranks
 
 
+def shards_of(model: nn.Module) -> list[torch.Tensor]:
+    """Its parameters, in the sharded form whichever one the modules hold."""
+    return [ours.sharded_param if (ours := param_of(p)) else p for p in model.parameters()]
+
+
 @contextmanager
 def accessing_shards(model: nn.Module, *, writing: bool = False) -> Iterator[RankSet]:
     """Shows the model's shards, and gives the ranks that hold them, which must all enter."""
-    shards = [ours.sharded_param if (ours := param_of(p)) else p for p in model.parameters()]
-    rank_set = RankSet.holding(shards)
+    shards = shards_of(model)
+    rank_set = RankSet.holding(shards).announce("gets or sets a state dict")
     # A model that is still on the meta device has gathered nothing, and cannot have its first use.
     (on_meta,) = max_over([any(shard.is_meta for shard in shards)], rank_set.groups)
     with nullcontext() if on_meta else shards_on_all_ranks(model, writing=writing):

@@ -33,9 +33,9 @@ class Gather:
 
     def start(self, source: Flat, transport: Transport | None, stream: SideStream) -> Work | None:
         if source is not self._source:
-            self._source = source
             for param in self._params:
                 param.set_unsharded(param.local)
+            self._source = source
         return None
 
     def finish(self) -> None:
@@ -167,12 +167,12 @@ class FlatGather(Gather):
     def finish(self) -> None:
         if not self._copy_out_due:
             return
-        self._copy_out_due = False
         self._unsharded.acquire()
         for rows, sizes, targets in self._splits:
             torch.split_with_sizes_copy(rows, sizes, 1, out=targets)
         if self._permutes[0]:
             copy_each(*self._permutes)
+        self._copy_out_due = False
         self._staged.release()
 
     def keep_share(self, subgroup: Transport) -> None:

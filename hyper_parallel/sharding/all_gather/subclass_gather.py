@@ -36,6 +36,11 @@ class _Hooked:
         local: Any = param.local
         if param.policy.offload:
             local = local.to(mesh_info.device)
+        if not hasattr(local, "fsdp_pre_all_gather"):
+            local = local.to(param.dtypes.compute)
+            names, context = local.__tensor_flatten__()
+            self.metadata = {name: getattr(local, name) for name in names}, context
+            return [part for part in self.metadata[0].values() if part.ndim]
         shape, hook = torch.Size(param.split.shape), local.fsdp_pre_all_gather
         policy = replace(settings.mp_policy, param_dtype=param.policy.param_dtype)
         extra = (shape, contiguous_strides(shape), param.slots[0][0], policy)
@@ -65,7 +70,7 @@ class _Hooked:
 
     def build(self, dtype: torch.dtype) -> None:
         param = self.param
-        hook = param.local.fsdp_post_all_gather  # type: ignore[attr-defined]
+        hook = getattr(param.local, "fsdp_post_all_gather", self._unflatten)
         if self.inner is None or param.unsharded is None:
             full, inner = hook(tuple(self.outputs), self.metadata, dtype)
             ours = [buffer.tensor.untyped_storage() for buffer in self.buffers]
@@ -79,6 +84,19 @@ class _Hooked:
                 storage.resize_(nbytes)
         with keeping_version(param.unsharded):
             hook(tuple(self.outputs), self.metadata, dtype, out=param.unsharded)
+
+    def _unflatten(self, outputs: Any, metadata: Any, dtype: torch.dtype, out: Any = None) -> Any:
+        """The hook of a subclass that has none: its parts are gathered, but for the scalars."""
+        (parts, context), shape = metadata, torch.Size(self.param.split.shape)
+        wholes = iter(outputs)
+        if out is not None:
+            for name, part in parts.items():
+                if not part.ndim:
+                    getattr(out, name).copy_(part)
+            return None
+        parts = {k: next(wholes)[: shape[0]] if v.ndim else v.clone() for k, v in parts.items()}
+        kind: Any = type(self.param.local)
+        return kind.__tensor_unflatten__(parts, context, shape, contiguous_strides(shape)), ()
 
     def release(self) -> None:
         for buffer in self.buffers:

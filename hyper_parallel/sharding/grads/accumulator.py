@@ -10,10 +10,10 @@ from hyper_parallel.comm.pool import prefer_huge_pages
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import HostLoan
 from hyper_parallel.device.worker import on_host_after, record_event
+from hyper_parallel.sharding.grads.hooks import run_accumulation_hooks, run_gradient_hooks
 from hyper_parallel.sharding.grads.plan import GradientPlan
 from hyper_parallel.sharding.params.flat import Flat
 from hyper_parallel.sharding.params.param import HSDPParamV2
-from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
 from hyper_parallel.torch_internals.dtensor import local_tensor, wrap
 from hyper_parallel.torch_internals.tensors import add_each
 
@@ -43,17 +43,23 @@ class GradientAccumulator:
     """Adds one module tree's reduced gradients to each `grad`. `finish` ends a backward."""
 
     def __init__(self) -> None:
-        self._delivered: dict[GradientPlan, None] = {}
+        self._hooked: dict[GradientPlan, int] = {}
         self._unconfirmed: dict[HSDPParamV2, list[tuple[torch.Tensor, int]]] = {}
         self._downloaded_from: torch.device | None = None
         self._staging: deque[tuple[torch.Tensor, Future[None]]] = deque()
 
     def accumulate(
-        self, plan: GradientPlan, flat: torch.Tensor, missing: set[int], host: HostLoan | None
+        self,
+        plan: GradientPlan,
+        flat: torch.Tensor,
+        missing: set[int],
+        host: HostLoan | None,
+        hooked_as: int | None,
     ) -> None:
-        """Runs on the stream that reduced `flat`."""
+        """Runs on the stream that reduced `flat`. With hooks, `hooked_as` is its unit's serial."""
         grads = [sharded.grad for sharded in plan.sharded]
-        self._delivered[plan] = None
+        if hooked_as is not None:
+            self._hooked[plan] = hooked_as
         if missing or self._unconfirmed:
             self._note_use(plan, flat, missing, grads)
         first = all(grad is None for grad in grads)
@@ -61,9 +67,10 @@ class GradientAccumulator:
             cast = torch.empty_like(flat, dtype=plan.grad_dtype)
             prefer_huge_pages(cast.untyped_storage())
             flat = cast.copy_(flat)
-        hooks = sum(map(len, filter(None, map(gradient_hooks, plan.sharded))))
-        if hooks > len(grads):  # one of each parameter's is ours
-            self._run_gradient_hooks(plan, flat)
+        if hooked_as is not None:
+            views = Flat([(0, flat)]).views(plan.layout, plan.params)
+            for param, view in zip(plan.params, views, strict=True):
+                run_gradient_hooks(param, view, hooked_as)
         reduced = Flat([(0, flat)])
         if host is not None:
             self._downloaded_from = flat.device
@@ -97,13 +104,6 @@ class GradientAccumulator:
             elif grads[index] is None or param in self._unconfirmed:
                 self._unconfirmed.setdefault(param, []).append((used, index))
 
-    def _run_gradient_hooks(self, plan: GradientPlan, flat: torch.Tensor) -> None:
-        views = Flat([(0, flat)]).views(plan.layout, plan.params)
-        for param, view in zip(plan.params, views, strict=True):
-            for hook in param.user_hooks():
-                if (changed := hook(wrap(view, param.spec(view.dtype)))) is not None:
-                    view.copy_(local_tensor(changed))
-
     def _add_on_host(
         self, plan: GradientPlan, flat: torch.Tensor, grads: Sequence[torch.Tensor | None]
     ) -> None:
@@ -124,25 +124,25 @@ class GradientAccumulator:
 
     def _free_staging(self, nbytes: int, pin: bool) -> torch.Tensor:
         if len(self._staging) == _STAGING_BUFFERS:
-            memory, added = self._staging.popleft()
-            added.result()
+            self._staging[0][1].result()
+            memory, _ = self._staging.popleft()
             if memory.numel() >= nbytes:
                 return memory
         return torch.empty(nbytes, dtype=torch.uint8, device=HOST, pin_memory=pin)
 
     def wait_for_host(self) -> bool:
         """The current stream must have joined the streams."""
-        device, self._downloaded_from = self._downloaded_from, None
-        if device is not None:
+        if (device := self._downloaded_from) is not None:
             record_event(device).synchronize()
             for _, added in self._staging:
                 added.result()
+            self._downloaded_from = None
         return device is not None
 
     def finish(self) -> bool:
         """Returns whether the host has waited for the device."""
         waited = self.wait_for_host()
-        unconfirmed, delivered = self._unconfirmed, self._delivered
+        unconfirmed, hooked = self._unconfirmed, self._hooked
         self.forget()
         if unconfirmed:
             flags = [used[index] for uses in unconfirmed.values() for used, index in uses]
@@ -150,15 +150,13 @@ class GradientAccumulator:
             for param, uses in unconfirmed.items():
                 if not sum(next(verdicts) for _ in uses):
                     param.clear_reduced_gradient()
-        for plan in delivered:
-            for sharded in filter(accumulation_hooks, plan.sharded):
-                if sharded.grad is not None:
-                    for hook in tuple((accumulation_hooks(sharded) or {}).values()):
-                        hook(sharded)
+        for plan, serial in hooked.items():
+            for param in plan.params:
+                run_accumulation_hooks(param, serial)
         return waited
 
     def confirm(self, param: HSDPParamV2) -> None:
         self._unconfirmed.pop(param, None)
 
     def forget(self) -> None:
-        self._unconfirmed, self._delivered = {}, {}
+        self._unconfirmed, self._hooked = {}, {}

@@ -65,6 +65,14 @@ class GradientState:
     def inherit(self, other: "GradientState") -> None:
         """From a group that some of these parameters were in before."""
         self._widened |= {p: other._widened.pop(p) for p in self._params if p in other._widened}
+        if Pending.LOCAL in other.state:
+            self._enter(self.state | Pending.LOCAL)
+        if Pending.SCATTERED in other.state:
+            raise RuntimeError(
+                f"{self._params[0].name} or a parameter beside it was converted, tied or replaced "
+                "while its gradients awaited their all-reduce. Call zero_grad() first, or finish "
+                "the accumulation with set_requires_all_reduce(True)."
+            )
 
     def plan(self, trainable: list[bool]) -> GradientPlan | None:
         """`None` if all are frozen. `trainable` must be a new list whenever anything changed."""
@@ -155,6 +163,6 @@ class GradientState:
                     bucket[plan.layout.flags_start + index].zero_()
                     missing.add(index)
         self._dropped |= dropped
-        if self._plan is None or self._dropped.issuperset(self._plan.params):
+        if self._dropped.issuperset(self._params if self._plan is None else self._plan.params):
             self._scattered = None
             self._enter(Pending.NONE)

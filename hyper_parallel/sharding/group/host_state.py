@@ -23,6 +23,7 @@ class Away(Flag):
     BOTH = OFFLOADED | CLEARED
 
 
+RESIDENT = Away.RESIDENT  # looking a member up on its enum is slow
 _TRANSITIONS = {
     Away.RESIDENT: (Away.OFFLOADED, Away.CLEARED),
     Away.OFFLOADED: (Away.RESIDENT, Away.BOTH),
@@ -44,13 +45,13 @@ class HostState:
         """Where the shards wait while they are away."""
         self.cast_copy: Flat | None = None
         """Under `CPUOffloadPolicy`, the shards in the dtype that they are uploaded in."""
-        self._cast_for = -1
+        self._cast_for: object = None
         self._cast: Future[None] | None = None
         self._last_upload: Any = None
 
     @property
     def is_resident(self) -> bool:
-        return self.state is Away.RESIDENT
+        return self.state is RESIDENT
 
     def leave(self, reason: Away, *, moved: bool) -> None:
         self.state = transition(self.state, self.state | reason, _TRANSITIONS)
@@ -68,21 +69,21 @@ class HostState:
     def set_cast_copy(self, flat: Flat) -> None:
         self.cast_copy = flat
 
-    def start_cast(self, shards: Flat, forward_id: int) -> None:
-        """Once for each outermost forward, because nothing tells us that a shard changed."""
-        if (copy := self.cast_copy) is not None and forward_id != self._cast_for:
+    def start_cast(self, shards: Flat, version: object) -> None:
+        """Unless it has been started for this `version` of the shards."""
+        if (copy := self.cast_copy) is not None and version != self._cast_for:
             # The last upload may still be reading the copy.
             job = on_host_after(self._device, self._last_upload, lambda: copy.copy_from(shards))
-            self._cast, self._cast_for = job, forward_id
+            self._cast, self._cast_for = job, version
 
     def forget_cast(self) -> None:
-        self._cast_for = -1
+        self._cast_for = None
 
-    def to_upload(self, shards: Flat, forward_id: int) -> Flat:
+    def to_upload(self, shards: Flat, version: object) -> Flat:
         """The shards or, once it is ready, their cast copy."""
         if self.cast_copy is None:
             return shards
-        self.start_cast(shards, forward_id)
+        self.start_cast(shards, version)
         assert self._cast is not None
         self._cast.result()
         return self.cast_copy

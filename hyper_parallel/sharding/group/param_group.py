@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,12 +17,13 @@ from hyper_parallel.sharding.all_gather.subclass_gather import SubclassGather
 from hyper_parallel.sharding.grads.all_reduce import AllReduceParamGroup
 from hyper_parallel.sharding.grads.plan import GradientPlan
 from hyper_parallel.sharding.group.gradient_state import GradientState
-from hyper_parallel.sharding.group.host_state import HostState
+from hyper_parallel.sharding.group.host_state import RESIDENT, HostState
 from hyper_parallel.sharding.group.residency import GATHERING, Residency
 from hyper_parallel.sharding.params.flat import Shards
 from hyper_parallel.sharding.params.param import HSDPParamV2, OwnHook
 from hyper_parallel.sharding.policies import Settings
 from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
+from hyper_parallel.torch_internals.tensors import no_torch_function, version_of
 
 _by_param_id: "weakref.WeakValueDictionary[int, HSDPParamGroup]" = weakref.WeakValueDictionary()
 
@@ -120,6 +121,8 @@ class HSDPParamGroup:
         self.gradients = GradientState(params, own_bucket, on_host=self.is_offloaded)
         self.all_reduce = AllReduceParamGroup(replicas, device) if replicas else None
         self._transports: dict[tuple[Any, bool], Transport] = {}
+        self.arbiter: Callable[[HSDPParamGroup, Callable[[], None]], object] | None = None
+        """Inside `hp.join`, it says when a gather may start."""
         for param in params:
             if (earlier := group_of(param)) is not None:
                 self.gradients.inherit(earlier.gradients)
@@ -140,6 +143,12 @@ class HSDPParamGroup:
         casts = self.is_offloaded and self.dtypes.compute != self.dtypes.shard
         return casts and not (first.policy.cast_on_device or first.has_gather_hooks)
 
+    @property
+    def gradient_factor(self) -> float:
+        """What the sum of the ranks' gradients is multiplied by."""
+        settings = self.settings
+        return settings.scaling_factor / (settings.divisor or self.mesh_info.size)
+
     def _announce(self, action: str) -> None:
         self.mesh_info.order.announce(f"{action}\0{self.label.serial} {self.params[0].name}")
 
@@ -159,6 +168,10 @@ class HSDPParamGroup:
             self.shards.pack()
 
     def _install_hooks(self) -> None:
+        with no_torch_function():
+            self._point_hooks_here()
+
+    def _point_hooks_here(self) -> None:
         for index, param in enumerate(self.params):
             for tensor, kind, hooks_of, register in (
                 (param.sharded_param, _ShardedHook, gradient_hooks, "register_hook"),
@@ -211,30 +224,50 @@ class HSDPParamGroup:
             )
 
     def start_cast(self, forward_id: int) -> None:
-        if self.shards.flat is not None:
-            self.host.start_cast(self.shards.flat, forward_id)
+        if self.host.cast_copy is not None and self.shards.flat is not None:
+            flat, shards = self.shards.for_gather()
+            self.host.start_cast(flat, (forward_id, *map(version_of, shards)))
 
-    def start_gather(self, forward_id: int, announced_on: Order | None = None) -> None:
-        self.refuse_if_away()
-        if announced_on is not self.mesh_info.order:
-            self._announce(f"gathers {self.label.name}")
+    def start_gather(self, forward_id: int, mentioned_on: Order | None = None) -> None:
+        """`mentioned_on` is an order whose last action has covered this gather."""
+        if self.host.state is not RESIDENT:
+            self.refuse_if_away()
         if self.residency.has_values:
             self.residency.settle()
-        source, is_offloaded = self.shards.flat, self.is_offloaded
-        assert source is not None
+        if self.mesh_info.shards is None:
+            self._start_gather(forward_id)
+        elif self.arbiter is not None:
+            self.arbiter(self, functools.partial(self._start_gather, forward_id))
+        else:
+            if mentioned_on is self.mesh_info.order:
+                mentioned_on.announce()
+            else:
+                self._announce(f"gathers {self.label.name}")
+            self._start_gather(forward_id)
+
+    def _start_gather(self, forward_id: int) -> None:
+        (source, shards), is_offloaded = self.shards.for_gather(), self.is_offloaded
         if is_offloaded:
-            source = self.host.to_upload(source, forward_id)
+            source = self.host.to_upload(source, (forward_id, *map(version_of, shards)))
         transport = self._transport(self.settings.custom_all_gather)
         with traced("gather", self.label.name):
-            event = self.residency.start_gather(source, transport, forward_id)
+            event = self.residency.start_gather(source, shards, transport, forward_id)
         if is_offloaded and event is not None:
             self.host.note_upload(event)
+
+    def serve_gather(self) -> None:
+        """Take part in a gather that another rank needs."""
+        had_values = self.residency.has_values
+        self.residency.settle()
+        self._start_gather(self.residency.forward_id)
+        self.wait_for_gather()
+        if not had_values:
+            self.residency.reshard()
 
     def wait_for_gather(self) -> None:
         if self.residency.state is GATHERING:
             with traced("wait for gather", self.label.name):
-                if self.residency.finish_gather():
-                    self._install_hooks()
+                self.residency.finish_gather(self._install_hooks)
 
     def reshard_to(self, count: int | None) -> None:
         """Reshard over `count` consecutive ranks, or over all."""
@@ -248,10 +281,28 @@ class HSDPParamGroup:
         self.residency.drop_share()
         self.host.wait_for_upload()
 
+    def before_shard_write(self) -> None:
+        self.residency.keep_edits()
+        self.host.wait_for_upload()
+
+    def after_shard_write(self, param: HSDPParamV2, *, breaks_graph: bool) -> None:
+        """Collective only if the unsharded parameters are in use, and so must follow at once."""
+        self.host.forget_cast()
+        is_in_use = self.residency.outdate()
+        if breaks_graph:
+            param.note_changed()
+        if is_in_use:
+            self.start_gather(self.residency.forward_id)
+            self.wait_for_gather()
+
     def detach_from_shards(self) -> None:
         """Call before the shards move or are overwritten."""
         self.residency.forget_shards()
         self.host.wait_for_upload()
+
+    def has_unsharded_gradients(self) -> bool:
+        """True even if the failure of a backward kept us from hearing of them."""
+        return any(tensor.grad is not None for tensor in self.residency.registration.unsharded)
 
     def is_due_for_sync(self) -> bool:
         settings = self.settings

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from enum import IntEnum, auto
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from hyper_parallel.sharding.params.flat import Flat
 from hyper_parallel.sharding.params.param import EditWatch, HSDPParamV2
 from hyper_parallel.sharding.policies import Settings
 from hyper_parallel.torch_internals.modules import own_parameters
+from hyper_parallel.torch_internals.tensors import no_torch_function, version_of
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -59,31 +60,34 @@ class Registration:
     def refresh(self) -> None:
         """Call when a slot or a form of a parameter has been replaced."""
         params = self._params
-        self._slots = [(own_parameters(m), name) for p in params for m, name in p.slots]
-        self._sharded_by_slot = [p.sharded_param for p in params for _ in p.slots]
-        self._unsharded_by_slot = [p.unsharded for p in params for _ in p.slots]
+        tables = [(own_parameters(m), name, p) for p in params for m, name in p.slots]
+        self._slots = [(table, name, p.sharded_param, p.unsharded) for table, name, p in tables]
         self._sharded = [param.sharded_param for param in params]
         self.unsharded = [param.unsharded for param in params if param.unsharded is not None]
         self._trainable: list[bool] = []
         if self.is_unsharded:
-            self._register(self._unsharded_by_slot)
+            self.is_unsharded = False
+            self.use_unsharded()
 
     def is_untouched(self) -> bool:
-        expected = self._unsharded_by_slot if self.is_unsharded else self._sharded_by_slot
-        return all(map(is_, [table.get(name) for table, name in self._slots], expected))
-
-    def _register(self, tensors: Sequence[Any]) -> None:
-        for (table, name), tensor in zip(self._slots, tensors, strict=True):
-            table[name] = tensor
+        for table, name, sharded, unsharded in self._slots:
+            if table.get(name) is not (unsharded if self.is_unsharded else sharded):
+                return False
+        return True
 
     def use_unsharded(self) -> None:
+        """Like `use_sharded`, it leaves alone whatever else the user has put into a slot."""
         if not self.is_unsharded:
-            self._register(self._unsharded_by_slot)
             self.is_unsharded = True
+            for table, name, sharded, unsharded in self._slots:
+                if table.get(name) is sharded:
+                    table[name] = unsharded
 
     def use_sharded(self) -> None:
         if self.is_unsharded:
-            self._register(self._sharded_by_slot)
+            for table, name, sharded, unsharded in self._slots:
+                if table.get(name) is unsharded:
+                    table[name] = sharded
             self.is_unsharded = False
 
     def trainable(self) -> list[bool]:
@@ -91,15 +95,16 @@ class Registration:
 
         The user may have frozen either form, whichever the module held at the time.
         """
-        known, on_unsharded = self._trainable, list(map(_requires_grad, self.unsharded))
-        on_shards = list(map(_requires_grad, self._sharded))
-        if known == on_shards == on_unsharded:
-            return known
-        for index, unsharded in enumerate(self.unsharded):
-            if known and on_unsharded[index] != known[index]:
-                on_shards[index] = on_unsharded[index]
-                self._sharded[index].requires_grad_(on_unsharded[index])
-            unsharded.requires_grad_(on_shards[index])
+        with no_torch_function():
+            known, on_unsharded = self._trainable, list(map(_requires_grad, self.unsharded))
+            on_shards = list(map(_requires_grad, self._sharded))
+            if known == on_shards and (known == on_unsharded or not on_unsharded):
+                return known
+            for index, unsharded in enumerate(self.unsharded):
+                if known and on_unsharded[index] != known[index]:
+                    on_shards[index] = on_unsharded[index]
+                    self._sharded[index].requires_grad_(on_unsharded[index])
+                unsharded.requires_grad_(on_shards[index])
         self._trainable = on_shards
         return on_shards
 
@@ -124,8 +129,11 @@ class Residency:
         self._gather: Gather | None = None
         self._work: Work | None = None
         self.state = SHARDED
-        self._forward_id = -1
+        self.forward_id = -1
         """The outermost forward for which the values were last gathered."""
+        self._locals: Sequence[torch.Tensor] = ()
+        self._versions: list[int] | None = None
+        """Those of the shards at that time, unless one is known to have been written since."""
         self._calls: set[object] = set()
         """The calls of units that are running with these parameters, forwards or backwards."""
         self._backwards: dict[int, bool] = {}
@@ -151,10 +159,27 @@ class Residency:
         return self._gather.storage if self._gather else None
 
     def is_fresh_for(self, forward_id: int) -> bool:
-        """Nothing tells us that a shard changed, so an earlier forward's values do not count."""
-        return self.has_values and (
-            self._forward_id == forward_id or self._pin is not UNPINNED or bool(self._calls)
+        """Not every change to a shard shows, so an earlier forward's values do not count."""
+        return (
+            (self.state is UNSHARDED or self.state is GATHERING)
+            and (self.forward_id == forward_id or self._pin is not UNPINNED or bool(self._calls))
+            and list(map(version_of, self._locals)) == self._versions
         )
+
+    def is_current(self) -> bool:
+        """Whether it has values, and no shard has been written since they were gathered."""
+        return self.is_fresh_for(self.forward_id)
+
+    def outdate(self) -> bool:
+        """A shard has been written. Returns whether someone is looking at the values."""
+        self._versions = None
+        self.drop_share()
+        self.settle()
+        return self.has_values and (self.registration.is_unsharded or bool(self._calls))
+
+    def summary(self) -> int:
+        """Equal on ranks whose next forward would gather alike."""
+        return self._pin * self.is_current()
 
     def may_reshard(self, *, despite_pin: bool = False, despite_backwards: bool = False) -> bool:
         """A later gather can make good either of those two, but never a running call's loss."""
@@ -168,8 +193,18 @@ class Residency:
         if self.may_reshard(despite_pin=True, despite_backwards=True):
             self.reshard()
 
-    def start_gather(self, source: Flat, transport: Transport | None, forward_id: int) -> Any:
+    def start_gather(
+        self,
+        source: Flat,
+        shards: Sequence[torch.Tensor],
+        transport: Transport | None,
+        forward_id: int,
+    ) -> Any:
         """Returns the event at its end, on a device."""
+        versions = list(map(version_of, shards))
+        if self.state is PARTLY_SHARDED and versions != self._versions:
+            self.drop_share()
+        self._versions = None
         if self._gather is not None and self._gather.is_planned_for(source):
             self._work = self._gather.start(source, transport, self._stream)
         else:
@@ -180,21 +215,20 @@ class Residency:
                 self._gather = self._gather or self._make_gather()
                 self.registration.unsharded = []
                 self._work = self._gather.start(source, transport, self._stream)
-        self._forward_id = forward_id
         self.state = transition(self.state, GATHERING, _TRANSITIONS)
+        self.forward_id, self._locals, self._versions = forward_id, shards, versions
         return None if self._work is None else self._work.event
 
-    def finish_gather(self) -> bool:
-        """Returns whether there may be new unsharded parameters."""
+    def finish_gather(self, on_new_parameters: Callable[[], None]) -> None:
         assert self._gather is not None
         self._wait()
         self._gather.finish()
-        if is_new := not self.registration.unsharded:
+        if not self.registration.unsharded:
+            on_new_parameters()
             self.registration.refresh()
             self.registration.trainable()
         self._edits.start(self.registration.unsharded)
         self.state = transition(self.state, UNSHARDED, _TRANSITIONS)
-        return is_new
 
     def _wait(self) -> None:
         if self._work is not None:
@@ -214,7 +248,9 @@ class Residency:
         if edited := self._edits.edited():
             if on_all_ranks:
                 self._edits.start(self.registration.unsharded)
+            was_current = self.is_current()
             write_back([self._params[index] for index in edited], check=on_all_ranks)
+            self._versions = list(map(version_of, self._locals)) if was_current else None
             self._on_edit()
 
     def reshard(self, keep_on: Transport | None = None) -> None:
@@ -225,6 +261,7 @@ class Residency:
         if self._gather is None:
             return
         state = PARTLY_SHARDED if self.state is PARTLY_SHARDED else SHARDED
+        self._wait()  # if this fails, the memory may still be written to
         try:
             self.settle()
             if keep_on is not None and self.state is UNSHARDED:
@@ -253,7 +290,8 @@ class Residency:
             self._gather.forget_source()
 
     def register_shards_if_idle(self) -> None:
-        if not self._calls and self._pin is not UNTIL_RESHARD:
+        if self.registration.is_unsharded and not self._calls and self._pin is not UNTIL_RESHARD:
+            self.registration.trainable()
             self.registration.use_sharded()
 
     def pin(self, pin: Pin) -> None:
@@ -275,6 +313,18 @@ class Residency:
 
     def keep_only_calls(self, running: Collection[object]) -> None:
         self._calls.intersection_update(running)
+
+    def rebuild(self) -> None:
+        """After a failure at any point: trust only the values of a gather that had finished."""
+        if self.state is not UNSHARDED or self._versions is None:
+            if self._work is not None:
+                self._work.abandon()
+                self._work = None
+            self._versions = None
+            if self._pin is not UNTIL_RESHARD:
+                self.reshard_unless_running()
+            self.drop_share()
+        self.reshard_if_free()
 
     def expects_backward(self, tape: int) -> bool:
         return tape in self._backwards

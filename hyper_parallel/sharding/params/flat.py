@@ -86,6 +86,7 @@ class Shards:
         self.pinned = False
         self._sharded = [param.sharded_param for param in params]
         self._locals: list[torch.Tensor] = []
+        self._is_scattered = self._packed_in_haste = False
         self._addresses: list[int] = []
 
     def _where(self, tensors: list[torch.Tensor]) -> list[int]:
@@ -96,6 +97,7 @@ class Shards:
         now = list(map(local_tensor, self._sharded))
         return (
             self.flat is not None
+            and not self._packed_in_haste
             and all(map(is_, now, self._locals))
             and self._where(now) == self._addresses
         )
@@ -116,6 +118,7 @@ class Shards:
 
     def pack(self) -> None:
         """Bring the shards together, unless they still are."""
+        self._is_scattered = self._packed_in_haste = False
         if any(param.local.device != param.storage_device for param in self._params):
             self.flat, self._locals = None, []
             return
@@ -125,6 +128,18 @@ class Shards:
         elif not self.in_place():
             self._use_in_place()
         self._remember()
+
+    def note_moved(self) -> None:
+        self._is_scattered = True
+
+    def for_gather(self) -> tuple[Flat, list[torch.Tensor]]:
+        """The buffer and the shards in it, even if one has moved since this forward began."""
+        if self._is_scattered and len({param.local.dtype for param in self._params}) == 1:
+            with torch.inference_mode(False), torch.no_grad():
+                self.pack()
+            self._packed_in_haste = True  # the next forward pins it again
+        assert self.flat is not None
+        return self.flat, self._locals
 
     def _use_in_place(self) -> None:
         for param in self._params:

@@ -8,6 +8,7 @@ Note [The forms of a parameter]
 The module attributes in `slots` hold one form or the other.
 """
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -23,14 +24,38 @@ from hyper_parallel.torch_internals import dtensor
 from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
 from hyper_parallel.torch_internals.modules import own_parameters
 from hyper_parallel.torch_internals.patches import get_data, set_data, set_wrapper_data
-from hyper_parallel.torch_internals.tensors import version_of
+from hyper_parallel.torch_internals.tensors import (
+    as_class,
+    is_wrapper,
+    no_torch_function,
+    storage_id,
+    version_of,
+)
 
 Slot = tuple[nn.Module, str]
 """A module, and the name of one of its parameters."""
 
+ORIGIN = "_hsdp_origin"
+"""The attribute under which a tensor that was computed from a shard names its parameter."""
+
 # Nothing is stored on the tensors: `Module.to` swaps their attributes away, and refuses to if there
 # is a weak reference to one.
 _by_tensor_id: "weakref.WeakValueDictionary[int, HSDPParamV2]" = weakref.WeakValueDictionary()
+_by_address: "weakref.WeakValueDictionary[Any, HSDPParamV2]" = weakref.WeakValueDictionary()
+
+
+def _address(tensor: torch.Tensor) -> Any:
+    return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def param_aliased_by(tensor: torch.Tensor) -> "HSDPParamV2 | None":
+    """The gathered parameter that `tensor` is, or is all of, as its `detach()` and `data` are."""
+    if tensor.layout is not torch.strided or is_wrapper(type(tensor)):
+        return None
+    param = _by_address.get(address := _address(tensor))
+    if param is None or param.unsharded is None or not param.edits.is_on:
+        return None
+    return param if _address(param.unsharded) == address else None
 
 
 def param_of(tensor: torch.Tensor) -> "HSDPParamV2 | None":
@@ -98,10 +123,19 @@ def assign_unsharded_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
             unsharded_data(tensor).copy_(value.detach())
 
 
-class UnshardedParameter(nn.Parameter):
-    """What a module holds while its unit is gathered. It notices writes through `.data`."""
+@functools.cache
+def _unsharded_class(own: type) -> type:
+    """The user's class of parameter, under its name, but noticing writes through `.data`."""
+    namespace = {
+        "data": property(unsharded_data, assign_unsharded_data),
+        "__module__": own.__module__,
+    }
+    return type(own)(own.__name__, (own,), namespace)
 
-    data = property(unsharded_data, assign_unsharded_data)
+
+def is_override(entry: object) -> bool:
+    """Whether it stands in for a parameter during one call, as `functional_call` arranges."""
+    return isinstance(entry, torch.Tensor) and not isinstance(entry, nn.Parameter | DTensor)
 
 
 class OwnHook:
@@ -131,9 +165,16 @@ class HSDPParamV2:
     ) -> None:
         """Makes the shard, but leaves the model as it is."""
         self._describe(name, sharding_spec, policy, color)
-        self._attributes = {k: v for k, v in vars(original).items() if k != "_is_param"}
+        self._attributes = {
+            k: v for k, v in vars(original).items() if k not in ("_is_param", ORIGIN)
+        }
+        self._class: type = nn.Parameter
+        values: torch.Tensor = original
+        if not (is_wrapper(type(original)) or hasattr(original, "fsdp_pre_all_gather")):
+            with no_torch_function():  # the class comes back with each gather
+                self._class, values = type(original), original.detach()
         self.note_grad_dtype(original)
-        self.adopt(nn.Parameter(self.shard_of(original), original.requires_grad))
+        self.adopt(nn.Parameter(self.shard_of(values), original.requires_grad))
         for hook in (gradient_hooks(original) or {}).values():
             self.sharded_param.register_hook(hook)
         for hook in (accumulation_hooks(original) or {}).values():
@@ -159,8 +200,9 @@ class HSDPParamV2:
     def __deepcopy__(self, memo: dict[int, Any]) -> "HSDPParamV2":
         twin = memo[id(self)] = object.__new__(HSDPParamV2)
         twin._describe(self.name, self.sharding_spec, self.policy, self.color)
-        twin._attributes = self._attributes
         sharded = self.sharded_param
+        twin._class = self._class
+        twin._attributes = {k: v for k, v in vars(sharded).items() if k != "main_grad"}
         twin.note_grad_dtype(sharded)
         if id(sharded) not in memo:  # torch would copy the whole flat buffer, and the mesh
             local = dtensor.wrap(self.local.clone(), dtensor.spec_of(sharded))
@@ -195,7 +237,15 @@ class HSDPParamV2:
 
     @property
     def has_gather_hooks(self) -> bool:
-        return hasattr(self.local, "fsdp_pre_all_gather")
+        """Whether it is a tensor subclass that says how to gather it, or whose parts show how."""
+        return hasattr(self.local, "fsdp_pre_all_gather") or self._is_made_of_shards()
+
+    def _is_made_of_shards(self) -> bool:
+        local: Any = self.local
+        if not hasattr(local, "__tensor_flatten__") or not self.split.in_rank_order:
+            return False
+        parts = [getattr(local, name) for name in local.__tensor_flatten__()[0]]
+        return all(type(part) is torch.Tensor and part.shape in (local.shape, ()) for part in parts)
 
     def replace(self, original: nn.Parameter) -> None:
         """From now on `original` stands for this parameter, in any module that still holds it."""
@@ -243,7 +293,10 @@ class HSDPParamV2:
 
     def adopt(self, sharded: nn.Parameter) -> None:
         """Make `sharded` the shard, or bring the present one up to date after a conversion."""
+        if (earlier := getattr(self, "sharded_param", sharded)) is not sharded:
+            self.note_attributes(earlier)
         self.sharded_param = sharded
+        vars(sharded).pop(ORIGIN, None)
         local = self.local.detach() if self.local.requires_grad else self.local
         dtensor.rebind(sharded, local, self.spec(local.dtype))
         self.note_grad_dtype(sharded)
@@ -256,6 +309,22 @@ class HSDPParamV2:
         if self.policy.main_grad and sharded.is_floating_point():
             vars(sharded).setdefault("main_grad", None)
         _by_tensor_id[id(sharded)] = self
+        self._share_attributes()
+
+    def note_attributes(self, sharded: torch.Tensor) -> None:
+        """Call before a conversion or a load replaces the shard, which would lose them."""
+        self._attributes = {k: v for k, v in vars(sharded).items() if k != "main_grad"}
+        self.note_grad_dtype(sharded)
+
+    def _share_attributes(self) -> None:
+        """One dict for both forms, so that an attribute set on either is seen on the other."""
+        if (unsharded := self.unsharded) is None:
+            return
+        if is_wrapper(type(unsharded)) or self.policy.main_grad:  # each has entries of its own
+            own = vars(unsharded)
+            own.update({k: v for k, v in self._attributes.items() if k not in own})
+        else:
+            unsharded.__dict__ = vars(self.sharded_param)
 
     def user_hooks(self) -> list[Any]:
         hooks = gradient_hooks(self.sharded_param) or {}
@@ -280,10 +349,16 @@ class HSDPParamV2:
                 return
             if type(whole) is torch.Tensor:
                 set_data(old, whole)
+                _by_address[_address(old)] = self
                 return
-        self.unsharded = UnshardedParameter(whole, self.sharded_param.requires_grad)
-        vars(self.unsharded).update(self._attributes)
-        _by_tensor_id[id(self.unsharded)] = self
+        trainable = self.sharded_param.requires_grad
+        if type(whole) is torch.Tensor:
+            unsharded = as_class(_unsharded_class(self._class), whole, trainable)
+            _by_address[_address(whole)] = self
+        else:
+            unsharded = nn.Parameter(whole, trainable)
+        _by_tensor_id[id(unsharded)], self.unsharded = self, unsharded
+        self._share_attributes()
 
     def note_changed(self) -> None:
         """A backward through an earlier forward must now fail, as it would without sharding."""
@@ -292,7 +367,8 @@ class HSDPParamV2:
 
     def register_sharded(self) -> None:
         for module, name in self.slots:
-            own_parameters(module)[name] = self.sharded_param
+            if not is_override(own_parameters(module).get(name)):
+                own_parameters(module)[name] = self.sharded_param
 
     def take_unsharded_gradient(self) -> torch.Tensor | None:
         """What autograd has accumulated, as a dense local tensor."""

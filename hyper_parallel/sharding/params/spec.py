@@ -37,6 +37,8 @@ class ShardingSpec:
     """The mesh and placements of the unsharded parameter, if that is a DTensor."""
     summed_dims: tuple[int, ...] = ()
     """The dimensions of the source mesh over which we do the summing of gradients."""
+    undeclared_dims: tuple[tuple[DeviceMesh, int], ...] = ()
+    """Those of a larger mesh along which a plain parameter is taken to be the same."""
 
     def __post_init__(self) -> None:
         _our_meshes.add(hash(self.mesh))
@@ -149,6 +151,7 @@ def plan_sharding(
     replicate: bool,
     info: SourceShardMetaInfo | None,
     dp_names: Sequence[str],
+    given_mesh: DeviceMesh,
 ) -> ShardingSpec:
     """Decide a parameter's layout, and change nothing."""
     mesh_info, dim = _chosen(name, param.ndim, choice, default)
@@ -160,7 +163,10 @@ def plan_sharding(
     described = source if info is None else (info.mesh, info.placements)
     if described is None:
         own = tuple(_own_placements(mesh_info, dim, 1))
-        return ShardingSpec(mesh_info, split, mesh_info.mesh, own, tuple(param.shape), None)
+        named = enumerate(given_mesh.mesh_dim_names or ()) if dp_names else ()
+        others = tuple((given_mesh, dim) for dim, each in named if each not in dp_names)
+        shape = tuple(param.shape)
+        return ShardingSpec(mesh_info, split, mesh_info.mesh, own, shape, None, (), others)
 
     mesh, inner = described[0], _checked(name, param.ndim, *described)
     shape = tuple(param.shape)

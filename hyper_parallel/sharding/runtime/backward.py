@@ -31,14 +31,15 @@ class Backward:
         tapes: Tapes,
         queue: ReduceQueue,
         units: Collection[Unit],
+        expected: Sequence[Tape],
         *,
         reduces: bool,
     ) -> None:
-        """`units` are those of its scheduler. Without `reduces`, it is `autograd.grad`'s."""
+        """`units` are those of its scheduler, and `expected` the tapes that its graph reaches."""
         self._forward_id, self._tapes, self._queue, self._units = forward_id, tapes, queue, units
         self.reduces, self._retains = reduces, autograd.backward_retains_graph()
         self._thread = threading.get_ident() if autograd.engine_uses_threads() else None
-        self._expected = tapes.expected()
+        self._expected = expected
         self.tape: Tape | None = None
         self._cursor = 0
         self.walked: dict[Tape, None] = {}
@@ -50,6 +51,11 @@ class Backward:
         self._postponed: dict[HSDPParamGroup, None] = {}
         self._used_earlier: set[HSDPParamGroup] = set()
         self._touched: dict[HSDPParamGroup, None] = {}
+
+    @property
+    def is_threaded(self) -> bool:
+        """Whether the engine was started directly, and may run it on a thread of its own."""
+        return self._thread is not None
 
     def is_on_its_thread(self) -> bool:
         return self._thread is None or self._thread == threading.get_ident()
@@ -66,8 +72,11 @@ class Backward:
         if tape is not self.tape:
             if tape in self.walked:
                 return
-            self._begin(tape)
-        self._walk_to(place)
+            with autograd.outside_transforms():
+                self._begin(tape)
+        if self._cursor > place:
+            with autograd.outside_transforms():
+                self._walk_to(place)
 
     def _begin(self, tape: Tape) -> None:
         self._walk_to(0)
@@ -75,7 +84,12 @@ class Backward:
         tape.second_order |= torch.is_grad_enabled()
         age = self._tapes.count - tape.serial
         which = f" (the one {age} before the last)" if age else ""
-        tape.events[0].unit.announce(f"starts the backward of {tape.name}{which}")
+        tape.events[0].unit.mention(f"starts the backward of {tape.name}{which}")
+        if all(g.residency.has_values or g.mesh_info.shards is None for g in tape.first_call):
+            # The forward may have sent nothing, and so never have been compared.
+            for place, call in enumerate(tape.events):
+                if call.entered == place:
+                    call.unit.mention(f"runs {call.unit.name}\0before this backward")
         # A parameter's gradient is complete only when its oldest forward has been walked.
         earlier = [each for each in self._expected if each.serial < tape.serial]
         self._used_earlier = {group for each in earlier for group in each.first_call}
@@ -93,7 +107,7 @@ class Backward:
     def _request(self, groups: Iterable[HSDPParamGroup]) -> None:
         for group in groups:
             self._touched[group] = None
-            if not group.residency.has_values:
+            if not group.residency.is_current():
                 group.start_gather(self._forward_id)
 
     def _unshard(self, groups: Sequence[HSDPParamGroup]) -> None:
@@ -107,7 +121,10 @@ class Backward:
         if unit.settings.unshard_in_backward:
             self._unshard(call.groups)
         self.calls.append(call)
+        if call.conversion is not None:
+            call.conversion.swap(back=False)
         for group in call.groups:
+            group.residency.registration.trainable()
             group.residency.enter(call)
             self._touched[group] = None
             if tape.second_order:
@@ -123,7 +140,12 @@ class Backward:
         if following is not None and following.unit.settings.unshard_in_backward:
             self._request(following.groups)
 
+    def leave_inputs(self, call: Call) -> None:
+        if call.conversion is not None:
+            call.conversion.swap(back=True)
+
     def _close_call(self, tape: Tape, call: Call) -> None:
+        self.leave_inputs(call)
         self.calls.remove(call)
         for group in call.groups:
             group.residency.leave(call)
@@ -133,14 +155,16 @@ class Backward:
             self._postponed.update(dict.fromkeys(complete))
         if tape.second_order:
             return
+        retains = self._retains and tape not in self.recomputed
         following = tape.exit_before(call.entered) if len(complete) < len(call.groups) else None
         for group in call.groups:
             if group in complete:
-                group.residency.end_backward(tape.serial, retains_graph=self._retains)
+                group.residency.end_backward(tape.serial, retains_graph=retains)
             elif len(call.unit.modules) == 1 and group not in (following or call).groups:
                 group.residency.reshard_if_free()
         if self.reduces:
-            self._reduce([group for group in complete if group not in self._used_earlier])
+            earlier = () if call.is_reentrant else self._used_earlier
+            self._reduce([group for group in complete if group not in earlier])
 
     def _reduce(self, groups: Sequence[HSDPParamGroup]) -> None:
         for group in groups:
@@ -166,6 +190,15 @@ class Backward:
             self._unshard(call.groups)
         return call
 
+    def end_replay(self, call: Call) -> None:
+        """A checkpoint may span many units. Only those whose backward is near stay gathered."""
+        upcoming = self.tape.exit_before(self._cursor) if self.tape else None
+        after_that = self.tape.exit_before(upcoming.exited) if self.tape and upcoming else None
+        near = [group for each in (upcoming, after_that) if each for group in each.groups]
+        for group in call.groups:
+            if group not in near:
+                group.residency.reshard_if_free()
+
     def finish(self) -> None:
         """Walk what is left, and put every gradient in place. It needs nothing of the engine."""
         last = self._tapes.last
@@ -190,7 +223,7 @@ class Backward:
             group.residency.register_shards_if_idle()
         if self.walked:
             tape = next(iter(self.walked))
-            tape.events[0].unit.announce(f"ends the backward of {tape.name}")
+            tape.events[0].unit.mention(f"ends the backward of {tape.name}")
 
     def _reduce_the_rest(self) -> None:
         late = list(self._with_gradients)

@@ -9,7 +9,7 @@ import torch
 from hyper_parallel.comm.order import Order
 from hyper_parallel.comm.pool import HOST_POOL
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
-from hyper_parallel.sharding.runtime.containers import collect_tensors, map_tensors
+from hyper_parallel.sharding.params.containers import collect_tensors, map_tensors
 from hyper_parallel.sharding.runtime.tape import Call, Tape, Ticket
 from hyper_parallel.sharding.runtime.unit import Unit
 from hyper_parallel.torch_internals import autograd
@@ -32,18 +32,21 @@ class GraphListener(Protocol):
     def graph_dropped(self, tape: Tape) -> None: ...
 
 
-def hook_nodes(value: Any, hook: Callable[[Any], None], skip: int = -1) -> int:
+def hook_nodes(value: Any, hook: Callable[[Any], None], skip: int = -1, mark: object = None) -> int:
     """Call `hook` before each node that made a tensor in `value`. See Note [The cursor].
 
-    Returns the last node's id, which as `skip` saves hooking it twice in a row.
+    Returns the last node's id, which as `skip` saves hooking it twice in a row. `mark` goes
+    into each node's metadata.
     """
     for tensor in collect_tensors(value, []):
         # Changing a view in place cuts its own node out of the graph, but not its base's.
         for holder in (base_of(tensor), tensor):
-            node = None if holder is None else holder.grad_fn
+            node: Any = None if holder is None else holder.grad_fn
             if node is not None and (node_id := autograd.node_id(node)) != skip:
                 skip = node_id
                 node.register_prehook(hook)
+                if mark is not None:
+                    node.metadata[mark] = None
     return skip
 
 
@@ -64,8 +67,7 @@ class Forward:
         self._ticket = Ticket(tape, listener.graph_dropped)
         self._with_gradients = torch.is_grad_enabled()
         self.order: RecordedOrder = {}
-        self.calls: list[Call] = []
-        """Those that are running, outermost first."""
+        self.holds_inputs = False
         self._counts: dict[Unit, int] = {}
         self._key: CallKey | None = None
         self.touched: dict[HSDPParamGroup, None] = {}
@@ -78,18 +80,19 @@ class Forward:
             for group in unit.groups_to_gather():
                 group.start_cast(self._id)
 
-    def _request(self, groups: Sequence[HSDPParamGroup], announced_on: Order | None = None) -> None:
+    def _request(self, groups: Sequence[HSDPParamGroup], mentioned_on: Order | None = None) -> None:
         for group in groups:
             self.touched[group] = None
             if not group.residency.is_fresh_for(self._id):
                 group.residency.drop_share()
-                group.start_gather(self._id, announced_on)
+                group.start_gather(self._id, mentioned_on)
 
     def enter(self, call: Call, inputs: Any) -> None:
         unit = call.unit
-        records = torch.is_grad_enabled() or (
-            self._with_gradients and autograd.in_custom_function()
-        )
+        records = torch.is_grad_enabled()
+        if not records and self._with_gradients:
+            records = call.is_reentrant = autograd.in_custom_function()
+        records &= not unit.mesh_info.order.is_suspended
         key = (unit, self._counts.get(unit, 0))
         self._counts[unit] = key[1] + 1
         if self._key is not None:
@@ -99,7 +102,7 @@ class Forward:
         for group in arrived:
             if group not in call.groups:
                 group.residency.reshard_if_free()
-        self._announce(call, arrived, records)
+        self._mention(call, arrived, records)
         self._request(call.groups, unit.mesh_info.order)
         for group in call.groups:
             group.wait_for_gather()
@@ -117,7 +120,6 @@ class Forward:
             self.tape.enter(call)
             reached = functools.partial(self._listener.input_reached, self._ticket, call.entered)
             self._last_hooked = hook_nodes(inputs, reached, self._last_hooked)
-        self.calls.append(call)
 
     def _to_prefetch(self, key: CallKey) -> Sequence[HSDPParamGroup]:
         following = self._last_order.get(key)
@@ -129,7 +131,7 @@ class Forward:
                 return ()
         return groups
 
-    def _announce(self, call: Call, arrived: Sequence[HSDPParamGroup], records: bool) -> None:
+    def _mention(self, call: Call, arrived: Sequence[HSDPParamGroup], records: bool) -> None:
         """One action for the call and its gathers, the same whether or not they are prefetched.
 
         It names only what departs from the plan, which follows from the earlier forwards.
@@ -144,32 +146,35 @@ class Forward:
             mode += " with its own prefetch list"
         if unusual:
             mode += f" (with {', '.join(unusual)} gathered at another time)"
-        unit.announce(f"runs {unit.label.name}{mode}")
+        unit.mention(f"runs {unit.label.name}{mode}")
 
-    def exit(self, call: Call, output: Any, *, failed: bool = False) -> Any:
-        self.calls.pop()
+    def exit(self, call: Call, output: Any, *, is_outermost: bool) -> Any:
         recorded = call.entered >= 0
-        for group in call.groups:
-            group.residency.leave_forward(call)
         output = self._unalias(call, output)
+        self.leave(call)
         if recorded:
-            self.tape.exit(call)
             reached = functools.partial(self._listener.output_reached, self._ticket, call.exited)
-            self._last_hooked = call.hooked_node = hook_nodes(output, reached)
-        if failed:
-            return output
+            self._last_hooked = call.hooked_node = hook_nodes(output, reached, mark=self.tape)
         # The backward of a recomputation follows at once.
         policy = False if self._recomputes and call.entered == 0 else call.unit.reshard_policy()
-        if policy is not False:
-            self._reshard(call, None if policy is True or not recorded else policy)
-        elif recorded:
-            for group in call.groups:
-                group.residency.keep_for_backward(self.tape.serial)
-        if recorded and not self._recomputes and self._key not in self._last_order:
-            HOST_POOL.clear()  # no unit follows, and the activations are about to peak
-        if not self.calls:
-            self._finish(call.unit)
+        with autograd.outside_transforms():
+            if policy is not False:
+                self._reshard(call, None if policy is True or not recorded else policy)
+            elif recorded:
+                for group in call.groups:
+                    group.residency.keep_for_backward(self.tape.serial)
+            if recorded and not self._recomputes and self._key not in self._last_order:
+                HOST_POOL.clear()  # no unit follows, and the activations are about to peak
+            if is_outermost:
+                self._finish(call.unit)
         return output
+
+    def leave(self, call: Call) -> None:
+        """Also for a call that failed, at whichever point."""
+        for group in call.groups:
+            group.residency.leave_forward(call)
+        if call.entered >= 0 and call.exited < 0:
+            self.tape.exit(call)
 
     def _unalias(self, call: Call, output: Any) -> Any:
         """An output that is a view of a parameter must not be freed with it."""
@@ -200,7 +205,7 @@ class Forward:
             if not residency.expects_backward(self.tape.serial):
                 residency.register_shards_if_idle()
         mode = "" if self.tape.events else " without gradients"
-        outermost.announce(f"ends the forward of {outermost.name}{mode}")
+        outermost.mention(f"ends the forward of {outermost.name}{mode}")
         if not self.tape.events:
             for group in self.touched:
                 group.host.wait_for_upload()  # no backward will, and the user may write next

@@ -14,10 +14,12 @@ from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.streams import SideStream, Waitable, Work, streams_of
 from hyper_parallel.diagnostics import traced
 from hyper_parallel.sharding.grads.accumulator import GradientAccumulator
+from hyper_parallel.sharding.grads.hooks import vote_for_hooks
 from hyper_parallel.sharding.grads.plan import GradientPlan
 from hyper_parallel.sharding.group.gradient_state import Scattered
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.param import HSDPParamV2
+from hyper_parallel.torch_internals.tensors import no_torch_function
 
 ALL_REDUCES_IN_FLIGHT = 2
 """One on the wire and one behind it keep the slow link full."""
@@ -46,9 +48,10 @@ class Reduction:
         self, group: HSDPParamGroup, plan: GradientPlan, accumulator: GradientAccumulator
     ) -> None:
         self.group, self._plan, self._accumulator = group, plan, accumulator
-        settings = group.settings
-        divisor = group.mesh_info.size if settings.divisor is None else settings.divisor
-        self._factor = settings.scaling_factor / divisor
+        self._factor = group.gradient_factor
+        with no_torch_function():
+            has_hooks = vote_for_hooks(plan.params, plan.sharded, group.label.serial)
+        self._hooked_as = group.label.serial if has_hooks else None
         self._transport = group.reduce_transport()
         self._flat: torch.Tensor | None = None
         self._missing: set[int] = set()
@@ -108,8 +111,7 @@ class Reduction:
         """Let what was sent arrive, and do no more with it."""
         self._stages.clear()
         if self._running is not None:
-            self._running[1].forget_follow_up()
-            self._running[1].wait()
+            self._running[1].abandon()
             self._running = None
         self._plan.release()
 
@@ -190,9 +192,9 @@ class Reduction:
         flat, self._flat = self._output(), None
         if (hook := self.group.settings.all_reduce_hook) is not None:
             hook(flat[: self._plan.layout.flags_start])
-        self._accumulator.accumulate(
-            self._plan, flat, self._missing, self.group.gradients.host_loan
-        )
+        host = self.group.gradients.host_loan
+        with no_torch_function():
+            self._accumulator.accumulate(self._plan, flat, self._missing, host, self._hooked_as)
 
 
 class ReduceQueue:
@@ -281,7 +283,8 @@ class ReduceQueue:
         self._wait_for_scatters(0)
         self._start_all_reduces()
         self._wait_for_all_reduces(0)
-        return self._accumulator.finish()
+        with no_torch_function():
+            return self._accumulator.finish()
 
     def abandon(self) -> None:
         """After a failed backward: let what was sent arrive, and deliver no more."""

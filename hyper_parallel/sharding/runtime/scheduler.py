@@ -5,19 +5,21 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 
+from hyper_parallel.comm.direct import wait_for_posted
 from hyper_parallel.comm.order import Order
+from hyper_parallel.device.streams import join_streams
 from hyper_parallel.diagnostics import transition
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
+from hyper_parallel.sharding.params.containers import Conversion, cast_floats
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.sharding.runtime.backward import Backward
-from hyper_parallel.sharding.runtime.containers import cast_floats, convert_inputs
 from hyper_parallel.sharding.runtime.forward import Forward, RecordedOrder, hook_nodes
 from hyper_parallel.sharding.runtime.reduction import ReduceQueue
-from hyper_parallel.sharding.runtime.tape import Call, Graph, Tape, Tapes, Ticket
+from hyper_parallel.sharding.runtime.tape import Call, Graph, Tape, Tapes, Ticket, thread_token
 from hyper_parallel.sharding.runtime.unit import Unit, groups_of
 from hyper_parallel.torch_internals import autograd
 
@@ -39,11 +41,11 @@ class Phase(IntEnum):
 
 IDLE, FORWARD, BACKWARD, FINALIZING, FORWARD_FAILED, BACKWARD_FAILED = Phase
 _TRANSITIONS = {
-    IDLE: (FORWARD, BACKWARD, FINALIZING, BACKWARD_FAILED),
+    IDLE: (FORWARD, BACKWARD, FINALIZING, FORWARD_FAILED, BACKWARD_FAILED),
     FORWARD: (IDLE, BACKWARD, FORWARD_FAILED, BACKWARD_FAILED),
     BACKWARD: (IDLE, FORWARD, BACKWARD_FAILED),
     FINALIZING: (IDLE, BACKWARD_FAILED),
-    FORWARD_FAILED: (IDLE, BACKWARD_FAILED),
+    FORWARD_FAILED: (IDLE, FORWARD, BACKWARD_FAILED),
     BACKWARD_FAILED: (IDLE, FORWARD),
 }
 
@@ -64,15 +66,24 @@ def communicates(method: _Method) -> _Method:
 
 
 def hook_entry_nodes(roots: Sequence[Any], builds_graph: bool) -> bool:
-    """Call before the engine starts from `roots`. Returns whether it may enter a unit."""
-    tapes = [(each, tape) for each in _with_tapes for tape in each.tapes_in_reach(builds_graph)]
-    if not tapes:
+    """Call before the engine starts from `roots`. Returns whether it will enter a unit."""
+    in_reach = {each: tapes for each in _with_tapes if (tapes := each.tapes_in_reach())}
+    if not in_reach:
         return False
     graph = Graph(roots)
-    for scheduler, tape in tapes:
-        for place, node in graph.entry_nodes(tape):
-            node.register_prehook(functools.partial(scheduler.entry_reached, tape, place))
-    return True
+    return any([each.expect(graph, tapes, builds_graph) for each, tapes in in_reach.items()])
+
+
+def trains_beside_a_unit(tensor: torch.Tensor) -> bool:
+    """Whether it was a leaf in the first backward through some model that spans ranks."""
+    return any(id(tensor) in (each.leaf_ids or ()) for each in _with_tapes)
+
+
+def _refuse_backward_in_join(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "A backward cannot run through a forward that ran inside hp.join, or inside the block, "
+        "since the other ranks may have no batch for it. Join only loops without gradients."
+    )
 
 
 class _EndOfBackward:
@@ -103,7 +114,13 @@ class Scheduler:
         self._backward: Backward | None = None
         self._recorded_orders: dict[int, RecordedOrder] = {}
         """By the id of the module that an outermost forward was called on."""
-        self._outermost = 0
+        self._outermost: tuple[Call | None, int] = None, 0
+        """The call that began the running forward, and its module's id."""
+        self._calls: list[Call] = []
+        """Those whose forward is running, outermost first. Each is added first and removed last."""
+        self._end_of_backward: Callable[[], object] = object
+        self._expected: Sequence[Tape] = ()
+        self.leaf_ids: set[int] | None = None
         self._finalizations = 0
         self._inputs_selected = False
         self._wait_before_forward: Any = None
@@ -141,31 +158,37 @@ class Scheduler:
         """Whether a call of a unit, made now, is part of a forward or backward of this tree."""
         return self._forward is not None or self._backward is not None
 
-    def enter(self, call: Call, module: torch.nn.Module, inputs: Any) -> Any:
-        """Gather the call's unit, and return the inputs as it takes them."""
+    def enter(self, call: Call, module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Gather the call's unit, and return the arguments as it takes them."""
         unit, recomputing = call.unit, autograd.in_backward()
-        outermost = self._forward is None and not recomputing
-        inputs = convert_inputs(inputs, unit.mesh_info.device, unit.settings.mp_policy, outermost)
-        if unit.is_carried():
-            call.is_passive = True
-        elif recomputing and (original := self._running_backward().replay(unit)) is not None:
-            call.is_passive, call.exited = True, original.exited
-        else:
-            forward = self._forward or self._begin_forward(unit, module)
-            try:
-                forward.enter(call, inputs)
-            except BaseException:
-                self._end_forward_if_over(failed=True)
-                raise
+        self._calls.append(call)
+        device, policy = unit.mesh_info.device, unit.settings.mp_policy
+        moves = self._forward is None and not recomputing and device.type != "cpu"
+        dtype = policy.param_dtype if policy.cast_forward_inputs else None
+        if moves or dtype is not None:
+            call.conversion = Conversion(device if moves else None, dtype)
+            args, kwargs = call.conversion.of_arguments(args, kwargs)
+        with autograd.outside_transforms():
+            if unit.is_carried():
+                call.is_passive = True
+            elif recomputing and (original := self._running_backward().replay(unit)) is not None:
+                call.is_passive, call.repeats, call.groups = True, original, original.groups
+                for group in call.groups:
+                    group.residency.enter(call)
+            else:
+                call.groups = unit.groups_to_gather()
+                (self._forward or self._begin_forward(call, module)).enter(call, (args, kwargs))
         unit.enter(call)
-        return inputs
+        if call.conversion is not None:
+            call.conversion.begin()
+        return args, kwargs
 
-    def _begin_forward(self, unit: Unit, module: torch.nn.Module) -> Forward:
+    def _begin_forward(self, call: Call, module: torch.nn.Module) -> Forward:
         if self._wait_before_forward is not None:
             self._wait_before_forward.wait()
             self._wait_before_forward = None
         _with_tapes.add(self)
-        self._outermost, recomputes = id(module), self._backward is not None
+        unit, recomputes = call.unit, self._backward is not None
         tape, last_order = self.tapes.new(unit.name), self._recorded_orders.get(id(module), {})
         forward = Forward(
             self.forward_id, tape, last_order, self, self.units, recomputes=recomputes
@@ -173,71 +196,118 @@ class Scheduler:
         if unit.settings.policy.offload:
             forward.start_casts(unit)
         if not recomputes:
+            self._hush()
             self._enter_phase(FORWARD)
-        self._forward = forward
+        self._forward, self._outermost = forward, (call, id(module))
         return forward
 
     @communicates
-    def exit(self, call: Call, output: Any, failed: bool) -> Any:
-        unit, backward = call.unit, self._backward
+    def exit(self, call: Call, output: Any) -> Any:
+        if self.phase >= FORWARD_FAILED or self._calls[-1] is not call:
+            self.recovered()  # the user's code has caught the failure of a call inside this one
+        unit, forward, backward = call.unit, self._forward, self._backward
         unit.leave(call)
+        if call.conversion is not None:
+            if call.conversion.end() and call.entered >= 0 and forward is not None:
+                forward.holds_inputs = True
+            else:
+                call.conversion = None
         if (dtype := unit.settings.mp_policy.output_dtype) is not None and not call.via_submodule:
             output = cast_floats(dtype, output)
-        if call.is_passive:
-            if call.exited >= 0 and backward is not None and backward.tape is not None:
-                ticket = Ticket(backward.tape, lambda tape: None)
-                hook_nodes(output, functools.partial(self.input_reached, ticket, call.exited))
-            return output
-        assert self._forward is not None
-        try:
-            return self._forward.exit(call, output, failed=failed)
-        except BaseException:
-            failed = True
-            raise
-        finally:
-            self._end_forward_if_over(failed=failed)
+        if not call.is_passive:
+            assert forward is not None
+            output = forward.exit(call, output, is_outermost=call is self._outermost[0])
+            if call is self._outermost[0]:
+                self._end_forward(forward, output)
+        elif call.repeats is not None and backward is not None and backward.tape is not None:
+            ticket = Ticket(backward.tape, lambda tape: None)
+            hook_nodes(output, functools.partial(self.input_reached, ticket, call.repeats.exited))
+            for group in call.groups:
+                group.residency.leave(call)
+            backward.end_replay(call)
+        self._calls.pop()
+        return output
 
-    def _end_forward_if_over(self, *, failed: bool) -> None:
-        forward, backward = self._forward, self._backward
-        if forward is None or forward.calls:
-            return
-        self._forward, tape = None, forward.tape
-        self.tapes.note_ended(tape)
-        if self.phase is FORWARD:
-            self._enter_phase(FORWARD_FAILED if failed else IDLE)
-        if failed:
-            for group in self.groups():
-                group.residency.forget_backward(tape.serial)
-                group.residency.register_shards_if_idle()
-            if backward is not None:  # a checkpoint ends its recomputation early by raising
-                backward.adopt(forward.touched)
-            return
-        self._recorded_orders[self._outermost] = forward.order
-        if backward is not None:
-            backward.recomputed.append(tape)
-        elif tape.events:
-            self.tapes.open(tape)
+    def _end_forward(self, forward: Forward, output: Any) -> None:
+        tape, (call, module_id) = forward.tape, self._outermost
+        assert call is not None
+        if call.unit.mesh_info.order.is_suspended:  # what happens here differs between ranks
+            hook_nodes(output, _refuse_backward_in_join)
         else:
-            self._end_cycle()
+            self._recorded_orders[module_id] = forward.order
+        self.tapes.note_ended(tape)
+        if self._backward is not None:
+            self._backward.recomputed.append(tape)
+        else:
+            if tape.events:
+                self.tapes.open(tape, holds_inputs=forward.holds_inputs)
+            self._hush(ends_cycle=not tape.events)
+        if self.phase is FORWARD:
+            self._enter_phase(IDLE)
+        self._forward, self._outermost = None, (None, 0)
 
-    def _end_cycle(self) -> None:
+    @torch.compiler.disable
+    def unwind(self) -> None:
+        """Leave the calls that have failed. It does not communicate, and is safe to repeat."""
+        while self._calls and (call := self._calls[-1]).has_failed:
+            forward, backward = self._forward, self._backward
+            call.unit.leave(call)
+            if call.conversion is not None:
+                call.conversion.swap(back=True)
+                call.conversion = None
+            for group in call.groups:
+                group.residency.leave(call)
+            if forward is not None and not call.is_passive:
+                forward.leave(call)
+            is_over = forward is not None and call is self._outermost[0]
+            if backward is None and (is_over or not call.in_user_code):
+                self._enter_phase(max(self.phase, FORWARD_FAILED))
+            if forward is not None and is_over:
+                self._drop_forward(forward)
+            self._calls.pop()
+
+    def _drop_forward(self, forward: Forward) -> None:
+        self.tapes.note_ended(forward.tape)
+        for group in forward.touched:
+            group.residency.forget_backward(forward.tape.serial)
+            group.residency.register_shards_if_idle()
+        if self._backward is not None:  # a checkpoint ends its recomputation early by raising
+            self._backward.adopt(forward.touched)
+        self._forward, self._outermost = None, (None, 0)
+
+    def _hush(self, *, ends_cycle: bool = False) -> None:
         for order in self.orders:
-            order.end_cycle()
+            order.hush(ends_cycle=ends_cycle)
 
     def graph_dropped(self, tape: Tape) -> None:
         self.tapes.close(tape)
         for group in tape.first_call:
             group.residency.graph_dropped(tape.serial)
 
-    def tapes_in_reach(self, builds_graph: bool) -> list[Tape]:
+    def tapes_in_reach(self) -> list[Tape]:
         """Those that a backward which is about to start may enter."""
         if autograd.in_backward():
             return [] if self._backward is None else self._backward.recomputed
+        self._expected = ()
         tapes = self.tapes.in_reach()
-        if self._forward is not None:
-            self._forward.tape.second_order |= builds_graph
-            tapes.append(self._forward.tape)
-        return tapes
+        return tapes if self._forward is None else [*tapes, self._forward.tape]
+
+    def expect(self, graph: Graph, tapes: list[Tape], builds_graph: bool) -> bool:
+        """Hook the nodes by which `graph` enters units. Returns whether it may enter any."""
+        reached = graph.tapes_reached(tapes)
+        running = self._forward.tape if self._forward is not None else None
+        if running is not None and running.thread is thread_token() and running in tapes:
+            running.second_order |= builds_graph
+        elif not reached:
+            return False
+        if not autograd.in_backward():
+            self.recovered()._expected = reached
+        if self.leaf_ids is None and any(unit.mesh_info.size > 1 for unit in self.units):
+            self.leaf_ids = set(map(id, graph.leaves()))
+        for tape in reached:
+            for place, node in graph.entry_nodes(tape):
+                node.register_prehook(functools.partial(self.entry_reached, tape, place))
+        return True
 
     def _running_backward(self) -> Backward:
         """Only from inside a backward. A nested one belongs to the one around it."""
@@ -261,11 +331,18 @@ class Scheduler:
                 "The model's gradient buffers are freed, so it cannot run a backward. Call "
                 "build_grad_buffers() on it first."
             )
-        self._inputs_selected = False
-        backward = Backward(self.forward_id, self.tapes, self._queue, self.units, reduces=reduces)
-        autograd.call_after_backward(_EndOfBackward(self, backward))
+        if any(order.is_suspended for order in self.orders):
+            _refuse_backward_in_join()
+        backward = Backward(
+            self.forward_id, self.tapes, self._queue, self.units, self._expected, reduces=reduces
+        )
+        self._inputs_selected, self._expected = False, ()
+        if self._forward is None:
+            self._hush()
+        end = _EndOfBackward(self, backward)
+        autograd.call_after_backward(end)
+        self._backward, self._end_of_backward = backward, weakref.ref(end)
         self._enter_phase(BACKWARD)
-        self._backward = backward
         return backward
 
     @communicates
@@ -293,14 +370,12 @@ class Scheduler:
     def finish_backward(self) -> None:
         backward = self._backward
         assert backward is not None
-        with torch.no_grad():
+        with torch.no_grad(), autograd.outside_transforms():
             backward.finish()
-        if backward.reduces:
-            self.tapes.note_reduced(list(backward.walked))
+        if self._forward is None:
+            self._hush(ends_cycle=next(iter(self.units)).settings.sync_gradients)
         self._enter_phase(IDLE if self._forward is None else FORWARD)
         self._backward = None
-        if self._forward is None and next(iter(self.units)).settings.sync_gradients:
-            self._end_cycle()
 
     @communicates
     def finalize(self, root: Unit) -> Callable[[], None]:
@@ -313,24 +388,29 @@ class Scheduler:
             raise RuntimeError("finalize_backward must be called after backward completes.")
         self._enter_phase(FINALIZING)
         self._finalizations += 1
-        with torch.no_grad():
-            for unit in reversed(root.subtree()):
-                for group in unit.groups if unit.settings.reshard_after_backward else ():
-                    group.residency.unpin()
-                    group.residency.reshard_if_free()
-                self._queue.push([group for group in unit.groups if group.is_due_for_sync()])
-            self._queue.issue_all()
+        self._hush()
+        try:
+            with torch.no_grad():
+                for unit in reversed(root.subtree()):
+                    for group in unit.groups if unit.settings.reshard_after_backward else ():
+                        group.residency.unpin()
+                        group.residency.reshard_if_free()
+                    self._queue.push([group for group in unit.groups if group.is_due_for_sync()])
+                self._queue.issue_all()
+        except BaseException:
+            self.phase = BACKWARD_FAILED
+            raise
         return functools.partial(self._end_finalization, self._finalizations)
 
     @communicates
     def _end_finalization(self, number: int) -> None:
         if self.phase is not FINALIZING or number != self._finalizations:
             raise RuntimeError("This gradient reduction handle was invalidated by a reset.")
+        self._enter_phase(BACKWARD_FAILED)  # unless it gets to the end
         with torch.no_grad():
             self._queue.drain()
+        self._hush(ends_cycle=True)
         self._enter_phase(IDLE)
-        self.tapes.forget_recent()
-        self._end_cycle()
 
     def refuse_if_finalizing(self) -> None:
         if self.phase is FINALIZING:
@@ -343,16 +423,17 @@ class Scheduler:
         """May run on any thread while an exception unwinds, so it must not communicate."""
         with self._interrupting:
             if self._backward is backward:
-                self._backward = None
+                for call in backward.calls:
+                    backward.leave_inputs(call)
                 self._enter_phase(BACKWARD_FAILED)
+                self._backward = None
                 self._keep_only_running_calls()
 
     def _keep_only_running_calls(self) -> None:
-        running = self._forward.calls if self._forward is not None else ()
         for unit in self.units:
-            unit.keep_only_calls(running)
+            unit.keep_only_calls(self._calls)
         for group in self.groups():
-            group.residency.keep_only_calls(running)
+            group.residency.keep_only_calls(self._calls)
             group.residency.register_shards_if_idle()
 
     def recovered(self) -> "Scheduler":
@@ -361,19 +442,29 @@ class Scheduler:
         That waits for collectives, so it happens at the next use and not while the exception
         unwinds, when the other ranks may never come.
         """
-        if self._backward is not None and not autograd.in_backward():
-            self.interrupt(self._backward)
+        if self._calls and self._calls[-1].has_failed:
+            self.unwind()
+        if (backward := self._backward) is not None and not autograd.in_backward():
+            # One of the engine's own threads holds on to the end of a backward that has failed.
+            is_over = self._end_of_backward() is None or backward.is_threaded
+            if is_over:
+                self.interrupt(backward)
         if self.phase >= FORWARD_FAILED:
-            self._keep_only_running_calls()
-            if self.phase is BACKWARD_FAILED:
-                self._queue.abandon()
-                self.tapes.forget_recent()
-            for group in self.groups():
-                if self.phase is BACKWARD_FAILED:
-                    group.gradients.drop()
-                group.residency.reshard_if_free()
-            self._enter_phase(IDLE if self._forward is None else FORWARD)
+            self._rebuild()
         return self
+
+    def _rebuild(self) -> None:
+        wait_for_posted()
+        for device in {unit.mesh_info.device for unit in self.units}:
+            join_streams(device)
+        self._keep_only_running_calls()
+        if self.phase is BACKWARD_FAILED:
+            self._queue.abandon()
+        for group in self.groups():
+            if self.phase is BACKWARD_FAILED:
+                group.gradients.drop()
+            group.residency.rebuild()
+        self._enter_phase(IDLE if self._forward is None else FORWARD)
 
     def reset(self) -> None:
         """Drop all that is gathered or in flight, and unreduced gradients."""

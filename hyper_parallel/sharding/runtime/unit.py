@@ -41,8 +41,8 @@ class Unit:
     def name(self) -> str:
         return self.label.name
 
-    def announce(self, action: str) -> None:
-        self.mesh_info.order.announce(f"{action}\0{self.label.serial}")
+    def mention(self, action: str) -> None:
+        self.mesh_info.order.mention(f"{action}\0{self.label.serial}")
 
     def subtree(self) -> list["Unit"]:
         found = [self]

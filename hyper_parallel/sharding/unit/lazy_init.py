@@ -14,6 +14,7 @@ from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.flat import Flat
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.sharding.runtime.unit import groups_of
+from hyper_parallel.sharding.unit.averaging import has_unaveraged_dims, replica_problem
 from hyper_parallel.sharding.unit.membership import Membership, slot_name
 from hyper_parallel.torch_internals.modules import without_wrappers
 
@@ -77,6 +78,11 @@ def _problem(checked: Sequence[Membership], tree: Callable[[], Tree]) -> str | N
             f"their gradients: {', '.join(slot_name(names, slot) for slot in unmanaged)}. Change "
             "the model before you shard it, or call fully_shard on the new modules."
         )
+    for members in checked:
+        unmatched = (
+            each.problem(members.unit.name, after_backward=False) for each in members.listings
+        )
+        problems += filter(None, unmatched)
     return "\n".join(problems) or None
 
 
@@ -136,6 +142,7 @@ def initialize(tree: Tree) -> list[Order]:
     problem = _problem(tree, lambda: tree)
     for order, mesh_info in meshes.items():
         order.raise_if_diverged()
+        order.announce_call("sets a model up", None)
         problem = _compare(mesh_info, lines[order], problem) or problem
     if problem is not None:
         raise RuntimeError(problem)
@@ -145,12 +152,19 @@ def initialize(tree: Tree) -> list[Order]:
         for group in unit.groups_to_gather():
             group.mesh_info.connect()
             group.make_subgroups(unit.settings.reshard_after_forward)
+    new = [group for group in groups if not all(param.replicas_equal for param in group.params)]
+    params = [param for group in new for param in group.params]
     with torch.no_grad():
-        for group in groups:
-            if not all(param.replicas_equal for param in group.params):
-                _make_replicas_equal(group)
-                for param in group.params:
-                    param.replicas_equal = True
+        for group in new:
+            _make_replicas_equal(group)
+    if any(has_unaveraged_dims(param) for param in params):
+        problem = replica_problem(params)
+        for mesh_info in meshes.values():
+            problem = _compare(mesh_info, [], problem)
+        if problem is not None:
+            raise RuntimeError(problem)
+    for param in params:
+        param.replicas_equal = True
     _finish(tree)
     return list(meshes)
 

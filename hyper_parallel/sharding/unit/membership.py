@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from hyper_parallel.sharding.dispatch.tensor import watch
 from hyper_parallel.sharding.group.param_group import GradientListener, HSDPParamGroup, group_of
-from hyper_parallel.sharding.params.param import HSDPParamV2, Slot, param_of
+from hyper_parallel.sharding.params.param import HSDPParamV2, Slot, is_override, param_of
 from hyper_parallel.sharding.runtime.unit import Unit
+from hyper_parallel.sharding.unit.averaging import Listing
 from hyper_parallel.sharding.unit.blank_buffers import converting_buffers
 from hyper_parallel.torch_internals.modules import (
+    is_parallelised_elsewhere,
     mark_managed,
     own_buffers,
     own_modules,
@@ -54,6 +57,8 @@ class Scan:
             return True
         if STATE in vars(module) and module not in self._tops:
             self.inner.append(module)
+            return False
+        if module not in self._tops and is_parallelised_elsewhere(module):
             return False
         self.names[module] = path
         holds = any(param is not None for param in own_parameters(module).values())
@@ -102,6 +107,9 @@ class Membership:
         """The slots of parameters that were added or replaced after sharding."""
         self._slots: dict[Slot, HSDPParamV2] = {}
         self._scan = Scan(())
+        self.listings: list[Listing] = []
+        self._ignored_now: Listing | None = None
+        """Declares the ignored parameters, also after a conversion or a copy has replaced them."""
         self.is_validated = self.buffers_offloaded = False
 
     @property
@@ -144,6 +152,8 @@ class Membership:
         for residency in were_unsharded:
             if residency.is_unsharded:
                 residency.registration.use_unsharded()
+        ignored = [tensor for slot, tensor in scan.parameters() if slot in self.ignored]
+        self._ignored_now = Listing("ignored_params", ignored, True) if ignored else None
         self._scan, self.is_validated = scan, False
         return scan, [members.unit for members in sharers]
 
@@ -154,6 +164,8 @@ class Membership:
             param, previous = param_of(tensor), self._slots.get(slot)
             if slot in self.ignored:
                 continue
+            if previous is not None and is_override(tensor):
+                param = previous
             if param is None and previous is not None and previous.fits(tensor):
                 if previous not in adopted and (keep_ties or not _is_still_registered(previous)):
                     adopted.add(previous)
@@ -186,6 +198,7 @@ class Membership:
             if reference not in owners:
                 owners.append(reference)
             param.adopt(param.sharded_param)
+            watch([param.sharded_param])
             if not self.unmanaged:
                 param.register_sharded()
 

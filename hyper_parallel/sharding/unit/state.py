@@ -12,6 +12,7 @@ from torch import nn
 
 from hyper_parallel.comm.mesh import MeshInfo
 from hyper_parallel.comm.order import Order
+from hyper_parallel.sharding.dispatch.tensor import watch_again
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.group.residency import Pin
 from hyper_parallel.sharding.params.param import HSDPParamV2, Slot
@@ -21,7 +22,7 @@ from hyper_parallel.sharding.runtime.tape import Call
 from hyper_parallel.sharding.runtime.unit import Unit, groups_of
 from hyper_parallel.sharding.unit import lazy_init
 from hyper_parallel.sharding.unit.membership import STATE, Membership, owners_of
-from hyper_parallel.torch_internals import patches
+from hyper_parallel.torch_internals import autograd, patches
 from hyper_parallel.torch_internals.modules import call_with_hooks, frame_not_compiled
 
 
@@ -46,7 +47,8 @@ def explain_use_of_shard(error: BaseException) -> None:
     """Raise a better error than torch's for a shard that was used as if it were whole."""
     if isinstance(error, RuntimeError) and "got mixed torch.Tensor and DTensor" in str(error):
         raise RuntimeError(
-            "A DTensor met a plain tensor, most likely because a sharded parameter was used "
+            "A DTensor met a plain tensor, most likely because a tensor-parallel parameter, "
+            "or one that torch.func transforms, was used "
             "outside the calls of its own unit. Leave its module in the unit that reads it, "
             "register the method with register_fsdp_forward_method, or call full_tensor() on "
             f"what is computed from it. torch said: {str(error).partition(':')[0]}."
@@ -156,6 +158,7 @@ class HSDPStateV2:
             return
         scheduler.distrust_gathered()
         patches.check_all()
+        watch_again()
         if scheduler.orders:
             inside = (state_of(unit).members for unit in self.unit.subtree())
             if changed := [members for members in inside if members.refresh()]:
@@ -176,7 +179,7 @@ class HSDPStateV2:
         for group in self.unit.groups:
             residency = group.residency
             trusted = residency.is_pinned or scheduler.is_inside_a_pass()
-            if not (residency.has_values and trusted):
+            if not (residency.is_current() and trusted):
                 residency.drop_share()
                 group.start_gather(scheduler.forward_id)
             residency.pin(Pin.NEXT_FORWARD)
@@ -186,6 +189,8 @@ class HSDPStateV2:
         is_idle = not self.scheduler.is_inside_a_pass()
         for group in self.unit.groups:
             if group.residency.has_values:
+                if not group.residency.is_current():
+                    group.start_gather(group.residency.forward_id)
                 group.wait_for_gather()
                 group.residency.pin(Pin.UNTIL_RESHARD)
                 group.residency.registration.use_unsharded()
@@ -277,11 +282,11 @@ class HSDPStateV2:
             param.note_changed()
 
     @communicates
-    def _enter(self, module: nn.Module, inputs: Any, via_submodule: bool) -> tuple[Call, Any]:
-        if not self.scheduler.is_inside_a_pass():
-            self._prepare()
-        call = Call(self.unit, via_submodule)
-        return call, self._scheduler.enter(call, module, inputs)
+    def _enter(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if not self._scheduler.recovered().is_inside_a_pass():
+            with autograd.outside_transforms():
+                self._prepare()
+        return self._scheduler.enter(call, module, args, kwargs)
 
     @frame_not_compiled
     def run(
@@ -293,11 +298,15 @@ class HSDPStateV2:
         via_submodule: bool = False,
     ) -> Any:
         """Call `function`, a method of `module`, with the parameters gathered."""
-        call, (args, kwargs) = self._enter(module, (args, kwargs), via_submodule)
+        call = Call(self.unit, via_submodule)
         try:
+            args, kwargs = self._enter(call, module, args, kwargs)
+            call.in_user_code = True
             output = function(*args, **kwargs)
+            call.in_user_code = False
+            return self._scheduler.exit(call, output)
         except BaseException as error:
-            self._scheduler.exit(call, None, True)
+            call.has_failed = True
+            self._scheduler.unwind()
             explain_use_of_shard(error)
             raise
-        return self._scheduler.exit(call, output, False)

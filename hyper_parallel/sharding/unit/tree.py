@@ -7,6 +7,7 @@ from torch import nn
 
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.param import param_of
+from hyper_parallel.sharding.runtime.join import Join
 from hyper_parallel.sharding.runtime.unit import Unit
 from hyper_parallel.sharding.unit.state import HSDPStateV2, get_hsdp_state, states_owning
 
@@ -60,3 +61,43 @@ def shards_on_this_rank(states: Iterable[HSDPStateV2]) -> Iterator[None]:
         for residency in were_unsharded:
             if residency.is_unsharded:
                 residency.registration.use_unsharded()
+
+
+_join: list[Join] = []
+"""The outermost block's, which those inside it share."""
+
+
+@contextlib.contextmanager
+def join(model: nn.Module) -> Iterator[None]:
+    """A block of forwards without gradients, of which ranks may run unequal numbers.
+
+    A rank that has finished keeps serving its shards until all have. All ranks of the model's mesh
+    must enter. Nothing else inside may communicate, and a backward is an error.
+
+    Args:
+        model: A sharded model, or a module around several. Blocks may be nested to join more.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"join takes a module, not a {type(model).__name__}.")
+    states = states_touching(model)
+    if not states:
+        raise ValueError(f"This {type(model).__name__} is not sharded, so it needs no join.")
+    for state in states:
+        if not state.orders or state.unit.parent is None:
+            with _join[0].paused() if _join else contextlib.nullcontext():
+                state.lazy_init()
+    groups = groups_in(states)
+    if _join:
+        _join[0].add(groups)
+        yield
+        return
+    meshes = [*(state.mesh_info for state in states), *(group.mesh_info for group in groups)]
+    widest = max(meshes, key=lambda mesh_info: mesh_info.size)
+    widest.order.announce_call("enters hp.join", None)
+    _join.append(Join(widest))
+    try:
+        _join[0].add(groups)
+        yield
+    finally:
+        groups_in(states)  # recovers from a forward that failed
+        _join.pop().finish()

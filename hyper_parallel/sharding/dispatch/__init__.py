@@ -1,0 +1,1 @@
+"""What shards do when the user computes with them, so that they act as the whole would."""

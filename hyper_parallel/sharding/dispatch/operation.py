@@ -1,0 +1,279 @@
+"""One operation on a shard, or on what came from one: who does it, DTensor or whole tensors."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.sharding.dispatch import reads, writes
+from hyper_parallel.sharding.dispatch.origin import (
+    derived,
+    is_watched,
+    param_behind,
+    share_memory,
+    view_behind,
+)
+from hyper_parallel.sharding.grads.hooks import LOCAL_ONLY
+from hyper_parallel.sharding.group.param_group import group_of
+from hyper_parallel.sharding.params.containers import collect_tensors, map_tensors
+from hyper_parallel.sharding.params.param import HSDPParamV2, param_aliased_by
+from hyper_parallel.sharding.params.spec import is_on_our_mesh
+from hyper_parallel.torch_internals import autograd, dtensor, patches
+from hyper_parallel.torch_internals.tensors import base_of
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_IN_PLACE_OPERATORS = names(
+    "__iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__ "
+    "__iand__ __ior__ __ixor__ __setitem__"
+)
+_ELEMENT_WISE = (_IN_PLACE_OPERATORS - {"__setitem__"}) | names(
+    "copy_ add_ sub_ mul_ div_ lerp_ addcmul_ addcdiv_ masked_fill_ clamp_ clamp_min_ clamp_max_ "
+    "fill_ zero_ constant_ neg_ abs_"
+)
+_RANDOM_WRITES = names(
+    "uniform_ normal_ random_ bernoulli_ exponential_ cauchy_ log_normal_ geometric_ "
+    "kaiming_uniform_"
+)
+_RANDOM_RESULTS = names("rand_like randn_like randint_like bernoulli dropout poisson")
+_BY_POSITION = names(
+    "__setitem__ index_put_ index_fill_ index_copy_ index_add_ scatter_ scatter_add_ "
+    "fill_diagonal_ masked_scatter_ tril_ triu_ eye"
+)
+"""Writes that depend on where in the whole an element is, but not on the other elements."""
+_NUMBERS = names("item __float__ __int__ __bool__ __index__ __complex__")
+_FACTORIES = names("zeros_like ones_like empty_like full_like new_zeros new_ones new_empty")
+
+
+class Operation:
+    """One call with a watched tensor among its arguments."""
+
+    def __init__(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        self._func, self._name, self._arguments = func, name, (args, kwargs)
+        self._tensors = collect_tensors(self._arguments, [])
+        self._plain = [each for each in self._tensors if not isinstance(each, DTensor)]
+        self._params = {
+            id(each): param
+            for each in self._tensors
+            if is_watched(each) and (param := param_behind(each)) is not None
+        }
+        self._targets: list[torch.Tensor] = []
+        if kwargs.get("out") is not None:
+            self._targets = collect_tensors(kwargs["out"], [])
+        elif name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
+            self._targets = collect_tensors(args[0] if args else self._tensors[0], [])
+
+    def _with(self, change: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Any:
+        args, kwargs = self._arguments if change is None else map_tensors(change, self._arguments)
+        return self._func(*args, **kwargs)
+
+    def run(self) -> Any:
+        if not self._params:  # their model is gone
+            result = self._with()
+            if self._name == "detach":  # or `nn.Parameter` would refuse it
+                result.__class__ = type(self._tensors[0])
+            return result
+        if LOCAL_ONLY.get():
+            return self._with(_own_part_as_whole)
+        for param in dict.fromkeys(self._params.values()):
+            if (group := group_of(param)) is not None:
+                group.residency.keep_edits(on_all_ranks=False)
+        if self._name.startswith("_foreach_") and self._targets and self._needs_care():
+            return self._one_by_one()
+        if self._targets:
+            is_initialiser = getattr(self._func, "__module__", "") == "torch.nn.init"
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not is_initialiser):
+                return self._write()
+        first = next(each for each in self._tensors if id(each) in self._params)
+        assert isinstance(first, DTensor)
+        if (special := self._special_read(first, self._params[id(first)])) is not None:
+            return special()
+        return self._or_whole(lambda: self._derived(self._with(), first))
+
+    def _needs_care(self) -> bool:
+        return any(each.ndim for each in self._plain) or any(map(_is_false_view, self._targets))
+
+    def _one_by_one(self) -> Any:
+        args, kwargs = self._arguments
+        name = self._name.removeprefix("_foreach_")
+        for index in range(len(self._targets)):
+            each = [arg[index] if isinstance(arg, list | tuple) else arg for arg in args]
+            if name == "addcmul_" or name == "addcdiv_":
+                each, kwargs = each[:3], {"value": each[3]} if each[3:] else kwargs
+            Operation(getattr(torch.Tensor, name), name, each, kwargs).run()
+        return args[0]
+
+    def _special_read(self, first: DTensor, param: HSDPParamV2) -> Callable[[], Any] | None:
+        name, local = self._name, dtensor.local_tensor(first)
+        if name in _NUMBERS and not reads.is_replicated(first):
+            if _is_called_by("torch.nn.init"):  # on every rank, whose draws must stay in step
+                return lambda: self._func(reads.gather(first, param))
+            reads.warn_of_local_number(param, stacklevel=5)
+        elif name in _RANDOM_RESULTS and local.is_cpu and _is_sharded(first):
+            if not (first.requires_grad and torch.is_grad_enabled() and name == "dropout"):
+                return lambda: derived(writes.draw_as_whole(first, self._on(first)), first)
+        elif first.requires_grad and autograd.in_custom_code():
+            if name == "contiguous" and reads.is_data_parallel_only(param):
+                return lambda: reads.whole_of(first, param, [])
+            if name in _FACTORIES and reads.is_data_parallel_only(param):
+                # It is about to collect this rank's own gradient for the whole.
+                whole = local.new_empty((), device=param.mesh_info.device).expand(first.shape)
+                return lambda: self._on(first)(whole)
+        return None
+
+    def _on(self, old: torch.Tensor) -> Callable[[torch.Tensor], Any]:
+        """This call, with another tensor in place of `old`."""
+        func, arguments = (
+            self._func,
+            map_tensors(lambda t: _HERE if t is old else t, self._arguments),
+        )
+
+        def call(new: torch.Tensor) -> Any:
+            args, kwargs = map_tensors(lambda t: new if t is _HERE else t, arguments)
+            return func(*args, **kwargs)
+
+        return call
+
+    def _derived(self, result: Any, first: torch.Tensor) -> Any:
+        if isinstance(result, list | tuple):
+            sources = self._tensors if len(self._tensors) == len(result) else [first] * len(result)
+            for index, (each, source) in enumerate(zip(result, sources, strict=True)):
+                is_view = isinstance(each, DTensor) and base_of(each) is not None
+                take = functools.partial(_item_of, self._on(first), index) if is_view else None
+                derived(each, source, take)
+        elif type(result) is DTensor:
+            is_view = base_of(result) is not None or share_memory(result, first)
+            derived(result, first, self._on(first) if is_view else None)
+        return result
+
+    def _or_whole(self, as_dtensors: Callable[[], Any]) -> Any:
+        """What DTensor makes of the call or, if it cannot, what whole tensors do."""
+        if not all(map(reads.is_data_parallel_only, self._params.values())):
+            return as_dtensors()
+        # DTensor would take a loss for a constant that all ranks share.
+        if not (torch.is_grad_enabled() and self._takes_loss_for_constant()):
+            try:
+                return as_dtensors()
+            except RuntimeError as error:
+                if "mixed torch.Tensor and DTensor" not in str(error):
+                    raise
+        return self._with(self._whole)
+
+    def _takes_loss_for_constant(self) -> bool:
+        is_arithmetic = self._name not in ("to", "type_as", "backward", "grad")
+        return is_arithmetic and any(p.requires_grad and p.numel() == 1 for p in self._plain)
+
+    def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, DTensor) or not is_on_our_mesh(tensor):
+            return tensor
+        param = self._params.get(id(tensor)) or next(iter(self._params.values()))
+        return reads.whole_of(tensor, param, self._plain)
+
+    def _write(self) -> Any:
+        target = self._targets[0]
+        if len(self._targets) > 1 or not isinstance(target, DTensor):
+            return (
+                self._write_to_plain(target) if len(self._targets) == 1 else self._write_plainly()
+            )
+        param = self._params.get(id(target)) or next(iter(self._params.values()))
+        name, is_false_view = self._name, _is_false_view(target)
+        on_host = name in _RANDOM_WRITES and dtensor.local_tensor(target).is_cpu
+        with writes.reaching_the_gathered(target, param):
+            if is_false_view or ((on_host or name in _BY_POSITION) and _is_sharded(target)):
+                is_local = name in _ELEMENT_WISE | _RANDOM_WRITES | _BY_POSITION
+                self._write_as_whole(target, param, reads_other_parts=not is_local)
+            elif name in _ELEMENT_WISE and any(each.ndim for each in self._plain):
+                self._with(lambda t: t if isinstance(t, DTensor) else _as_operand(t, target))
+            elif any(each.ndim for each in self._plain) and name not in _UNSCALING:
+                self._write_as_whole(target, param, reads_other_parts=name not in _BY_POSITION)
+            elif torch.is_grad_enabled() and self._takes_loss_for_constant():
+                return self._out_of_place()
+            else:
+                return self._with()
+        return None if name == "__setitem__" else target
+
+    def _out_of_place(self) -> Any:
+        """For `penalty += loss`, whose result cannot be a DTensor."""
+        if self._name not in _IN_PLACE_OPERATORS and self._name not in ("add_", "sub_", "mul_"):
+            return self._with()
+        return self._with(self._whole)
+
+    def _write_as_whole(self, target: DTensor, param: HSDPParamV2, reads_other_parts: bool) -> None:
+        device = dtensor.local_tensor(target).device
+
+        def operand(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor is target:
+                return tensor
+            whole = reads.gather(tensor, param) if isinstance(tensor, DTensor) else tensor
+            return whole.detach().to(device)
+
+        self._arguments = map_tensors(operand, self._arguments)
+        writes.write_as_whole(target, param, self._on(target), reads_other_parts=reads_other_parts)
+
+    def _write_to_plain(self, target: torch.Tensor) -> Any:
+        aliased = param_aliased_by(target)
+        if (
+            aliased is None
+            or self._name not in _ELEMENT_WISE
+            or autograd.needs_graph(self._tensors)
+        ):
+            return self._or_whole(self._with)
+        # The shard has the precision that the unsharded parameter may lack.
+        shard = aliased.sharded_param if target is aliased.unsharded else aliased.sharded_param.data
+        shard = derived(shard, aliased.sharded_param, patches.get_data)
+        args, kwargs = map_tensors(lambda t: shard if t is target else t, self._arguments)
+        Operation(self._func, self._name, args, kwargs).run()
+        return target
+
+    def _write_plainly(self) -> Any:
+        with contextlib.ExitStack() as stack:
+            for target in self._targets:
+                if (param := self._params.get(id(target))) is not None:
+                    stack.enter_context(writes.reaching_the_gathered(target, param))
+            return self._with()
+
+
+_HERE = torch.empty(0, device="meta")
+"""Marks an argument's place in a call that is to be made again."""
+_UNSCALING = names("_amp_foreach_non_finite_check_and_unscale_")
+
+
+def _item_of(call: Callable[[torch.Tensor], Any], index: int, tensor: torch.Tensor) -> Any:
+    return call(tensor)[index]
+
+
+def _is_sharded(tensor: DTensor) -> bool:
+    return not (reads.is_replicated(tensor) or any(p.is_partial() for p in tensor.placements))
+
+
+def _is_false_view(tensor: torch.Tensor) -> bool:
+    return view_behind(tensor) is not None
+
+
+def _as_operand(plain: torch.Tensor, target: DTensor) -> torch.Tensor:
+    aliased = param_aliased_by(plain)
+    if aliased is not None and aliased.local.device == dtensor.local_tensor(target).device:
+        if (group := group_of(aliased)) is not None:
+            group.residency.keep_edits(on_all_ranks=False)
+        return aliased.sharded_param.detach()
+    return writes.as_replica(plain, target) if plain.ndim else plain
+
+
+def _own_part_as_whole(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return dtensor.as_replica(dtensor.local_tensor(tensor), tensor.device_mesh)
+
+
+def _is_called_by(module: str) -> bool:
+    frame: Any = sys._getframe()
+    while frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") == module

@@ -1,0 +1,97 @@
+"""Writing to a shard, or to a copy of one, as if it were the whole.
+
+DTensor alone loses a write to `weight[0]`, which is a copy and no view, refuses plain operands,
+and on the host draws the same random numbers for every shard.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.comm.regions import region_of
+from hyper_parallel.sharding.dispatch import reads
+from hyper_parallel.sharding.dispatch.origin import View, share_memory, view_behind
+from hyper_parallel.sharding.group.param_group import group_of
+from hyper_parallel.sharding.params.param import HSDPParamV2
+from hyper_parallel.torch_internals import dtensor
+from hyper_parallel.torch_internals.tensors import version_of
+
+
+def _path_to_root(tensor: torch.Tensor) -> tuple[torch.Tensor, list[View]]:
+    views: list[View] = []
+    while (view := view_behind(tensor)) is not None:
+        views.insert(0, view)
+        tensor = view.base
+    return tensor, views
+
+
+@contextlib.contextmanager
+def reaching_the_gathered(target: torch.Tensor, param: HSDPParamV2) -> Iterator[None]:
+    """Around a write to `target`. If that changes the shard, what was gathered follows."""
+    group = group_of(param)
+    if group is None or not share_memory(_path_to_root(target)[0], param.local):
+        yield
+        return
+    group.before_shard_write()
+    version = version_of(param.sharded_param)
+    yield
+    # As in a plain model, a write through `.data` goes unseen by a pending backward.
+    group.after_shard_write(param, breaks_graph=version_of(param.sharded_param) != version)
+
+
+def write_as_whole(
+    target: torch.Tensor,
+    param: HSDPParamV2,
+    write: Callable[[torch.Tensor], object],
+    *,
+    reads_other_parts: bool,
+) -> None:
+    """Call `write` on a whole stand-in for `target`, and keep this rank's part of the result."""
+    root, views = _path_to_root(target)
+    assert isinstance(root, DTensor)
+    if root.requires_grad and target.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{param.name}, or what was computed from it, is changed in place while it requires "
+            "grad. Do it under torch.no_grad(), or call full_tensor() first."
+        )
+    local, region = dtensor.local_tensor(root).detach(), region_of(root)
+    if reads_other_parts:
+        whole = reads.gather(root, param).to(local.device)
+    else:
+        whole = local.new_zeros(root.shape)
+        region.of(whole).copy_(local)
+    stand_in = whole
+    for view in views:
+        stand_in = view.take(stand_in)
+    write(stand_in)
+    local.copy_(region.of(whole))
+    if views:
+        own = dtensor.local_tensor(target).detach()
+        if reads_other_parts:
+            own.copy_(region_of(target).of(stand_in))
+        elif own.shape == stand_in.shape:  # it has the other ranks' parts, which `whole` lacks
+            with torch.random.fork_rng(devices=[]):
+                write(own)
+    torch.autograd.graph.increment_version(target)
+
+
+def as_replica(plain: torch.Tensor, target: DTensor) -> DTensor:
+    """A plain operand of an element-wise write, of which each rank will take its own part."""
+    local = dtensor.local_tensor(target)
+    dtype = local.dtype if plain.is_floating_point() and local.is_floating_point() else plain.dtype
+    return dtensor.as_replica(
+        plain.detach().to(local.device, dtype).contiguous(), target.device_mesh
+    )
+
+
+def draw_as_whole(like: DTensor, draw: Callable[[torch.Tensor], torch.Tensor]) -> DTensor:
+    """This rank's part of what `draw` makes of the whole, element by element."""
+    local, region = dtensor.local_tensor(like).detach(), region_of(like)
+    whole = local.new_zeros(like.shape)
+    region.of(whole).copy_(local)
+    part = region.of(draw(whole)).clone(memory_format=torch.contiguous_format)
+    return dtensor.wrap(
+        part, dtensor.make_spec(like.device_mesh, like.placements, like.shape, part.dtype)
+    )

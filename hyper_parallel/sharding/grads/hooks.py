@@ -1,0 +1,87 @@
+"""The user's hooks on shards, which see reduced gradients.
+
+Note [Hooks on some ranks]
+Most operations on a DTensor communicate, so a hook that only some ranks have would hang them. A
+rank therefore votes for each new hook before it sends that gradient. Once the sum has arrived, all
+votes are in. A hook without a vote from every rank sees this rank's part as if it were the whole.
+"""
+
+import contextvars
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from hyper_parallel.device.worker import record_event
+from hyper_parallel.sharding.params.param import HSDPParamV2
+from hyper_parallel.torch_internals import dtensor
+from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
+from hyper_parallel.torch_internals.tensors import with_torch_function
+
+LOCAL_ONLY = contextvars.ContextVar("LOCAL_ONLY", default=False)
+"""Whether the running hook is one that other ranks lack."""
+
+_verdicts: weakref.WeakKeyDictionary[HSDPParamV2, dict[str, bool | None]]
+_verdicts = weakref.WeakKeyDictionary()
+
+
+def _hooks(param: HSDPParamV2, *, after: bool) -> dict[str, Callable[..., Any]]:
+    """By a name that other ranks give to theirs too."""
+    hooks = (
+        (accumulation_hooks(param.sharded_param) or {}).values() if after else param.user_hooks()
+    )
+    return {f"{after} {index}": hook for index, hook in enumerate(hooks)}
+
+
+def vote_for_hooks(params: Sequence[HSDPParamV2], sharded: Sequence[Any], serial: int) -> bool:
+    """Call before the gradients are sent. Returns whether the user has any hook on them."""
+    count = sum(map(len, filter(None, map(gradient_hooks, sharded))))
+    if count <= len(params) and not any(map(accumulation_hooks, sharded)):  # each has one of ours
+        return False
+    for param in params:
+        verdicts = _verdicts.setdefault(param, {})
+        for name in (_hooks(param, after=False) | _hooks(param, after=True)).keys() - verdicts:
+            verdicts[name] = None
+            param.mesh_info.order.vote(f"{serial} {param.name} {name}")
+    return True
+
+
+def _all_ranks_have(param: HSDPParamV2, name: str, serial: int) -> bool:
+    verdicts, mesh_info = _verdicts.setdefault(param, {}), param.mesh_info
+    if verdicts.get(name) is None:
+        if mesh_info.device.type != "cpu":
+            record_event(mesh_info.device).synchronize()
+        verdicts[name] = mesh_info.order.is_unanimous(f"{serial} {param.name} {name}")
+        if not verdicts[name]:
+            warnings.warn(
+                f"Not every rank has this hook on {param.name}, so it sees only this rank's part "
+                "of the gradient. To see the whole, register it on all ranks at the same step.",
+                stacklevel=1,
+            )
+    return bool(verdicts[name])
+
+
+def run_gradient_hooks(param: HSDPParamV2, local: torch.Tensor, serial: int) -> None:
+    """They may change `local`, the reduced gradient of this backward."""
+    for name, hook in _hooks(param, after=False).items():
+        if _all_ranks_have(param, name, serial):
+            grad = dtensor.wrap(local, param.spec(local.dtype))
+        else:
+            grad = dtensor.as_replica(local, param.sharding_spec.mesh)
+        with with_torch_function():
+            changed = hook(grad)
+        if changed is not None:
+            local.copy_(dtensor.local_tensor(changed))
+
+
+def run_accumulation_hooks(param: HSDPParamV2, serial: int) -> None:
+    if param.sharded_param.grad is not None:
+        for name, hook in _hooks(param, after=True).items():
+            token = LOCAL_ONLY.set(not _all_ranks_have(param, name, serial))
+            try:
+                with with_torch_function():
+                    hook(param.sharded_param)
+            finally:
+                LOCAL_ONLY.reset(token)

@@ -1,0 +1,73 @@
+"""Forwards of which ranks run unequal numbers.
+
+Note [Joining]
+Inside `hp.join` nothing is agreed in advance. Before each gather, the ranks exchange the group that
+each wants, and then all take part in the gathers of all those groups, in one order. A rank that has
+finished goes on serving until no rank wants anything.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
+from hyper_parallel.comm.groups import max_over
+from hyper_parallel.comm.mesh import MeshInfo
+from hyper_parallel.sharding.group.param_group import HSDPParamGroup
+
+_FINISHED = -1
+
+
+class Join:
+    def __init__(self, mesh_info: MeshInfo) -> None:
+        """`mesh_info` has all the ranks that take part."""
+        self._mesh_info = mesh_info
+        self._groups: list[HSDPParamGroup] = []
+
+    def add(self, groups: Iterable[HSDPParamGroup]) -> None:
+        for group in groups:
+            if group.arbiter is None:
+                self._groups.append(group)
+                group.residency.drop_share()
+                group.host.forget_cast()
+                group.arbiter = self._take_turns
+        self._suspend(True)
+
+    def _suspend(self, is_suspended: bool) -> None:
+        for mesh_info in (self._mesh_info, *(group.mesh_info for group in self._groups)):
+            mesh_info.order.suspend(is_suspended)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For what all ranks still do together, as they enter a nested block."""
+        self._suspend(False)
+        try:
+            yield
+        finally:
+            self._suspend(True)
+
+    def _take_turns(self, group: HSDPParamGroup | None, gather: Callable[[], None] | None) -> bool:
+        """Calls `gather` when it is `group`'s turn. Returns whether any rank wanted anything."""
+        mine = _FINISHED if group is None else self._groups.index(group)
+        wanted = sorted(set(self._mesh_info.order.exchange(mine)) - {_FINISHED})
+        for index in wanted:
+            if gather is not None and index == mine:
+                gather()
+            else:
+                self._groups[index].serve_gather()
+        return bool(wanted)
+
+    def finish(self) -> None:
+        """Serve the other ranks, and then leave the same groups gathered on all."""
+        try:
+            while self._take_turns(None, None):
+                pass
+            states = [group.residency.summary() for group in self._groups]
+            bounds = max_over([*states, *(-state for state in states)], self._mesh_info.groups)
+            for group, highest, negated_lowest in zip(
+                self._groups, bounds, bounds[len(states) :], strict=False
+            ):
+                if highest != -negated_lowest:
+                    group.residency.reshard_unless_running()
+        finally:
+            for group in self._groups:
+                group.arbiter = None
+            self._suspend(False)

@@ -1,0 +1,138 @@
+"""Makes sure that whatever trains is averaged once, or was declared as not to be."""
+
+import gc
+import re
+import warnings
+import weakref
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.comm import agreement
+from hyper_parallel.sharding.params.param import HSDPParamV2
+from hyper_parallel.torch_internals.modules import own_parameters
+
+_PIPELINE_NAMES = re.compile(r"\bpp\b|pp_|_pp|pipe|stage", re.IGNORECASE)
+_listings: "weakref.WeakSet[Listing]" = weakref.WeakSet()
+
+
+def _live_modules() -> list[nn.Module]:
+    """Slow, so only for when something looks wrong. Nothing else leads from a tensor to them."""
+    return [
+        each
+        for each in gc.get_objects()
+        if issubclass(type(each), nn.Module) and "_modules" in vars(each)
+    ]
+
+
+class Listing:
+    """The parameters that one argument of `fully_shard` lists.
+
+    The same list is often given to every unit, so it need only match in one of them.
+    """
+
+    def __init__(self, argument: str, listed: Collection[torch.Tensor], matches: bool) -> None:
+        self.argument, self._ids, self._matches = argument, frozenset(map(id, listed)), matches
+        # Held so that their ids stay theirs. Most are let go at lazy init.
+        self._unmatched = [] if matches else list(listed)
+        for other in _listings:
+            if other.argument == argument and other._ids & self._ids:
+                other._settle(matches)
+        if any(o.argument == argument and o._matches and o._ids & self._ids for o in _listings):
+            self._settle(True)
+        _listings.add(self)
+
+    def _settle(self, matches: bool) -> None:
+        if matches:
+            self._matches, self._unmatched = True, []
+
+    def declares(self, tensor: torch.Tensor) -> bool:
+        return self.argument == "ignored_params" and id(tensor) in self._ids
+
+    def problem(self, unit: str, *, after_backward: bool) -> str | None:
+        """`ignored_params` may also declare parameters that train beside the sharded model."""
+        if self._matches:
+            return None
+        if self.argument == "ignored_params":
+            if after_backward:
+                is_used = any(t.grad is not None or not t.requires_grad for t in self._unmatched)
+            else:
+                held = {id(t) for m in _live_modules() for t in own_parameters(m).values()}
+                is_used = bool(held & self._ids)
+            if is_used:
+                return None
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in self._unmatched[:4])
+        return (
+            f"{self.argument} of {unit} matches none of the model's parameters (it lists tensors "
+            f"of shape {shapes}). List the model's own, as they are when fully_shard is called."
+        )
+
+
+def warn_of_unaveraged(tensors: Sequence[torch.Tensor]) -> None:
+    """`tensors` are about to be stepped, and no unit has them."""
+    undeclared = {id(t) for t in tensors if not any(each.declares(t) for each in _listings)}
+    if not undeclared:
+        return
+    names: dict[int, str] = {}
+    for module in _live_modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            undeclared -= set(map(id, module.parameters()))
+        else:
+            for name, tensor in module.named_parameters():
+                if id(tensor) in undeclared and len(name) > len(names.get(id(tensor), "")):
+                    names[id(tensor)] = name
+    if listed := [
+        names.get(id(t), f"one of shape {tuple(t.shape)}") for t in tensors if id(t) in undeclared
+    ]:
+        warnings.warn(
+            f"These parameters train beside a sharded model, but nothing averages their gradients, "
+            f"so the ranks will drift apart: {', '.join(listed[:8])}. Call fully_shard on their "
+            "module, or on one around it. If you average them yourself, or they are meant to "
+            "differ, list them in ignored_params.",
+            stacklevel=2,
+        )
+
+
+def _checksum(local: torch.Tensor) -> str:
+    values = local.detach().reshape(-1)
+    return str(values.view(torch.uint8).sum(dtype=torch.int64).item()) if values.numel() else ""
+
+
+def has_unaveraged_dims(param: HSDPParamV2) -> bool:
+    spec = param.sharding_spec
+    return bool(spec.undeclared_dims) or spec.mesh.ndim > param.mesh_info.mesh.ndim
+
+
+def replica_problem(params: Sequence[HSDPParamV2]) -> str | None:
+    """Collective. Checks the copies along mesh dimensions that are not data parallel."""
+    by_dim: dict[tuple[DeviceMesh, int], list[HSDPParamV2]] = {}
+    for param in params:
+        spec, own = param.sharding_spec, param.mesh_info.mesh.ndim
+        if type(param.local) is not torch.Tensor:
+            continue
+        for dim in range(own, spec.mesh.ndim):
+            if spec.placements[dim].is_replicate():
+                by_dim.setdefault((spec.mesh, dim), []).append(param)
+        for mesh, dim in spec.undeclared_dims:
+            if not _PIPELINE_NAMES.search((mesh.mesh_dim_names or ())[dim]):
+                by_dim.setdefault((mesh, dim), []).append(param)
+    problem = None
+    for (mesh, dim), copies in by_dim.items():
+        facts = [f"{param.name}\0{_checksum(param.local)}" for param in copies]
+        found = agreement.compare(facts, [mesh.get_group(dim)]) if mesh.size(dim) > 1 else None
+        if isinstance(found, agreement.Difference) and problem is None:
+            name = (found.fact or found.other_fact or "").partition("\0")[0]
+            problem = (
+                f"{name} is taken to be the same along the mesh's dimension "
+                f"{(mesh.mesh_dim_names or range(mesh.ndim))[dim]!r}, but ranks {found.rank} and "
+                f"{found.other_rank} have different values. If each holds a slice, such as its own "
+                "experts, say so in source_shard_infos. Otherwise build it from one seed."
+            )
+    return problem
+
+
+def is_plain_parameter(tensor: object) -> bool:
+    return isinstance(tensor, nn.Parameter) and not isinstance(tensor, DTensor)

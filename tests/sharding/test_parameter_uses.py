@@ -1,0 +1,234 @@
+"""Parameters that are frozen, read or written at awkward times, or outside their own unit."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import hyper_parallel as hp
+from tests.ranks import ALL_DEVICES, on_ranks
+from tests.support.oracle import DIM, Net, Twins, batch, mesh_of, mlp, shard, squares, whole
+from tests.support.record import no_races
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_a_backward_uses_the_facts_of_its_own_forward(device):
+    def off_for_the_reference(net, step, rank):
+        loss = squares(net, step, rank)
+        with torch.no_grad():
+            reference = squares(net.requires_grad_(False), step + 1, rank)
+        net.requires_grad_(True)
+        return loss * reference
+
+    def frozen_for_a_second_forward(net, step, rank):
+        loss = squares(net, step, rank)
+        net.blocks[1].requires_grad_(False)
+        loss = loss + squares(net, step + 1, rank)
+        net.blocks[1].requires_grad_(True)
+        return loss
+
+    def thawed_too_late(net, step, rank):
+        net.blocks[0].requires_grad_(False)
+        loss = squares(net, step, rank)
+        net.blocks[0].requires_grad_(True)
+        return loss
+
+    for loss in off_for_the_reference, frozen_for_a_second_forward, thawed_too_late:
+        for reshard in True, False:
+            Twins().sharded(mesh_of(device), reshard_after_forward=reshard).train(loss)
+
+
+FOLLOWERS = [
+    lambda slow, fast: slow.lerp_(fast, 0.3),
+    lambda slow, fast: slow.data.mul_(0.7).add_(fast.data, alpha=0.3),
+    lambda slow, fast: slow.copy_(0.7 * slow + 0.3 * fast),
+    lambda slow, fast: setattr(slow, "data", 0.7 * slow.data + 0.3 * fast.data),
+    lambda slow, fast: torch._foreach_lerp_([slow], [fast], 0.3),
+    lambda slow, fast: torch.lerp(slow, fast, 0.3, out=slow),
+    lambda slow, fast: slow.detach().__isub__(0.3 * (slow - fast)),
+]
+
+
+class Distilling(nn.Module):
+    def __init__(self, follow):
+        super().__init__()
+        self.student, self.teacher, self.follow = mlp(), mlp().requires_grad_(False), follow
+
+    def forward(self, x):
+        guess = self.student(x)
+        with torch.no_grad():
+            for pair in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
+                self.follow(*pair)
+            return guess, self.teacher(x.flip(1))
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_a_teacher_follows_from_inside_the_forward(device):
+    mesh = mesh_of(device)
+    for follow in FOLLOWERS:
+        for units in ("student", "teacher"), ("student",), ("teacher",):
+            twins = Twins(lambda follow=follow: Distilling(follow))
+            for name in (*units, ""):
+                hp.fully_shard(twins.model.get_submodule(name), mesh)
+            with no_races(device):
+                for step in range(3):
+                    rows = torch.cat([batch(step, rank, twins.plain) for rank in range(2)])
+                    F.mse_loss(*twins.plain(rows)).backward()
+                    F.mse_loss(*twins.model(batch(step, twins.rank, twins.model))).backward()
+                    twins.step()
+
+
+@on_ranks(3, devices=ALL_DEVICES)
+def test_an_average_is_updated_while_backward_is_pending(device):
+    for follow in FOLLOWERS:
+        twins = Twins().sharded(mesh_of(device))
+        averages = twins.both(lambda net: [p.detach().clone() for p in net.parameters()])
+        for step in range(2):
+            mean = sum(squares(twins.plain, step, rank) for rank in range(3)) / 3
+            losses = [squares(twins.model, step, twins.rank), mean]
+            for net, kept, loss in zip((twins.model, twins.plain), averages, losses, strict=True):
+                with torch.no_grad():
+                    for pair in zip(kept, net.parameters(), strict=True):
+                        follow(*pair)
+                loss.backward()
+            twins.step()
+        for got, want in zip(*averages, strict=True):
+            twins.close("average", got, want)
+
+
+class Fused(torch.autograd.Function):
+    """As fused losses do, it computes the weight's gradient during the forward."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        logits, slope = x @ weight.t(), torch.zeros_like(weight)
+        slope += 2 * logits.t() @ x
+        ctx.save_for_backward(2 * logits @ weight, slope)
+        return logits.square().sum()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return tuple(grad * each for each in ctx.saved_tensors)
+
+
+READS = [
+    lambda x, head: (x @ head.weight.t()).square().mean(),
+    lambda x, head: F.linear(x, head.weight, head.bias).square().mean(),
+    lambda x, head: torch.einsum("bd,vd->bv", x, F.normalize(head.weight)).square().mean(),
+    lambda x, head: (x * head.weight[1]).sum().sin(),
+    lambda x, head: F.embedding(x.argmax(1) % 2, head.weight).mul(x).mean(),
+    lambda x, head: head(x).square().mean() + 0.1 * head.weight.square().sum(),
+    lambda x, head: x.mean() + sum(param.norm() for param in head.parameters()),
+    lambda x, head: Fused.apply(x, head.weight) / 8,
+]
+
+
+class Headless(Net):
+    def forward(self, x, read=None):
+        for block in self.blocks:
+            x = x + block(x)
+        return x if read is None else read(x, self.head)
+
+
+@pytest.mark.parametrize("inside", [True, False])
+@on_ranks(4, devices=ALL_DEVICES)
+def test_the_loss_reads_a_weight_without_calling_its_module(device, inside):
+    for mesh in mesh_of(device), mesh_of(device, (2, 2)):
+        for read in READS:
+
+            def loss(net, step, rank, read=read):
+                x = batch(step, rank, net)
+                return net(x, read) if inside else read(net(x), net.head)
+
+            twins = Twins(Headless)
+            hp.fully_shard(twins.model.head, mesh)
+            with no_races(device):
+                twins.sharded(mesh).train(loss, steps=2)
+
+
+@on_ranks(2)
+def test_a_number_from_a_shard_is_right_or_told():
+    twins = Twins().sharded(mesh_of("cpu"))
+    twins.backward()
+    for read in (
+        lambda net: net.stem.weight.grad.norm().item(),
+        lambda net: float(net.stem.weight.detach().abs().max()),
+        lambda net: net.stem.weight.data.mean().item(),
+        lambda net: net.stem.weight[5, 1].item(),
+        lambda net: float(f"{net.stem.weight.grad.sum():.6f}"),
+        lambda net: float(bool((net.stem.bias == net.stem.bias.max()).any())),
+        lambda net: nn.utils.clip_grad_norm_(net.parameters(), 100.0).item(),
+        lambda net: torch.stack([p.grad.norm() for p in net.parameters()]).norm().item(),
+    ):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            got, want = twins.both(read)
+        told = any("full_tensor" in str(each.message) for each in caught)
+        assert told or got == pytest.approx(want, abs=1e-5)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        got = twins.model.stem.weight.grad.norm().full_tensor().item()
+    assert got == pytest.approx(twins.plain.stem.weight.grad.norm().item())
+
+
+WRITES = [
+    lambda w: w[5].zero_(),
+    lambda w: w.data[2:6].fill_(3.0),
+    lambda w: w.__setitem__((slice(None), 1), 2.0),
+    lambda w: w.__setitem__(torch.tensor([0, 6]), torch.ones(2, DIM)),
+    lambda w: w.view(-1)[30:40].mul_(2),
+    lambda w: w.t()[3].add_(1),
+    lambda w: w.chunk(2)[1].neg_(),
+    lambda w: w[-2:].copy_(w[:2].mean(0)),
+    lambda w: w.copy_(torch.arange(49.0).view(DIM, DIM)),
+    lambda w: w.masked_fill_(torch.eye(DIM, dtype=torch.bool), 0),
+    lambda w: w.fill_diagonal_(1),
+    lambda w: w.bernoulli_(0.5),
+    lambda w: w.add_(torch.randn_like(w)),
+    lambda w: w[1:5].normal_(),
+    nn.init.normal_,
+    nn.init.xavier_uniform_,
+    nn.init.kaiming_normal_,
+    nn.init.trunc_normal_,
+    nn.init.orthogonal_,
+    nn.init.eye_,
+]
+
+
+@on_ranks(3)
+def test_writes_and_initialisers_give_the_plain_model():
+    twins = Twins().sharded(mesh_of("cpu"))
+    for index, write in enumerate(WRITES):
+        for net in twins.model, twins.plain:
+            torch.manual_seed(index)
+            with torch.no_grad():
+                write(net.stem.weight)
+        twins.close(f"write {index}", twins.model.stem.weight, twins.plain.stem.weight)
+
+
+@on_ranks(2)
+def test_ranks_with_one_seed_initialise_the_plain_model():
+    with torch.device("meta"):
+        model = shard(Net(), mesh_of("cpu")).to_empty(device="cpu")
+    twins = Twins()
+    twins.model = model
+    for net in model, twins.plain:
+        torch.manual_seed(1)
+        for module in net.modules():
+            if isinstance(module, nn.Linear):
+                module.reset_parameters()
+    twins.check_weights()
+    twins.train(steps=1)
+
+
+@on_ranks(2)
+def test_ranks_that_read_different_weights_are_told():
+    model = shard(Net(), mesh_of("cpu"))
+    layer = model.blocks[dist.get_rank()][0]
+    squares(model, 0, 0).backward()
+    with pytest.raises(RuntimeError, match=r"reads blocks\.0\.0\.weight outside its unit"):
+        batch(0, 0, model) @ layer.weight.t()
+    assert whole(model.stem.weight.grad).any()
