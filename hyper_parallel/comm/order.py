@@ -143,7 +143,7 @@ class Order:
 
     def mention(self, action: str) -> None:
         """For an action that sends nothing itself. Text after a NUL is compared but not shown."""
-        if self._mentioned is None:
+        if self._mentioned is None or self._failure is not None:
             self._announce(action)
         elif self._store is not None and not self.is_suspended:
             self._mentioned.append(action)
@@ -216,10 +216,10 @@ class Order:
         # On a stream of its own, so that the host does not wait for the computation.
         stream = streams_of(self._device).agreement.stream
         with torch.get_device_module(self._device.type).stream(stream):
-            numbers = torch.tensor([number], device="cpu")
+            numbers = torch.tensor([number, 0], device="cpu")  # 16 bytes, as every piece is
             for group in self._wide_groups():
                 numbers = gather_small(numbers.to(carrier(group)), group).view(-1)
-            return numbers.tolist()
+            return numbers.tolist()[::2]
 
     def _compare(self, action: str) -> None:
         """Every rank is about to call this too, since none has an expectation to go by."""

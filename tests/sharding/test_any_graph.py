@@ -305,5 +305,4 @@ def test_a_penalty_on_the_shards(device):
 
     with no_races(device):
         twins = Twins(with_spare).sharded(mesh_of(device)).train(loss, steps=2)
-    with pytest.raises(RuntimeError, match=r"call full_tensor\(\)"):
-        (twins.model.head.bias.sum() + squares(twins.model, 0, 0)).backward()
+    twins.train(lambda net, step, rank: net.head.bias.sum() + squares(net, step, rank), steps=1)

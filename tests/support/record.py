@@ -29,7 +29,7 @@ def logged():
 def no_races(device):
     with simdevice.watch() if device == "sim" else contextlib.nullcontext() as report:
         yield
-    assert report is None or report.races == []
+    assert report is None or not report.races, report.races
 
 
 def units(lines, action):

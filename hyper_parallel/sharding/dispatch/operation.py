@@ -95,7 +95,17 @@ class Operation:
         assert isinstance(first, DTensor)
         if (special := self._special_read(first, self._params[id(first)])) is not None:
             return special()
-        return self._or_whole(lambda: self._derived(self._with(), first))
+        return self._or_whole(lambda: self._derived(self._as_dtensors(first), first))
+
+    def _as_dtensors(self, first: DTensor) -> Any:
+        """DTensor refuses some operations on shards, such as flattening uneven ones."""
+        try:
+            return self._with()
+        except RuntimeError as error:
+            if "redistribut" not in str(error):
+                raise
+        param = self._params[id(first)]
+        return self._with(lambda t: reads.replicated(t, param) if isinstance(t, DTensor) else t)
 
     def _needs_care(self) -> bool:
         return any(each.ndim for each in self._plain) or any(map(_is_false_view, self._targets))
@@ -189,8 +199,8 @@ class Operation:
             if is_false_view or ((on_host or name in _BY_POSITION) and _is_sharded(target)):
                 is_local = name in _ELEMENT_WISE | _RANDOM_WRITES | _BY_POSITION
                 self._write_as_whole(target, param, reads_other_parts=not is_local)
-            elif name in _ELEMENT_WISE and any(each.ndim for each in self._plain):
-                self._with(lambda t: t if isinstance(t, DTensor) else _as_operand(t, target))
+            elif name in _ELEMENT_WISE and any(_is_whole(t, target) for t in self._tensors):
+                self._with(lambda t: _as_operand(t, target) if _is_whole(t, target) else t)
             elif any(each.ndim for each in self._plain) and name not in _UNSCALING:
                 self._write_as_whole(target, param, reads_other_parts=name not in _BY_POSITION)
             elif torch.is_grad_enabled() and self._takes_loss_for_constant():
@@ -257,13 +267,20 @@ def _is_false_view(tensor: torch.Tensor) -> bool:
     return view_behind(tensor) is not None
 
 
-def _as_operand(plain: torch.Tensor, target: DTensor) -> torch.Tensor:
-    aliased = param_aliased_by(plain)
+def _is_whole(operand: torch.Tensor, target: DTensor) -> bool:
+    if isinstance(operand, DTensor):
+        is_whole = operand.placements != target.placements and reads.is_replicated(operand)
+        return is_whole and not autograd.needs_graph([operand])
+    return operand.ndim > 0
+
+
+def _as_operand(whole: torch.Tensor, target: DTensor) -> torch.Tensor:
+    aliased = param_aliased_by(whole)
     if aliased is not None and aliased.local.device == dtensor.local_tensor(target).device:
         if (group := group_of(aliased)) is not None:
             group.residency.keep_edits(on_all_ranks=False)
         return aliased.sharded_param.detach()
-    return writes.as_replica(plain, target) if plain.ndim else plain
+    return writes.laid_out_like(dtensor.local_or_self(whole), target)
 
 
 def _own_part_as_whole(tensor: torch.Tensor) -> torch.Tensor:

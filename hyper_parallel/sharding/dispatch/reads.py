@@ -48,6 +48,12 @@ def gather(tensor: DTensor, param: HSDPParamV2, dtype: torch.dtype | None = None
     return whole.to(dtype or whole.dtype)
 
 
+def replicated(tensor: DTensor, param: HSDPParamV2) -> DTensor:
+    """Collective. As `gather`, but the result stays a DTensor."""
+    param.mesh_info.order.announce(f"reads {param.name} outside its unit")
+    return tensor.redistribute(placements=[Replicate()] * tensor.device_mesh.ndim)
+
+
 def _averaged(grad: torch.Tensor, like: dtensor.Spec, param: HSDPParamV2) -> torch.Tensor:
     """This rank's part of what a reduction would make of the ranks' whole gradients."""
     mesh_info, group = param.mesh_info, group_of(param)

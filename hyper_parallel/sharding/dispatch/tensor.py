@@ -143,6 +143,8 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return derived(func(*args), args[0]) if attribute == "grad" else func(*args)
         if name in ("__set__", "__delete__", *_CHANGE_NO_VALUE):
             return _change_attribute(func, args, kwargs)
+        if name == "__format__" and args[1] and not args[0].ndim:
+            return format(Operation(torch.Tensor.item, "item", args[:1], {}).run(), args[1])
         return Operation(func, name, args, kwargs).run()
 
 
@@ -171,7 +173,7 @@ def assign_data(tensor: DTensor, value: torch.Tensor) -> None:
         value = aliased.sharded_param.detach().clone()  # the gathered memory will not last
     if tensor is not param.sharded_param:
         if not isinstance(value, DTensor):
-            value = writes.as_replica(value, tensor).redistribute(placements=tensor.placements)
+            value = writes.laid_out_like(value, tensor)
         patches.set_wrapper_data(tensor, cast(DTensor, value))
         vars(tensor)[ORIGIN] = Origin(param)
         return

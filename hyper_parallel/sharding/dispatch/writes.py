@@ -77,13 +77,15 @@ def write_as_whole(
     torch.autograd.graph.increment_version(target)
 
 
-def as_replica(plain: torch.Tensor, target: DTensor) -> DTensor:
-    """A plain operand of an element-wise write, of which each rank will take its own part."""
-    local = dtensor.local_tensor(target)
-    dtype = local.dtype if plain.is_floating_point() and local.is_floating_point() else plain.dtype
-    return dtensor.as_replica(
-        plain.detach().to(local.device, dtype).contiguous(), target.device_mesh
-    )
+def laid_out_like(whole: torch.Tensor, target: DTensor) -> DTensor:
+    """An operand of an element-wise write that each rank has all of, cut as `target` is."""
+    local, mesh = dtensor.local_tensor(target), target.device_mesh
+    dtype = local.dtype if whole.is_floating_point() and local.is_floating_point() else whole.dtype
+    whole = whole.detach().expand(target.shape)
+    if any(placement.is_partial() for placement in target.placements):
+        return dtensor.as_replica(whole.to(local.device, dtype).contiguous(), mesh)
+    part = region_of(target).of(whole).to(local.device, dtype).contiguous()
+    return dtensor.wrap(part, dtensor.make_spec(mesh, target.placements, target.shape, dtype))
 
 
 def draw_as_whole(like: DTensor, draw: Callable[[torch.Tensor], torch.Tensor]) -> DTensor:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.order import Order
 from hyper_parallel.comm.transport import CustomTransport, Transport
@@ -67,9 +68,13 @@ class _UnshardedHook(_Hook):
 class _ShardedHook(_Hook):
     __slots__ = ()
 
-    def __call__(self, grad: torch.Tensor) -> None:
-        if (group := self.group()) is not None:
-            group.listener.before_sharded_gradient(group.params[self.index])
+    def __call__(self, grad: torch.Tensor) -> torch.Tensor | None:
+        if (group := self.group()) is None:
+            return None
+        group.listener.before_sharded_gradient(param := group.params[self.index])
+        if isinstance(grad, DTensor) and not param.fits(grad):  # an optimizer would refuse it
+            return grad.redistribute(placements=param.sharding_spec.placements)
+        return None
 
 
 def _make_gather(
@@ -282,6 +287,7 @@ class HSDPParamGroup:
         self.host.wait_for_upload()
 
     def before_shard_write(self) -> None:
+        self.residency.wait()
         self.residency.keep_edits()
         self.host.wait_for_upload()
 

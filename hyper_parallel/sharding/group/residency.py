@@ -221,7 +221,7 @@ class Residency:
 
     def finish_gather(self, on_new_parameters: Callable[[], None]) -> None:
         assert self._gather is not None
-        self._wait()
+        self.wait()
         self._gather.finish()
         if not self.registration.unsharded:
             on_new_parameters()
@@ -230,14 +230,15 @@ class Residency:
         self._edits.start(self.registration.unsharded)
         self.state = transition(self.state, UNSHARDED, _TRANSITIONS)
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
+        """For the gather in flight, which reads the shards."""
         if self._work is not None:
             self._work.wait()
             self._work = None
 
     def settle(self) -> None:
         """Make it safe to overwrite or free the gathered values."""
-        self._wait()
+        self.wait()
         try:
             self.keep_edits()
         finally:
@@ -261,7 +262,7 @@ class Residency:
         if self._gather is None:
             return
         state = PARTLY_SHARDED if self.state is PARTLY_SHARDED else SHARDED
-        self._wait()  # if this fails, the memory may still be written to
+        self.wait()  # if this fails, the memory may still be written to
         try:
             self.settle()
             if keep_on is not None and self.state is UNSHARDED:
@@ -285,6 +286,7 @@ class Residency:
         """Hold no memory, and no view of the shards."""
         self.reshard()
         self.drop_share()
+        self._locals, self._versions = (), None
         if self._gather is not None:
             self._gather.release(keep_storage=False)
             self._gather.forget_source()

@@ -37,7 +37,9 @@ class Backward:
     ) -> None:
         """`units` are those of its scheduler, and `expected` the tapes that its graph reaches."""
         self._forward_id, self._tapes, self._queue, self._units = forward_id, tapes, queue, units
-        self.reduces, self._retains = reduces, autograd.backward_retains_graph()
+        self.reduces = reduces
+        self._retains = autograd.backward_retains_graph() or torch.is_grad_enabled()
+        """A graph that it builds needs the parameters again, as a retained one does."""
         self._thread = threading.get_ident() if autograd.engine_uses_threads() else None
         self._expected = expected
         self.tape: Tape | None = None
