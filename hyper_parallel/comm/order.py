@@ -204,8 +204,8 @@ class Order:
         self, store: dist.Store, action: str, expected: str | None, follows_user: bool
     ) -> None:
         self._surprised = True
-        follows_user |= self._position == self._cycle_start and self._allowance > 0
-        if expected is None and not follows_user:
+        follows_user |= self._position == self._cycle_start
+        if expected is None and not (follows_user and self._allowance > 0):
             self._compare(action)
         else:
             self._allowance -= 1

@@ -26,8 +26,17 @@ OPTIMIZER_FILE, SCHEDULER_FILE = "optimizer.pt", "scheduler.pt"
 
 def _init(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
-    if not is_sharded(self.model):
-        return
+    if is_sharded(self.model):
+        _check_arguments(self)
+
+
+def _train(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """A trainer that adds adapters, as TRL's do, has its model sharded after `__init__`."""
+    _check_arguments(self)
+    return original(self, *args, **kwargs)
+
+
+def _check_arguments(self: Any) -> None:
     check_module("transformers.trainer")
     check_setup(self.accelerator, self.model)
     if self.args.n_gpu > 1:
@@ -116,6 +125,7 @@ def adapt(module: ModuleType) -> None:
     patch(module, "Trainer.__init__", _init, None)  # `model_init` makes the model only in there
     patch(module, "Trainer._move_model_to_device", _stay_in_place, among_arguments(is_sharded))
     methods: dict[str, Method] = {
+        "train": _train,
         "save_model": _save_model,
         "_save_optimizer_and_scheduler": _save_optimizer,
         "_load_optimizer_and_scheduler": _load_optimizer,

@@ -142,7 +142,8 @@ def initialize(tree: Tree) -> list[Order]:
     problem = _problem(tree, lambda: tree)
     for order, mesh_info in meshes.items():
         order.raise_if_diverged()
-        order.announce_call("sets a model up", None)
+        serial = min((u.label.serial for u in units if u.mesh_info.order is order), default=-1)
+        order.announce_call(f"sets a model up\0{serial}", None)
         problem = _compare(mesh_info, lines[order], problem) or problem
     if problem is not None:
         raise RuntimeError(problem)
