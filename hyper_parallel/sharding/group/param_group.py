@@ -52,9 +52,10 @@ class GradientListener(Protocol):
 class _Hook(OwnHook):
     """Holds its group weakly: the garbage collector cannot follow a tensor's hooks."""
 
-    __slots__ = ("group", "index")
+    __slots__ = ("group", "index", "numel")
     group: "weakref.ref[HSDPParamGroup]"
     index: int
+    numel: int
 
 
 class _UnshardedHook(_Hook):
@@ -62,7 +63,7 @@ class _UnshardedHook(_Hook):
 
     def __call__(self, unsharded: torch.Tensor) -> None:
         if (group := self.group()) is not None:
-            group.listener.on_unsharded_gradient(group, group.layout.splits[self.index].numel)
+            group.listener.on_unsharded_gradient(group, self.numel)
 
 
 class _ShardedHook(_Hook):
@@ -194,7 +195,7 @@ class HSDPParamGroup:
                     hook, trainable = kind(), tensor.requires_grad
                     getattr(tensor.requires_grad_(True), register)(hook)
                     tensor.requires_grad_(trainable)
-                hook.group, hook.index = weakref.ref(self), index
+                hook.group, hook.index, hook.numel = weakref.ref(self), index, param.split.numel
 
     def _transport(self, custom: Any, separate: bool = False) -> Transport | None:
         standard = self.mesh_info.shards

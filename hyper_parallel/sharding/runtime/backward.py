@@ -48,7 +48,7 @@ class Backward:
         self.recomputed: list[Tape] = []
         self.calls: list[Call] = []
         """Those that the cursor is inside, outermost first."""
-        self._with_gradients: dict[HSDPParamGroup, None] = {}
+        self.with_gradients: dict[HSDPParamGroup, None] = {}
         """The groups that autograd has given gradients since they were last reduced."""
         self._postponed: dict[HSDPParamGroup, None] = {}
         self._used_earlier: set[HSDPParamGroup] = set()
@@ -61,10 +61,6 @@ class Backward:
 
     def is_on_its_thread(self) -> bool:
         return self._thread is None or self._thread == threading.get_ident()
-
-    def note_gradient(self, group: HSDPParamGroup, numel: int) -> None:
-        self._with_gradients[group] = None
-        self._queue.note_gradient(numel)
 
     def adopt(self, groups: Iterable[HSDPParamGroup]) -> None:
         """Reshard these too at the end, unless something else needs them."""
@@ -126,7 +122,6 @@ class Backward:
         if call.conversion is not None:
             call.conversion.swap(back=False)
         for group in call.groups:
-            group.residency.registration.trainable()
             group.residency.enter(call)
             self._touched[group] = None
             if tape.second_order:
@@ -171,7 +166,7 @@ class Backward:
     def _reduce(self, groups: Sequence[HSDPParamGroup]) -> None:
         for group in groups:
             self._postponed.pop(group, None)
-            self._with_gradients.pop(group, None)
+            self.with_gradients.pop(group, None)
         self._queue.push(groups)
 
     def replay(self, unit: Unit) -> Call | None:
@@ -204,7 +199,7 @@ class Backward:
     def finish(self) -> None:
         """Walk what is left, and put every gradient in place. It needs nothing of the engine."""
         last = self._tapes.last
-        if self._with_gradients and not self.walked and self.reduces and last is not None:
+        if self.with_gradients and not self.walked and self.reduces and last is not None:
             self._begin(last)  # the other ranks' gradients may have gone further than ours
         self._walk_to(0)
         for tape in () if self._retains else self.walked:
@@ -228,7 +223,7 @@ class Backward:
             tape.events[0].unit.mention(f"ends the backward of {tape.name}")
 
     def _reduce_the_rest(self) -> None:
-        late = list(self._with_gradients)
+        late = list(self.with_gradients)
         if self.reduces:  # also those that only an earlier micro-batch used
             late += [group for group in groups_of(self._units) if group.is_due_for_sync()]
         late.sort(key=lambda group: (group.label.serial, group.params[0].name))

@@ -1,6 +1,5 @@
 """Gradients on their way from autograd to each shard's `grad`."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -207,7 +206,7 @@ class ReduceQueue:
 
     def __init__(self) -> None:
         self._accumulator = GradientAccumulator()
-        self._room = math.inf
+        self.room: float | None = None
         """How many more elements of gradient may appear before the reduce-scatter is awaited."""
         self._scattering: deque[list[Reduction]] = deque()
         self._scattered: list[Reduction] = []
@@ -232,7 +231,7 @@ class ReduceQueue:
         self._start_all_reduces()
         if limit == 1 and groups[0].mesh_info.device != HOST:
             sent = sum(plan.layout.numel * plan.layout.world for _, plan in plans)
-            self._room = OVERLAPPED_SHARE * sent
+            self.room = OVERLAPPED_SHARE * sent
 
     def note_gradient(self, numel: int) -> None:
         """Free the last unit's gradients before this one's are all there, to peak below FSDP2.
@@ -240,12 +239,13 @@ class ReduceQueue:
         It costs overlap only on a link that is nearly full, since the link has to carry the next
         gather too during this same backward. On the CPU the peak is below FSDP2's without it.
         """
-        self._room -= numel
-        if self._room < 0:
+        assert self.room is not None
+        self.room -= numel
+        if self.room < 0:
             self._wait_for_scatters(0)
 
     def _wait_for_scatters(self, keep: int) -> None:
-        self._room = math.inf
+        self.room = None
         while len(self._scattering) > keep:
             for reduction in self._scattering[0]:
                 reduction.wait()

@@ -361,7 +361,9 @@ class Scheduler:
         self._running_backward().reach(tape, place)
 
     def on_unsharded_gradient(self, group: HSDPParamGroup, numel: int) -> None:
-        (self._backward or self._begin_backward()).note_gradient(group, numel)
+        (self._backward or self._begin_backward()).with_gradients[group] = None
+        if self._queue.room is not None:
+            self._queue.note_gradient(numel)
 
     def before_sharded_gradient(self, param: HSDPParamV2) -> None:
         self._queue.before_sharded_gradient(param)
