@@ -23,6 +23,7 @@ ASK_SECONDS = 5.0
 EXPLAIN_SECONDS = 10.0
 _MOST_RANKS_NAMED = 8
 _PACKAGE, _TORCH = Path(__file__).parents[1], Path(torch.__file__).parent
+_WAITING = [_PACKAGE / name for name in ("comm", "device", "sharding/grads", "sharding/dispatch")]
 _running: "weakref.WeakSet[Watchdog]" = weakref.WeakSet()
 
 
@@ -43,7 +44,7 @@ def _waits_in_library(frame: FrameType | None) -> bool:
     while frame is not None and _TORCH in Path(frame.f_code.co_filename).parents:
         frame = frame.f_back
     folder = None if frame is None else Path(frame.f_code.co_filename).parent
-    return folder in (_PACKAGE / "comm", _PACKAGE / "device", _PACKAGE / "sharding" / "grads")
+    return folder in _WAITING
 
 
 def _is_waiting() -> bool:

@@ -32,12 +32,13 @@ from hyper_parallel.sharding.runtime.scheduler import (
     hook_entry_nodes,
     trains_beside_a_unit,
 )
-from hyper_parallel.sharding.unit.averaging import is_plain_parameter, warn_of_unaveraged
+from hyper_parallel.sharding.unit.averaging import warn_of_unaveraged
 from hyper_parallel.sharding.unit.offload import move_tensors
 from hyper_parallel.sharding.unit.state import explain_use_of_shard, state_of, states_owning
 from hyper_parallel.swapping import is_swap_optimizer
 from hyper_parallel.torch_internals import patches
 from hyper_parallel.torch_internals.dtensor import allow_in_foreach
+from hyper_parallel.torch_internals.modules import has_step_hooks
 from hyper_parallel.torch_internals.tensors import no_torch_function
 
 
@@ -59,7 +60,7 @@ class _Stepped:
         """Tensors that stand for one of ours, but are not its shard."""
         self.with_main_grad = [param for param in self.params if param.policy.main_grad]
         self.times_moved = 0
-        self.unchecked = [t for t, p in found if p is None and is_plain_parameter(t)]
+        self.unchecked = [t for t, p in found if p is None and not isinstance(t, DTensor)]
         """Those of no unit, until they are first stepped."""
         self.is_new = True
 
@@ -105,8 +106,13 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     with no_torch_function():
         stepped = _stepped_by(optimizer)
         _check_step(optimizer, stepped, args, kwargs)
-        if not _has_closure(args, kwargs):
+        if not _has_closure(args, kwargs) and _is_known_to_suit_dtensor(optimizer):
             rest(stepped.params, [param.sharded_param for param in stepped.params])
+
+
+def _is_known_to_suit_dtensor(optimizer: Optimizer) -> bool:
+    is_known = type(optimizer).step.__module__.startswith(("torch.optim", "hyper_parallel"))
+    return is_known and not has_step_hooks(optimizer)
 
 
 def _check_step(optimizer: Optimizer, stepped: _Stepped, args: Any, kwargs: Any) -> None:

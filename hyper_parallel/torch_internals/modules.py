@@ -51,3 +51,7 @@ def is_parallelised_elsewhere(module: nn.Module) -> bool:
 def running_statistics(module: nn.Module) -> torch.Tensor | None:
     """A batch or instance norm's, whose kernels want the weights in the same dtype."""
     return module.running_mean if isinstance(module, nn.modules.batchnorm._NormBase) else None
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)

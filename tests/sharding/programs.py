@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from hypothesis import strategies as st
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import hyper_parallel as hp
 from tests.support.oracle import Twins, whole
@@ -19,8 +19,9 @@ WIDTH, ROWS = 3, 2
 BETWEEN_PASSES = ["start", "after forward", "after backward"]
 IN_FORWARD = ["before 0", "inside 0", "before 1", "inside 1", "before head"]
 IN_BACKWARD = [f"backward {point}" for point in IN_FORWARD]
+WRITES = ["scale data", "scale", "copy in", "set row", "follow"]
 ANYWHERE = [
-    *("freeze", "thaw", "off for a moment", "scale data", "scale", "copy in", "set row", "follow"),
+    *("freeze", "thaw", "off for a moment", *WRITES),
     *("average", "difference", "hook", "evaluate block", "other model", "state dict", "raise"),
     *("unshard", "caught failure", "first rank looks"),
 ]
@@ -106,7 +107,7 @@ class Runner:
         self.averages = {name: param.detach().clone() for name, param in net.named_parameters()}
         self.optimizer = torch.optim.SGD(net.parameters(), 0.1, weight_decay=0.1, foreach=False)
         self.other_optimizer = torch.optim.SGD(other.parameters(), 0.1, foreach=False)
-        self.seen, self.terms, self.events = [], [], []
+        self.seen, self.terms, self.events, self.read = [], [], [], set()
 
     def rows(self, seed, ranks=None):
         ranks = self.ranks if ranks is None else ranks
@@ -135,6 +136,10 @@ class Runner:
         param, block = net.get_parameter(name), net.blocks[number % 2]
         matrix = net.get_parameter(self.matrices[number % len(self.matrices)])
         second = net.get_parameter(self.matrices[(number + 1 + number // 6) % len(self.matrices)])
+        if kind == "read for loss":
+            self.read.add(self.matrices[number % len(self.matrices)])
+        elif kind in WRITES and self.read & {name, self.matrices[number % len(self.matrices)]}:
+            return  # that read has a copy, where the plain model's backward would see the write
         if kind in WHILE_BUILDING_LOSS:
             self.add_term(kind, matrix, block, x)
         elif kind in OUTSIDE_PASSES:
@@ -218,7 +223,7 @@ class Runner:
             self.net.set_reshard_after_backward(is_last or self.program.accumulation == "no sync")
 
     def forward_and_backward(self, events, seed):
-        self.events, self.terms, x = events, [], self.rows(seed)
+        self.events, self.terms, self.read, x = events, [], set(), self.rows(seed)
         self.happen("start", x)
         loss = self.net(x, self.visit, self.program.checkpoint).square().mean()
         self.happen("after forward", x)
@@ -238,7 +243,7 @@ class Runner:
 
 
 def run(program, mesh):
-    """Returns whether it ran to its end: the plain model refuses some writes before a backward."""
+    """Returns whether it ran to its end: the plain model refuses some changes before a backward."""
     twins = Twins(Model, tolerance=2e-5)
     model, other = twins.model, Block()
     plain = Runner(program, twins.plain, copy.deepcopy(other), range(twins.ranks), "cpu")
@@ -251,7 +256,7 @@ def run(program, mesh):
         try:
             plain.compute_gradients(events, seed)
         except RuntimeError as error:
-            assert "inplace" in str(error), error
+            assert "inplace" in str(error) or isinstance(error, CheckpointError), error
             return False
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Not every rank has this hook")

@@ -114,6 +114,17 @@ class Fused(torch.autograd.Function):
         return tuple(grad * each for each in ctx.saved_tensors)
 
 
+def length(x):
+    return 1 + int(x[0].argmax())
+
+
+def accumulated(total, factor, module):
+    for param in module.parameters():
+        total += factor * param.norm()
+    total *= factor
+    return total
+
+
 READS = [
     lambda x, head: (x @ head.weight.t()).square().mean(),
     lambda x, head: F.linear(x, head.weight, head.bias).square().mean(),
@@ -122,6 +133,13 @@ READS = [
     lambda x, head: F.embedding(x.argmax(1) % 2, head.weight).mul(x).mean(),
     lambda x, head: head(x).square().mean() + 0.1 * head.weight.square().sum(),
     lambda x, head: x.mean() + sum(param.norm() for param in head.parameters()),
+    lambda x, head: x.mean() + head.weight.square().sum() / (x > 0).sum(),
+    lambda x, head: x.mean() + x.mean().item() * head.weight.norm(),
+    lambda x, head: (x @ head.weight[int(x.sum() > 0)]).square().mean(),
+    lambda x, head: (x[:, : length(x)] @ head.weight[:, : length(x)].T).square().mean(),
+    lambda x, head: (x @ getattr(head.weight, "full_tensor", head.weight.clone)().T).std(),
+    lambda x, head: x.mean() + accumulated(x.new_zeros(()), x.std().item(), head),
+    lambda x, head: x.mean() + accumulated(0, x.std().item(), head),
     lambda x, head: Fused.apply(x, head.weight) / 8,
 ]
 
@@ -189,6 +207,10 @@ WRITES = [
     lambda w: w.bernoulli_(0.5),
     lambda w: w.add_(torch.randn_like(w)),
     lambda w: w[1:5].normal_(),
+    lambda w: F.relu(w.data[1], inplace=True),
+    lambda w: F.dropout(w.data, 0.5, inplace=True),
+    lambda w: w.renorm_(2, 0, 0.5),
+    lambda w: w.cumsum_(0),
     nn.init.normal_,
     nn.init.xavier_uniform_,
     nn.init.kaiming_normal_,
@@ -222,6 +244,52 @@ def test_ranks_with_one_seed_initialise_the_plain_model():
                 module.reset_parameters()
     twins.check_weights()
     twins.train(steps=1)
+
+
+@on_ranks(2)
+def test_masks_apply_to_gradients():
+    twins, mask = Twins().sharded(mesh_of("cpu")), torch.eye(DIM)
+    twins.both(lambda net: net.stem.weight.register_hook(lambda grad: grad * mask))
+    twins.backward()
+    for weight in twins.both(lambda net: net.blocks[0][2].weight):
+        weight.grad = weight.grad * mask[0, :, None]
+    twins.step()
+
+
+class Noisy(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        torch.manual_seed(3)
+        for param in self.param_groups[0]["params"]:
+            param.add_(param.grad + torch.randn_like(param), alpha=-0.1)
+
+
+@on_ranks(2)
+def test_the_code_of_users_optimizers_and_step_hooks_sees_whole_tensors():
+    def with_hook(net):
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        optimizer.register_step_post_hook(lambda *_: net.stem.weight.data[4].zero_())
+        return optimizer
+
+    for make in with_hook, lambda net: Noisy(net.parameters()):
+        twins = Twins().sharded(mesh_of("cpu"))
+        twins.optimizers = twins.both(make)
+        twins.train(steps=2)
+
+
+@on_ranks(2)
+def test_a_penalty_on_a_gathered_weight_outlives_its_resharding():
+    def early(net, step, rank):
+        getattr(net.blocks[1], "unshard", int)()
+        return net.blocks[1][0].weight.square().sum() + squares(net, step, rank)
+
+    def late(net, step, rank):
+        loss = squares(net, step, rank) + net.stem.weight.square().sum()
+        getattr(net, "reshard", int)()
+        return loss
+
+    for loss in early, late:
+        Twins().sharded(mesh_of("cpu")).train(loss)
 
 
 @on_ranks(2)

@@ -1,5 +1,6 @@
 """From a group's shards to its unsharded parameters, and back for in-place changes."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -211,6 +212,13 @@ def write_back(edited: Sequence[HSDPParamV2], *, check: bool) -> None:
         if check:
             _check_all_agree(param, whole)
         part, local = param.own_part(whole).to(param.local.device), param.local
+        if check and part.dtype.itemsize < local.dtype.itemsize:
+            warnings.warn(
+                f"{param.name} was changed in place while it was gathered in {part.dtype}, so the "
+                f"changed elements are rounded to that. To keep {local.dtype}, make the change "
+                "before the forward or after the backward.",
+                stacklevel=1,
+            )
         # Elements that were left alone keep the precision that the unsharded form lacks.
         local.copy_(torch.where(part == local.to(part.dtype), local, part.to(local.dtype)))
 

@@ -2,25 +2,30 @@
 
 import contextlib
 import functools
+import operator
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
 from hyper_parallel.sharding.dispatch import reads, writes
-from hyper_parallel.sharding.dispatch.origin import (
-    derived,
-    is_watched,
-    param_behind,
-    share_memory,
-    view_behind,
-)
 from hyper_parallel.sharding.grads.hooks import LOCAL_ONLY
 from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.params.containers import collect_tensors, map_tensors
-from hyper_parallel.sharding.params.param import HSDPParamV2, param_aliased_by
+from hyper_parallel.sharding.params.origin import (
+    Recipe,
+    derived,
+    is_watched,
+    param_behind,
+    recipe_of,
+    set_recipe,
+    share_memory,
+    view_behind,
+)
+from hyper_parallel.sharding.params.param import HSDPParamV2, param_aliased_by, param_of
 from hyper_parallel.sharding.params.spec import is_on_our_mesh
 from hyper_parallel.torch_internals import autograd, dtensor, patches
 from hyper_parallel.torch_internals.tensors import base_of
@@ -40,7 +45,7 @@ _ELEMENT_WISE = (_IN_PLACE_OPERATORS - {"__setitem__"}) | names(
 )
 _RANDOM_WRITES = names(
     "uniform_ normal_ random_ bernoulli_ exponential_ cauchy_ log_normal_ geometric_ "
-    "kaiming_uniform_"
+    "kaiming_uniform_ dropout"
 )
 _RANDOM_RESULTS = names("rand_like randn_like randint_like bernoulli dropout poisson")
 _BY_POSITION = names(
@@ -48,6 +53,7 @@ _BY_POSITION = names(
     "fill_diagonal_ masked_scatter_ tril_ triu_ eye"
 )
 """Writes that depend on where in the whole an element is, but not on the other elements."""
+_BY_INDEX = names("__getitem__ select narrow index_select split chunk unbind roll")
 _NUMBERS = names("item __float__ __int__ __bool__ __index__ __complex__")
 _FACTORIES = names("zeros_like ones_like empty_like full_like new_zeros new_ones new_empty")
 
@@ -67,7 +73,7 @@ class Operation:
         self._targets: list[torch.Tensor] = []
         if kwargs.get("out") is not None:
             self._targets = collect_tensors(kwargs["out"], [])
-        elif name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
+        elif kwargs.get("inplace") or name in _IN_PLACE_OPERATORS or re.search("[^_]_$", name):
             self._targets = collect_tensors(args[0] if args else self._tensors[0], [])
 
     def _with(self, change: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Any:
@@ -100,12 +106,21 @@ class Operation:
     def _as_dtensors(self, first: DTensor) -> Any:
         """DTensor refuses some operations on shards, such as flattening uneven ones."""
         try:
-            return self._with()
+            if not self._may_communicate_by_value(first):
+                return self._with()
         except RuntimeError as error:
             if "redistribut" not in str(error):
                 raise
         param = self._params[id(first)]
         return self._with(lambda t: reads.replicated(t, param) if isinstance(t, DTensor) else t)
+
+    def _may_communicate_by_value(self, first: DTensor) -> bool:
+        """Whether DTensor would choose its collectives by a number that may differ by rank."""
+        if not autograd.needs_graph([first]) or reads.is_replicated(first):
+            return False
+        is_norm = any(p.is_partial() and type(p) is not Partial for p in first.placements)
+        has_number = any(isinstance(each, int | float) for each in self._arguments[0])
+        return self._may_gather() and (self._name in _BY_INDEX or (is_norm and has_number))
 
     def _needs_care(self) -> bool:
         return any(each.ndim for each in self._plain) or any(map(_is_false_view, self._targets))
@@ -158,23 +173,51 @@ class Operation:
                 is_view = isinstance(each, DTensor) and base_of(each) is not None
                 take = functools.partial(_item_of, self._on(first), index) if is_view else None
                 derived(each, source, take)
+                if len(self._params) == 1:
+                    self._keep_recipe(each, operator.itemgetter(index))
         elif type(result) is DTensor:
             is_view = base_of(result) is not None or share_memory(result, first)
             derived(result, first, self._on(first) if is_view else None)
+            self._keep_recipe(result)
         return result
+
+    def _keep_recipe(self, result: Any, pick: Callable[[Any], Any] = lambda each: each) -> None:
+        """See Note [Reading outside a unit]."""
+        if not (isinstance(result, DTensor) and result.grad_fn is not None):
+            return
+        inputs: list[torch.Tensor] = [t for t in self._tensors if isinstance(t, DTensor)]
+        earlier = list(filter(None, map(recipe_of, inputs)))
+        is_per_rank = bool(self._plain) or self._name in _BY_INDEX
+        is_per_rank |= any(recipe.is_likely_per_rank for recipe in earlier)
+        if not result.ndim and not is_per_rank and any(each.ndim for each in inputs):
+            return
+        func, arguments = self._func, self._arguments
+
+        def compute(wholes: list[torch.Tensor]) -> torch.Tensor:
+            stand_ins = dict(zip(map(id, inputs), wholes, strict=True))
+            args, kwargs = map_tensors(lambda t: stand_ins.get(id(t), t), arguments)
+            return pick(func(*args, **kwargs))
+
+        set_recipe(result, Recipe(inputs, compute, is_per_rank or not result.ndim))
 
     def _or_whole(self, as_dtensors: Callable[[], Any]) -> Any:
         """What DTensor makes of the call or, if it cannot, what whole tensors do."""
-        if not all(map(reads.is_data_parallel_only, self._params.values())):
+        if not self._may_gather():
             return as_dtensors()
         # DTensor would take a loss for a constant that all ranks share.
         if not (torch.is_grad_enabled() and self._takes_loss_for_constant()):
             try:
                 return as_dtensors()
-            except RuntimeError as error:
-                if "mixed torch.Tensor and DTensor" not in str(error):
+            except _REFUSALS as error:
+                if isinstance(error, torch.OutOfMemoryError):
                     raise
         return self._with(self._whole)
+
+    def _may_gather(self) -> bool:
+        is_ours = all(is_on_our_mesh(t) for t in self._tensors if isinstance(t, DTensor))
+        is_arithmetic = self._name not in ("backward", "grad", "data_ptr")
+        params = self._params.values()
+        return is_ours and is_arithmetic and all(map(reads.is_data_parallel_only, params))
 
     def _takes_loss_for_constant(self) -> bool:
         is_arithmetic = self._name not in ("to", "type_as", "backward", "grad")
@@ -206,14 +249,34 @@ class Operation:
             elif torch.is_grad_enabled() and self._takes_loss_for_constant():
                 return self._out_of_place()
             else:
-                return self._with()
+                return self._write_as_dtensors(target, param)
         return None if name == "__setitem__" else target
+
+    def _write_as_dtensors(self, target: DTensor, param: HSDPParamV2) -> Any:
+        if autograd.needs_graph(self._tensors):
+            if self._name in _ARITHMETIC and param_of(target) is None:  # as in `penalty += term`
+                name = self._name.strip("_").removeprefix("i")
+                before = Operation(torch.Tensor.clone, "clone", (target,), {}).run()
+                arguments = map_tensors(lambda t: before if t is target else t, self._arguments)
+                result = Operation(getattr(torch.Tensor, name), name, *arguments).run()
+                self._with()
+                set_recipe(target, recipe_of(result))
+                return target
+            set_recipe(target, None)
+            return self._with()
+        try:
+            return self._with()
+        except _REFUSALS as error:
+            if isinstance(error, torch.OutOfMemoryError) or not self._may_gather():
+                raise
+        self._write_as_whole(target, param, reads_other_parts=True)
+        return target
 
     def _out_of_place(self) -> Any:
         """For `penalty += loss`, whose result cannot be a DTensor."""
-        if self._name not in _IN_PLACE_OPERATORS and self._name not in ("add_", "sub_", "mul_"):
+        if self._name not in _ARITHMETIC:
             return self._with()
-        return self._with(self._whole)
+        return self._with(lambda t: self._whole(t).clone() if isinstance(t, DTensor) else t)
 
     def _write_as_whole(self, target: DTensor, param: HSDPParamV2, reads_other_parts: bool) -> None:
         device = dtensor.local_tensor(target).device
@@ -234,7 +297,7 @@ class Operation:
             or self._name not in _ELEMENT_WISE
             or autograd.needs_graph(self._tensors)
         ):
-            return self._or_whole(self._with)
+            return self._with(self._whole if self._may_gather() else None)
         # The shard has the precision that the unsharded parameter may lack.
         shard = aliased.sharded_param if target is aliased.unsharded else aliased.sharded_param.data
         shard = derived(shard, aliased.sharded_param, patches.get_data)
@@ -252,6 +315,9 @@ class Operation:
 
 _HERE = torch.empty(0, device="meta")
 """Marks an argument's place in a call that is to be made again."""
+_REFUSALS = RuntimeError, AssertionError, TypeError
+"""How DTensor says that it cannot. If the call itself is wrong, whole tensors will say so too."""
+_ARITHMETIC = names("add_ sub_ mul_ div_ __iadd__ __isub__ __imul__ __idiv__")
 _UNSCALING = names("_amp_foreach_non_finite_check_and_unscale_")
 
 

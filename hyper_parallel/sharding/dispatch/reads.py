@@ -5,6 +5,10 @@ A fused loss takes the head's weight without calling the head, and a penalty sum
 The DTensor is then gathered for that one operation. In backward, each rank has a gradient for the
 whole, from its own batch; their mean goes back through the DTensor, straight to the shard's `grad`.
 Both collectives are announced, so ranks that read different things get an error.
+
+DTensor takes an index or a number to be the same on all ranks, but `weight[:length]` and
+`penalty / tokens` are not. So a result with a graph keeps its recipe, and to be whole is
+computed again from whole inputs. A plain reduction keeps none: a penalty gathers one number.
 """
 
 import functools
@@ -17,7 +21,9 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
 from hyper_parallel.comm.regions import region_of
+from hyper_parallel.sharding.grads.hooks import guard_hooks
 from hyper_parallel.sharding.group.param_group import group_of
+from hyper_parallel.sharding.params.origin import param_behind, recipe_of
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals import autograd, dtensor
 from hyper_parallel.torch_internals.tensors import no_torch_function
@@ -34,12 +40,25 @@ def is_replicated(tensor: DTensor) -> bool:
     return all(p.is_replicate() or n == 1 for p, n in zip(tensor.placements, sizes, strict=True))
 
 
-def gather(tensor: DTensor, param: HSDPParamV2, dtype: torch.dtype | None = None) -> torch.Tensor:
+def _announce_read(param: HSDPParamV2) -> None:
+    if param.mesh_info.order.is_suspended:
+        raise RuntimeError(
+            f"Inside hp.join, {param.name} is read outside its unit. Leave its module in the unit "
+            "that reads it, or call unshard() on it before the block, with "
+            "set_reshard_after_forward(False)."
+        )
+    param.mesh_info.order.announce(f"reads {param.name} outside its unit")
+
+
+def gather(
+    tensor: DTensor, param: HSDPParamV2, dtype: torch.dtype | None = None, announces: bool = True
+) -> torch.Tensor:
     """Collective, unless each rank has it all. The result is on the mesh's device."""
     local, device = dtensor.local_tensor(tensor).detach(), param.mesh_info.device
     if is_replicated(tensor):
         return local.to(device, dtype or local.dtype, copy=True)
-    param.mesh_info.order.announce(f"reads {param.name} outside its unit")
+    if announces:
+        _announce_read(param)
     is_partial = any(placement.is_partial() for placement in tensor.placements)
     local = local.to(device, local.dtype if is_partial else dtype or local.dtype).contiguous()
     spec = dtensor.make_spec(tensor.device_mesh, tensor.placements, tensor.shape, local.dtype)
@@ -50,7 +69,7 @@ def gather(tensor: DTensor, param: HSDPParamV2, dtype: torch.dtype | None = None
 
 def replicated(tensor: DTensor, param: HSDPParamV2) -> DTensor:
     """Collective. As `gather`, but the result stays a DTensor."""
-    param.mesh_info.order.announce(f"reads {param.name} outside its unit")
+    _announce_read(param)
     return tensor.redistribute(placements=[Replicate()] * tensor.device_mesh.ndim)
 
 
@@ -58,7 +77,11 @@ def _averaged(grad: torch.Tensor, like: dtensor.Spec, param: HSDPParamV2) -> tor
     """This rank's part of what a reduction would make of the ranks' whole gradients."""
     mesh_info, group = param.mesh_info, group_of(param)
     assert group is not None and like.tensor_meta is not None
-    mesh_info.order.announce(f"averages a gradient of {param.name} from outside its unit")
+    mesh_info.order.announce(
+        f"averages a gradient of {param.name} from outside its unit\0{grad.shape}"
+    )
+    with no_torch_function():
+        guard_hooks(param, group.label.serial)
     wide = torch.promote_types(like.tensor_meta.dtype, torch.float32)
     total = grad.detach().to_dense().to(mesh_info.device, wide) * group.gradient_factor
     total = total.contiguous()
@@ -79,25 +102,48 @@ class _Whole(torch.autograd.Function):
     """See Note [Reading outside a unit]."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: DTensor, param: HSDPParamV2, dtype: torch.dtype | None) -> Any:
+    def forward(ctx: Any, tensor: DTensor, param: HSDPParamV2, *options: Any) -> Any:
         ctx.like, ctx.param = dtensor.spec_of(tensor), param
         ctx.device = dtensor.local_tensor(tensor).device
-        return gather(tensor, param, dtype)
+        return gather(tensor, param, *options)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return _laid_out(_averaged(grad, ctx.like, ctx.param), ctx.like, ctx.device), None, None
+        return _laid_out(_averaged(grad, ctx.like, ctx.param), ctx.like, ctx.device), *[None] * 3
 
 
-def whole_of(tensor: DTensor, param: HSDPParamV2, beside: list[torch.Tensor]) -> torch.Tensor:
+def whole_of(
+    tensor: DTensor, param: HSDPParamV2, beside: list[torch.Tensor], *, announces: bool = True
+) -> torch.Tensor:
     """`tensor` as the unit would have it, ready to meet the plain tensors `beside`."""
     compute = param.dtypes.compute
     casts = tensor.dtype == param.dtype and any(each.dtype == compute for each in beside)
     if autograd.in_custom_function():
         route_plain_gradient(param)
-    whole = _Whole.apply(tensor, param, compute if casts else None)
+    if recipe_of(tensor) is None:
+        whole = _Whole.apply(tensor, param, compute if casts else None, announces)
+    else:
+        whole = _by_recipe(tensor, param, announces).to(compute if casts else tensor.dtype)
     return whole.to(next((each.device for each in beside if each.ndim), whole.device))
+
+
+def _by_recipe(result: DTensor, param: HSDPParamV2, announces: bool) -> torch.Tensor:
+    """Without recursion, since a sum over all parameters is a chain as long as the model."""
+    wholes: dict[int, torch.Tensor] = {}
+    waiting: list[torch.Tensor] = [result]
+    while waiting:
+        tensor = waiting[-1]
+        if id(tensor) in wholes:
+            waiting.pop()
+        elif (recipe := recipe_of(tensor)) is None:
+            owner = param_behind(tensor) or param
+            wholes[id(tensor)] = _Whole.apply(tensor, owner, None, announces)
+        elif missing := [each for each in recipe.inputs if id(each) not in wholes]:
+            waiting += missing
+        else:
+            wholes[id(tensor)] = recipe.compute([wholes[id(each)] for each in recipe.inputs])
+    return wholes[id(result)]
 
 
 def route_plain_gradient(param: HSDPParamV2) -> None:

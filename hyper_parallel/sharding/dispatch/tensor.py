@@ -15,14 +15,14 @@ from typing import Any, cast
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.sharding.dispatch import writes
+from hyper_parallel.sharding.dispatch import reads, writes
 from hyper_parallel.sharding.dispatch.operation import Operation, names
-from hyper_parallel.sharding.dispatch.origin import (
+from hyper_parallel.sharding.group.param_group import group_of
+from hyper_parallel.sharding.params.origin import (
     Origin,
     derived,
     param_behind,
 )
-from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.params.param import ORIGIN, HSDPParamV2, param_aliased_by, param_of
 from hyper_parallel.torch_internals import autograd, dtensor, patches
 from hyper_parallel.torch_internals.tensors import no_torch_function
@@ -43,7 +43,7 @@ class WatchedTensor(DTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling() and func.__name__ in ("__get__", *_NO_ARITHMETIC):
+        if torch.compiler.is_compiling() and _suits_dtensor(func, args):
             with no_torch_function():
                 return func(*args, **(kwargs or {}))
         call = _uncompiled if torch.compiler.is_compiling() else _call
@@ -58,6 +58,14 @@ class WatchedTensor(DTensor):
     def data(self, value: torch.Tensor) -> None:
         with no_torch_function():
             assign_data(self, value)
+
+    def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
+        """DTensor would take each rank's own gradient for that of all."""
+        with no_torch_function():
+            param = param_behind(self) if autograd.needs_graph([self]) else None
+            if grad_placements is None and param and reads.is_data_parallel_only(param):
+                return reads.whole_of(self, param, [], announces=False).to(self.device)
+            return super().full_tensor(grad_placements=grad_placements)
 
     def data_ptr(self) -> int:
         if autograd.in_custom_code() and (param := param_behind(self)) is not None:
@@ -131,6 +139,14 @@ def unwatched(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         watch(tensors)
 
 
+def _suits_dtensor(func: Any, args: Any) -> bool:
+    """Whether compiled code can leave the call to DTensor, as a compiled optimizer needs to."""
+    if func.__name__ == "__get__" or func.__name__ in _NO_ARITHMETIC:
+        return True
+    plain = [arg for arg in args if type(arg) is torch.Tensor and arg.ndim]
+    return not (plain or torch.is_grad_enabled())
+
+
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = getattr(func, "__name__", "")
     with no_torch_function():
@@ -139,7 +155,7 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if name == "__get__":
             attribute = func.__self__.__name__
             if attribute in _VIEW_ATTRIBUTES:
-                return derived(func(*args), args[0], func)
+                return Operation(func, attribute, args, {}).run()
             return derived(func(*args), args[0]) if attribute == "grad" else func(*args)
         if name in ("__set__", "__delete__", *_CHANGE_NO_VALUE):
             return _change_attribute(func, args, kwargs)
@@ -155,7 +171,10 @@ def _change_attribute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Both forms of a parameter must have one `requires_grad`, whichever was set last."""
     param = param_of(args[0])
     group = None if param is None else group_of(param)
-    if group is None or getattr(getattr(func, "__self__", None), "__name__", "") == "grad":
+    is_grad = getattr(getattr(func, "__self__", None), "__name__", "") == "grad"
+    if is_grad and type(args[-1]) is torch.Tensor and args[-1].shape == args[0].shape:
+        return func(args[0], writes.laid_out_like(args[1], args[0]))
+    if group is None or is_grad:
         return func(*args, **kwargs)
     group.residency.registration.trainable()
     result = func(*args, **kwargs)

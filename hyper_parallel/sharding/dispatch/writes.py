@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.regions import region_of
 from hyper_parallel.sharding.dispatch import reads
-from hyper_parallel.sharding.dispatch.origin import View, share_memory, view_behind
 from hyper_parallel.sharding.group.param_group import group_of
+from hyper_parallel.sharding.params.origin import View, share_memory, view_behind
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals import dtensor
 from hyper_parallel.torch_internals.tensors import version_of

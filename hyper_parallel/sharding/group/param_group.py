@@ -320,7 +320,7 @@ class HSDPParamGroup:
 
     def prepare_reduce(self) -> GradientPlan | None:
         """The plan to reduce by, or `None` if the gradients are to stay here for now."""
-        plan = self.gradient_plan()
+        plan = self.gradients.plan(self.residency.registration.with_gradients())
         if plan is None:
             return None
         if not self.settings.sync_gradients:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from enum import IntEnum, auto
-from operator import attrgetter
+from operator import attrgetter, or_
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from hyper_parallel.sharding.all_gather.gather import Gather, write_back
 from hyper_parallel.sharding.params.flat import Flat
 from hyper_parallel.sharding.params.param import EditWatch, HSDPParamV2
 from hyper_parallel.sharding.policies import Settings
+from hyper_parallel.torch_internals.autograd import in_backward
 from hyper_parallel.torch_internals.modules import own_parameters
 from hyper_parallel.torch_internals.tensors import no_torch_function, version_of
 
@@ -55,6 +56,8 @@ class Registration:
     def __init__(self, params: Sequence[HSDPParamV2]) -> None:
         self._params = params
         self.is_unsharded = False
+        self._trained_earlier: list[bool] = []
+        """Each `requires_grad` from before it changed in the middle of a backward."""
         self.refresh()
 
     def refresh(self) -> None:
@@ -105,8 +108,18 @@ class Registration:
                     on_shards[index] = on_unsharded[index]
                     self._sharded[index].requires_grad_(on_unsharded[index])
                 unsharded.requires_grad_(on_shards[index])
+        if known and in_backward():
+            self._trained_earlier = list(map(or_, known, self._trained_earlier or known))
         self._trainable = on_shards
         return on_shards
+
+    def with_gradients(self) -> list[bool]:
+        """As `trainable`, but with those that may have got a gradient before they were frozen."""
+        now = self.trainable()
+        if not self._trained_earlier:
+            return now
+        earlier, self._trained_earlier = self._trained_earlier, []
+        return list(map(or_, now, earlier))
 
 
 class Residency:
@@ -179,7 +192,7 @@ class Residency:
 
     def summary(self) -> int:
         """Equal on ranks whose next forward would gather alike."""
-        return self._pin * self.is_current()
+        return (1 + self._pin) * self.is_current()
 
     def may_reshard(self, *, despite_pin: bool = False, despite_backwards: bool = False) -> bool:
         """A later gather can make good either of those two, but never a running call's loss."""

@@ -60,6 +60,8 @@ class Join:
         try:
             while self._take_turns(None, None):
                 pass
+            for group in self._groups:
+                group.residency.register_shards_if_idle()  # as a forward has, on some ranks
             states = [group.residency.summary() for group in self._groups]
             bounds = max_over([*states, *(-state for state in states)], self._mesh_info.groups)
             for group, highest, negated_lowest in zip(

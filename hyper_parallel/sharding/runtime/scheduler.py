@@ -96,7 +96,8 @@ class _EndOfBackward:
         self._scheduler.finish_backward()
 
     def __del__(self) -> None:
-        self._scheduler.interrupt(self._backward)
+        if hasattr(self, "_backward"):  # an interrupt may have come before it was built
+            self._scheduler.interrupt(self._backward)
 
 
 class Scheduler:
@@ -121,6 +122,9 @@ class Scheduler:
         self._end_of_backward: Callable[[], object] = object
         self._expected: Sequence[Tape] = ()
         self.leaf_ids: set[int] | None = None
+        self.exposed: weakref.WeakSet[HSDPParamGroup] = weakref.WeakSet()
+        """Those that the user has unsharded or resharded, and may have computed with."""
+        self._held: list[HSDPParamGroup] = []
         self._finalizations = 0
         self._inputs_selected = False
         self._wait_before_forward: Any = None
@@ -257,6 +261,7 @@ class Scheduler:
                 call.conversion = None
             for group in call.groups:
                 group.residency.leave(call)
+                group.residency.register_shards_if_idle()
             if forward is not None and not call.is_passive:
                 forward.leave(call)
             is_over = forward is not None and call is self._outermost[0]
@@ -295,6 +300,8 @@ class Scheduler:
     def expect(self, graph: Graph, tapes: list[Tape], builds_graph: bool) -> bool:
         """Hook the nodes by which `graph` enters units. Returns whether it may enter any."""
         reached = graph.tapes_reached(tapes)
+        if self.exposed and not autograd.in_backward():
+            self.recovered()._hold(graph.groups_used_outside(self.exposed, tapes))
         running = self._forward.tape if self._forward is not None else None
         if running is not None and running.thread is thread_token() and running in tapes:
             running.second_order |= builds_graph
@@ -308,6 +315,21 @@ class Scheduler:
             for place, node in graph.entry_nodes(tape):
                 node.register_prehook(functools.partial(self.entry_reached, tape, place))
         return True
+
+    def _hold(self, groups: list[HSDPParamGroup]) -> None:
+        """For the whole of the coming backward, since no tape says when it needs them."""
+        self._held += groups
+        for group in groups:
+            if not group.residency.is_current():
+                group.start_gather(self.forward_id)
+            group.wait_for_gather()
+            group.residency.enter(self)
+
+    def _release_held(self, backward: Backward) -> None:
+        backward.adopt(self._held)
+        for group in self._held:
+            group.residency.leave(self)
+        self._held = []
 
     def _running_backward(self) -> Backward:
         """Only from inside a backward. A nested one belongs to the one around it."""
@@ -373,7 +395,11 @@ class Scheduler:
         backward = self._backward
         assert backward is not None
         with torch.no_grad(), autograd.outside_transforms():
+            if self.exposed:
+                self._release_held(backward)
             backward.finish()
+        if self.exposed and not self.tapes.any_open:
+            self.exposed.clear()
         if self._forward is None:
             self._hush(ends_cycle=next(iter(self.units)).settings.sync_gradients)
         self._enter_phase(IDLE if self._forward is None else FORWARD)

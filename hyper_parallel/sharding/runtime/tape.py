@@ -13,8 +13,8 @@ counts as reached only if the graph has one of its marked nodes, or uses its par
 import bisect
 import graphlib
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -102,11 +102,14 @@ class Tape:
 class Ticket:
     """What the autograd graph holds of a tape. When the last goes, no backward can come."""
 
+    _on_drop: Callable[[Tape], None] | None = None  # until it is built: an interrupt may come first
+
     def __init__(self, tape: Tape, on_drop: Callable[[Tape], None]) -> None:
         self.tape, self._on_drop = tape, on_drop
 
     def __del__(self) -> None:
-        self._on_drop(self.tape)
+        if self._on_drop is not None:
+            self._on_drop(self.tape)
 
 
 class Tapes:
@@ -182,6 +185,24 @@ class Graph:
 
     def leaves(self) -> list[torch.Tensor]:
         return [node.variable for node in self._found if hasattr(node, "variable")]
+
+    def groups_used_outside(
+        self, groups: Iterable[HSDPParamGroup], tapes: Sequence[Tape]
+    ) -> list[HSDPParamGroup]:
+        """Those whose unsharded parameters it uses outside all their calls, in a fixed order."""
+        owners = {id(t): group for group in groups for t in group.residency.registration.unsharded}
+        spans: dict[HSDPParamGroup, list[range]] = defaultdict(list)
+        for call in (call for tape in tapes for call in tape.events):
+            for group in call.groups:
+                stop = call.nodes.stop if call.exited >= 0 else LEAF_NODE_ID
+                spans[group].append(range(call.nodes.start, stop))
+        used = set()
+        for node in self._found:
+            for edge, _ in node.next_functions:
+                owner = owners.get(id(getattr(edge, "variable", None)))
+                if owner is not None and not any(node_id(node) in span for span in spans[owner]):
+                    used.add(owner)
+        return sorted(used, key=lambda group: (group.label.serial, group.params[0].name))
 
     def _highest_in(self, span: range) -> int | None:
         numbers = self._numbers

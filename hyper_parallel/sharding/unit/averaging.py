@@ -9,7 +9,6 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm import agreement
 from hyper_parallel.sharding.params.param import HSDPParamV2
@@ -132,7 +131,3 @@ def replica_problem(params: Sequence[HSDPParamV2]) -> str | None:
                 "experts, say so in source_shard_infos. Otherwise build it from one seed."
             )
     return problem
-
-
-def is_plain_parameter(tensor: object) -> bool:
-    return isinstance(tensor, nn.Parameter) and not isinstance(tensor, DTensor)

@@ -47,11 +47,11 @@ def explain_use_of_shard(error: BaseException) -> None:
     """Raise a better error than torch's for a shard that was used as if it were whole."""
     if isinstance(error, RuntimeError) and "got mixed torch.Tensor and DTensor" in str(error):
         raise RuntimeError(
-            "A DTensor met a plain tensor, most likely because a tensor-parallel parameter, "
-            "or one that torch.func transforms, was used "
-            "outside the calls of its own unit. Leave its module in the unit that reads it, "
-            "register the method with register_fsdp_forward_method, or call full_tensor() on "
-            f"what is computed from it. torch said: {str(error).partition(':')[0]}."
+            "A DTensor met a plain tensor, most likely because a parameter was used outside the "
+            "calls of its own unit, and is tensor parallel, or in compiled or transformed code. "
+            "Leave its module in the unit that reads it, or register the method with "
+            "register_fsdp_forward_method. "
+            f"torch said: {str(error).partition(':')[0]}."
         ) from error
     if isinstance(error, RuntimeError) and "out of bounds for storage of size 0" in str(error):
         raise RuntimeError(
@@ -193,6 +193,7 @@ class HSDPStateV2:
                     group.start_gather(group.residency.forward_id)
                 group.wait_for_gather()
                 group.residency.pin(Pin.UNTIL_RESHARD)
+                self._scheduler.exposed.add(group)
                 group.residency.registration.use_unsharded()
                 if is_idle:
                     group.host.wait_for_upload()
@@ -210,6 +211,8 @@ class HSDPStateV2:
     def shard(self) -> None:
         """Free the unsharded parameters that no running call needs, and register the shards."""
         for group in self.param_groups:
+            if group.residency.is_unsharded:
+                self._scheduler.exposed.add(group)
             group.residency.reshard_unless_running()
 
     def reset_iter_state(self) -> None:

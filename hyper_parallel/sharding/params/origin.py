@@ -19,13 +19,23 @@ class View(NamedTuple):
     take: Callable[[torch.Tensor], torch.Tensor]
 
 
+class Recipe(NamedTuple):
+    """How a tensor with a graph was computed. See Note [Reading outside a unit]."""
+
+    inputs: list[torch.Tensor]
+    compute: Callable[[list[torch.Tensor]], torch.Tensor]
+    """Does it again, on stand-ins for `inputs`."""
+    is_likely_per_rank: bool
+
+
 class Origin:
     """The parameter is held weakly, or a copy of a weight would keep its model alive."""
 
-    __slots__ = ("_param", "view")
+    __slots__ = ("_param", "recipe", "view")
 
     def __init__(self, param: HSDPParamV2, view: View | None = None) -> None:
         self._param, self.view = weakref.ref(param), view
+        self.recipe: Recipe | None = None
 
     @property
     def param(self) -> HSDPParamV2 | None:
@@ -44,6 +54,16 @@ def param_behind(tensor: torch.Tensor) -> HSDPParamV2 | None:
 def view_behind(tensor: torch.Tensor) -> View | None:
     origin = vars(tensor).get(ORIGIN)
     return None if origin is None else origin.view
+
+
+def recipe_of(tensor: torch.Tensor) -> Recipe | None:
+    origin = vars(tensor).get(ORIGIN)
+    return None if origin is None else origin.recipe
+
+
+def set_recipe(tensor: torch.Tensor, recipe: Recipe | None) -> None:
+    if (origin := vars(tensor).get(ORIGIN)) is not None:
+        origin.recipe = recipe
 
 
 def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
