@@ -178,6 +178,7 @@ def test_a_number_from_a_shard_is_right_or_told():
         lambda net: net.stem.weight[5, 1].item(),
         lambda net: float(f"{net.stem.weight.grad.sum():.6f}"),
         lambda net: float(bool((net.stem.bias == net.stem.bias.max()).any())),
+        lambda net: torch.tensor([p.grad.norm() for p in net.parameters()]).sum().item(),
         lambda net: nn.utils.clip_grad_norm_(net.parameters(), 100.0).item(),
         lambda net: torch.stack([p.grad.norm() for p in net.parameters()]).norm().item(),
     ):
@@ -216,6 +217,7 @@ WRITES = [
     nn.init.kaiming_normal_,
     nn.init.trunc_normal_,
     nn.init.orthogonal_,
+    lambda w: nn.init.orthogonal_(w[:3]),
     nn.init.eye_,
 ]
 

@@ -6,7 +6,7 @@ import operator
 import re
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.tensor import DTensor, Partial
@@ -137,10 +137,14 @@ class Operation:
 
     def _special_read(self, first: DTensor, param: HSDPParamV2) -> Callable[[], Any] | None:
         name, local = self._name, dtensor.local_tensor(first)
-        if name in _NUMBERS and not reads.is_replicated(first):
+        if name in _NUMBERS and reads.is_replicated(first):
+            return lambda: self._func(local)
+        if name in _NUMBERS:
             if _is_called_by("torch.nn.init"):  # on every rank, whose draws must stay in step
                 return lambda: self._func(reads.gather(first, param))
             reads.warn_of_local_number(param, stacklevel=5)
+            if not first.ndim:  # also inside `torch.tensor([...])`, where DTensor cannot run
+                return lambda: self._func(local)
         elif name in _RANDOM_RESULTS and local.is_cpu and _is_sharded(first):
             if not (first.requires_grad and torch.is_grad_enabled() and name == "dropout"):
                 return lambda: derived(writes.draw_as_whole(first, self._on(first)), first)
@@ -237,6 +241,9 @@ class Operation:
             )
         param = self._params.get(id(target)) or next(iter(self._params.values()))
         name, is_false_view = self._name, _is_false_view(target)
+        if name == "t_" and param_of(target) is None and not target.requires_grad:
+            patches.set_wrapper_data(target, cast(DTensor, target.t()))  # as `orthogonal_` needs
+            return target
         on_host = name in _RANDOM_WRITES and dtensor.local_tensor(target).is_cpu
         with writes.reaching_the_gathered(target, param):
             if is_false_view or ((on_host or name in _BY_POSITION) and _is_sharded(target)):
@@ -257,6 +264,7 @@ class Operation:
             if self._name in _ARITHMETIC and param_of(target) is None:  # as in `penalty += term`
                 name = self._name.strip("_").removeprefix("i")
                 before = Operation(torch.Tensor.clone, "clone", (target,), {}).run()
+                set_recipe(before, recipe_of(target))
                 arguments = map_tensors(lambda t: before if t is target else t, self._arguments)
                 result = Operation(getattr(torch.Tensor, name), name, *arguments).run()
                 self._with()
