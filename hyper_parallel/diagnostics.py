@@ -1,6 +1,5 @@
 """What lets a developer see and trust a step: logs, profiler ranges and checked transitions."""
 
-import contextlib
 import logging
 from collections.abc import Collection, Mapping
 from enum import Enum
@@ -8,11 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from hyper_parallel.torch_internals.autograd import profiler_is_on
+from hyper_parallel.torch_internals.autograd import NO_CONTEXT, profiler_is_on
 
 _State = TypeVar("_State", bound=Enum)
 _log = logging.getLogger("hyper_parallel")
-_NOTHING = contextlib.nullcontext()
 
 
 def traced(action: str, name: str) -> Any:
@@ -21,7 +19,7 @@ def traced(action: str, name: str) -> Any:
         _log.debug("%s %s", action, name)
     if profiler_is_on():
         return torch.profiler.record_function(f"hyper_parallel::{action} ({name})")
-    return _NOTHING
+    return NO_CONTEXT
 
 
 def transition(old: _State, new: _State, allowed: Mapping[_State, Collection[_State]]) -> _State:

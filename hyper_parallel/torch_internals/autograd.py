@@ -1,6 +1,5 @@
 """The autograd engine."""
 
-import contextlib
 from collections.abc import Callable, Iterable
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -8,7 +7,14 @@ from typing import Any
 import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-_NOTHING = contextlib.nullcontext()
+
+class _NoContext:
+    """As `nullcontext`, but without Python frames, since each unit enters it many times."""
+
+    __enter__ = __exit__ = "".format  # takes any arguments, and its result is false
+
+
+NO_CONTEXT: Any = _NoContext()
 
 next_node_id = torch._C._autograd._get_sequence_nr
 engine_uses_threads = torch._C._is_multithreading_enabled
@@ -70,7 +76,7 @@ def outside_transforms() -> Any:
     """A context in which `torch.func` does not see, or refuse, our own work on buffers."""
     if torch._C._are_functorch_transforms_active():
         return temporarily_clear_interpreter_stack()
-    return _NOTHING
+    return NO_CONTEXT
 
 
 def profiler_is_on() -> bool:

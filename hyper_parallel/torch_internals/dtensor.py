@@ -64,6 +64,12 @@ def wrap(local: torch.Tensor, spec: Spec) -> DTensor:
     return DTensor.__new__(DTensor, local, spec, requires_grad=False)
 
 
+def wrap_each(locals_: Sequence[torch.Tensor], specs: Sequence[Spec]) -> list[DTensor]:
+    new = DTensor.__new__
+    pairs = zip(locals_, specs, strict=True)
+    return [new(DTensor, local, spec, requires_grad=False) for local, spec in pairs]
+
+
 def shard_after(dim: int, earlier_splits: int) -> Placement:
     """Sharding on `dim` of a tensor that later mesh dimensions have split on it already."""
     return _StridedShard(dim, split_factor=earlier_splits) if earlier_splits > 1 else Shard(dim)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._dynamo.eval_frame import skip_code
 from torch.distributed._composable.contract import _get_registry
 
@@ -55,3 +56,9 @@ def running_statistics(module: nn.Module) -> torch.Tensor | None:
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+@frame_not_compiled
+def compiler_is_on() -> bool:
+    """Whether this code is being traced, or the next Python frame would be."""
+    return torch.compiler.is_compiling() or bool(get_eval_frame_callback())

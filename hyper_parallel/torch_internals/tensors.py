@@ -15,6 +15,8 @@ base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 
 no_torch_function = torch._C.DisableTorchFunctionSubclass
 """A context in which tensor subclasses are not asked whether they want to step in."""
+without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
+"""A context in which a view is quicker to make: it gets no base, and its own version counter."""
 with_torch_function = torch._C._EnableTorchFunction
 
 CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")

@@ -14,8 +14,8 @@ from hyper_parallel.sharding.grads.hooks import run_accumulation_hooks, run_grad
 from hyper_parallel.sharding.grads.plan import GradientPlan
 from hyper_parallel.sharding.params.flat import Flat
 from hyper_parallel.sharding.params.param import HSDPParamV2
-from hyper_parallel.torch_internals.dtensor import local_tensor, wrap
-from hyper_parallel.torch_internals.tensors import add_each
+from hyper_parallel.torch_internals.dtensor import local_tensor, wrap, wrap_each
+from hyper_parallel.torch_internals.tensors import add_each, without_view_tracking
 
 _STAGING_BUFFERS = 2
 
@@ -79,8 +79,14 @@ class GradientAccumulator:
                 return
             on_device, reduced = reduced, Flat.on_host(plan.layout, host.lend(), plan.grad_dtype)
             reduced.copy_from(on_device, non_blocking=True)
+        with without_view_tracking():
+            views = reduced.views(plan.layout, plan.params)
+        if first and not plan.keeps_main_grad:
+            for sharded, whole in zip(plan.sharded, wrap_each(views, plan.specs), strict=True):
+                sharded.grad = whole
+            return
         totals, terms = [], []
-        for index, view in enumerate(reduced.views(plan.layout, plan.params)):
+        for index, view in enumerate(views):
             if (grad := grads[index]) is None:
                 _install(plan, index, view)
             else:

@@ -1,10 +1,12 @@
 """How the gradients of a group's trainable parameters are laid out for a reduce-scatter."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 
 from hyper_parallel.comm.pool import Buffer
+from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import HostLoan
 from hyper_parallel.layout.buckets import PIECE_ALIGNMENT, Bucket, plan_layout
 from hyper_parallel.sharding.params.flat import matching_parts
@@ -12,6 +14,11 @@ from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.tensors import copy_each, interleave_chunks
 
 Gradients = list[torch.Tensor | None]
+
+
+@functools.lru_cache(maxsize=16)
+def _ones_on_host(rows: int, width: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.ones(rows, width, dtype=dtype, device=HOST)
 
 
 class GradientPlan:
@@ -67,6 +74,8 @@ class GradientPlan:
 
     def _flags(self, missing: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         width = self.layout.numel - self.layout.flags_start  # with the padding, to save a kernel
+        if not missing and self._device == HOST:
+            return _ones_on_host(self._world, width, dtype)
         flags = torch.ones(self._world, width, dtype=dtype, device=self._device)
         for index in missing:  # an index tensor would have to be uploaded, which blocks the host
             flags[:, index].zero_()

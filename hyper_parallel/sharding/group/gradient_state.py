@@ -10,6 +10,7 @@ from hyper_parallel.device.pinned import HostLoan
 from hyper_parallel.diagnostics import transition
 from hyper_parallel.sharding.grads.plan import GradientPlan, Gradients
 from hyper_parallel.sharding.params.param import HSDPParamV2
+from hyper_parallel.torch_internals.tensors import no_torch_function
 
 
 class Pending(Flag):
@@ -112,7 +113,8 @@ class GradientState:
         if self.is_pending:
             self._enter(self.state & ~Pending.LOCAL)
         take = self._take if self._widened else HSDPParamV2.take_unsharded_gradient
-        return list(map(take, plan.params))
+        with no_torch_function():
+            return list(map(take, plan.params))
 
     def keep_scattered(self, scattered: Scattered) -> None:
         self._scattered = scattered

@@ -77,7 +77,9 @@ class EditWatch:
         return bool(self._tensors)
 
     def start(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._tensors, self._versions, self._aliases = tensors, list(map(version_of, tensors)), []
+        self._tensors, self._aliases = tensors, []
+        with no_torch_function():  # or each read would first look for an override
+            self._versions = list(map(version_of, tensors))
 
     def stop(self) -> None:
         self._tensors, self._versions, self._aliases = (), [], []
@@ -89,7 +91,10 @@ class EditWatch:
 
     def edited(self) -> list[int]:
         """The indices of the tensors that have changed since `start`."""
-        now = list(map(version_of, self._tensors))
+        if not self._tensors:
+            return []
+        with no_torch_function():
+            now = list(map(version_of, self._tensors))
         if now == self._versions and not self._aliases:
             return []
         through_data = {id(tensor) for tensor, alias in self._aliases if version_of(alias)}

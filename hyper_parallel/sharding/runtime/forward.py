@@ -102,8 +102,11 @@ class Forward:
         for group in arrived:
             if group not in call.groups:
                 group.residency.reshard_if_free()
-        self._mention(call, arrived, records)
-        self._request(call.groups, unit.mesh_info.order)
+        stale = [group for group in call.groups if not group.residency.is_fresh_for(self._id)]
+        self._mention(call, stale, arrived, records)
+        self.touched.update(dict.fromkeys(call.groups))
+        if stale:
+            self._request(stale, unit.mesh_info.order)
         for group in call.groups:
             group.wait_for_gather()
         self._request(self._prefetched, unit.mesh_info.order)
@@ -131,16 +134,24 @@ class Forward:
                 return ()
         return groups
 
-    def _mention(self, call: Call, arrived: Sequence[HSDPParamGroup], records: bool) -> None:
+    def _mention(
+        self,
+        call: Call,
+        stale: Sequence[HSDPParamGroup],
+        arrived: Sequence[HSDPParamGroup],
+        records: bool,
+    ) -> None:
         """One action for the call and its gathers, the same whether or not they are prefetched.
 
         It names only what departs from the plan, which follows from the earlier forwards.
         """
         unit, unusual = call.unit, []
-        for groups, expected_fresh in (call.groups, arrived), (self._prefetched, ()):
-            for group in groups:
-                if group.residency.is_fresh_for(self._id) != (group in expected_fresh):
-                    unusual.append(group.name)
+        for group in call.groups:
+            if (group in stale) == (group in arrived):
+                unusual.append(group.name)
+        for group in self._prefetched:
+            if group.residency.is_fresh_for(self._id):
+                unusual.append(group.name)
         mode = "" if records else " without gradients"
         if unit.forward_prefetch is not None:
             mode += " with its own prefetch list"

@@ -22,6 +22,7 @@ from hyper_parallel.sharding.runtime.reduction import ReduceQueue
 from hyper_parallel.sharding.runtime.tape import Call, Graph, Tape, Tapes, Ticket, thread_token
 from hyper_parallel.sharding.runtime.unit import Unit, groups_of
 from hyper_parallel.torch_internals import autograd
+from hyper_parallel.torch_internals.modules import compiler_is_on, frame_not_compiled
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _with_tapes: "weakref.WeakSet[Scheduler]" = weakref.WeakSet()
@@ -62,7 +63,14 @@ def communicates(method: _Method) -> _Method:
                 order.raise_if_diverged(error)
             raise
 
-    return cast(_Method, torch.compiler.disable(explained))
+    uncompiled = torch.compiler.disable(explained)
+
+    @functools.wraps(method)
+    @frame_not_compiled
+    def quickly(*args: Any) -> Any:
+        return (uncompiled if compiler_is_on() else explained)(*args)
+
+    return cast(_Method, quickly)
 
 
 def hook_entry_nodes(roots: Sequence[Any], builds_graph: bool) -> bool:

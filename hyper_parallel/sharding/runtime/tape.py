@@ -65,6 +65,8 @@ class Tape:
         self.serial, self.name, self.thread = serial, name, thread_token()
         self.events: list[Call] = []
         self.first_call: dict[HSDPParamGroup, Call] = {}
+        self.nodes = range(0)
+        """Covers the nodes of all the calls that have exited."""
         self.second_order = False
         """A backward has built a graph on it, whose nodes we can neither see nor order."""
 
@@ -78,12 +80,8 @@ class Tape:
     def exit(self, call: Call) -> None:
         call.exited = len(self.events)
         call.nodes = range(call.nodes.start, next_node_id())
+        self.nodes = range(self.events[0].nodes.start, call.nodes.stop)
         self.events.append(call)
-
-    def nodes(self) -> range:
-        """Covers the nodes of all the calls that have exited."""
-        last = self.exit_before(len(self.events))
-        return range(self.events[0].nodes.start, last.nodes.stop) if last else range(0)
 
     def exits(self) -> Iterator[Call]:
         """The calls that have exited, the last first."""
@@ -131,7 +129,7 @@ class Tapes:
 
     def new(self, name: str) -> Tape:
         thread = thread_token()
-        if others := [tape.nodes().stop for tape in list(self._open) if tape.thread is not thread]:
+        if others := [tape.nodes.stop for tape in list(self._open) if tape.thread is not thread]:
             autograd.skip_node_ids(max(others))  # so that one backward can take them in turn
         return Tape(self.count + 1, name)
 
@@ -210,10 +208,10 @@ class Graph:
         return numbers[index - 1] if index and numbers[index - 1] in span else None
 
     def tapes_reached(self, tapes: Sequence[Tape]) -> list[Tape]:
-        candidates = [tape for tape in tapes if self._highest_in(tape.nodes()) is not None]
+        candidates = [tape for tape in tapes if self._highest_in(tape.nodes) is not None]
         reached = [tape for tape in candidates if self._has_mark_of(tape)]
         for tape in sorted(set(candidates).difference(reached), key=lambda tape: -tape.serial):
-            claimed = [other.nodes() for other in reached if other.thread is not tape.thread]
+            claimed = [other.nodes for other in reached if other.thread is not tape.thread]
             if any(self._enters(tape, call, claimed) for call in tape.exits()):
                 reached.append(tape)
         if not self._is_renumbered and any(tape.thread is not thread_token() for tape in reached):
