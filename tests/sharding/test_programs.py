@@ -35,3 +35,20 @@ def test_sharded(device):
 @on_ranks(4, timeout=TIMEOUT)
 def test_hybrid(device):
     run_examples(device, (2, 2))
+
+
+RARE_PROGRAMS = [
+    (None, ("start", "first rank hooks", 19), ("start", "read for loss", 20)),
+    (None, ("backward before 0", "freeze", 3)),
+    (None, ("inside 0", "caught failure", 7), ("inside 0", "penalty", 15)),
+    (False, ("before 0", "evaluate block", 17), ("before 0", "penalty", 9)),
+    (False, ("before 1", "penalty", 13), ("inside 1", "unshard", 12)),
+    (False, ("after forward", "uneven validation", 15), ("backward inside 1", "set row", 20)),
+]
+
+
+@on_ranks(2)
+def test_programs_that_few_draws_reach():
+    for reshard, *events in RARE_PROGRAMS:
+        program = programs.Program(reshard, False, None, "none", [events, events])
+        assert programs.run(program, mesh_of("cpu"))

@@ -31,6 +31,8 @@ class GraphListener(Protocol):
 
     def graph_dropped(self, tape: Tape) -> None: ...
 
+    def expose(self, groups: Sequence[HSDPParamGroup]) -> None: ...
+
 
 def hook_nodes(value: Any, hook: Callable[[Any], None], skip: int = -1, mark: object = None) -> int:
     """Call `hook` before each node that made a tensor in `value`. See Note [The cursor].
@@ -166,6 +168,8 @@ class Forward:
         if recorded:
             reached = functools.partial(self._listener.output_reached, self._ticket, call.exited)
             self._last_hooked = call.hooked_node = hook_nodes(output, reached, mark=self.tape)
+        elif self._with_gradients:
+            self._listener.expose(call.groups)
         # The backward of a recomputation follows at once.
         policy = False if self._recomputes and call.entered == 0 else call.unit.reshard_policy()
         with autograd.outside_transforms():

@@ -130,8 +130,7 @@ class Scheduler:
         self._end_of_backward: Callable[[], object] = object
         self._expected: Sequence[Tape] = ()
         self.leaf_ids: set[int] | None = None
-        self.exposed: weakref.WeakSet[HSDPParamGroup] = weakref.WeakSet()
-        """Those that the user has unsharded or resharded, and may have computed with."""
+        self._exposed: weakref.WeakSet[HSDPParamGroup] = weakref.WeakSet()
         self._held: list[HSDPParamGroup] = []
         self._finalizations = 0
         self._inputs_selected = False
@@ -161,6 +160,10 @@ class Scheduler:
 
     def wait_before_forward(self, event: Any) -> None:
         self._wait_before_forward = event
+
+    def expose(self, groups: Sequence[HSDPParamGroup]) -> None:
+        """The user may compute with their unsharded parameters where no tape tells of it."""
+        self._exposed.update(groups)
 
     def select_inputs(self) -> None:
         """The coming backward has some of these parameters among its `inputs`."""
@@ -308,8 +311,8 @@ class Scheduler:
     def expect(self, graph: Graph, tapes: list[Tape], builds_graph: bool) -> bool:
         """Hook the nodes by which `graph` enters units. Returns whether it may enter any."""
         reached = graph.tapes_reached(tapes)
-        if self.exposed and not autograd.in_backward():
-            self.recovered()._hold(graph.groups_used_outside(self.exposed, tapes))
+        if self._exposed and not autograd.in_backward():
+            self.recovered()._hold(graph.groups_used_outside(self._exposed, tapes))
         running = self._forward.tape if self._forward is not None else None
         if running is not None and running.thread is thread_token() and running in tapes:
             running.second_order |= builds_graph
@@ -403,11 +406,11 @@ class Scheduler:
         backward = self._backward
         assert backward is not None
         with torch.no_grad(), autograd.outside_transforms():
-            if self.exposed:
+            if self._exposed:
                 self._release_held(backward)
             backward.finish()
-        if self.exposed and not self.tapes.any_open:
-            self.exposed.clear()
+        if self._exposed and not self.tapes.any_open:
+            self._exposed.clear()
         if self._forward is None:
             self._hush(ends_cycle=next(iter(self.units)).settings.sync_gradients)
         self._enter_phase(IDLE if self._forward is None else FORWARD)

@@ -193,7 +193,7 @@ class HSDPStateV2:
                     group.start_gather(group.residency.forward_id)
                 group.wait_for_gather()
                 group.residency.pin(Pin.UNTIL_RESHARD)
-                self._scheduler.exposed.add(group)
+                self._scheduler.expose([group])
                 group.residency.registration.use_unsharded()
                 if is_idle:
                     group.host.wait_for_upload()
@@ -212,7 +212,7 @@ class HSDPStateV2:
         """Free the unsharded parameters that no running call needs, and register the shards."""
         for group in self.param_groups:
             if group.residency.is_unsharded:
-                self._scheduler.exposed.add(group)
+                self._scheduler.expose([group])
             group.residency.reshard_unless_running()
 
     def reset_iter_state(self) -> None:
