@@ -90,6 +90,7 @@ class Operation:
             return self._with(_own_part_as_whole)
         for param in dict.fromkeys(self._params.values()):
             if (group := group_of(param)) is not None:
+                group.residency.registration.trainable()
                 group.residency.keep_edits(on_all_ranks=False)
         if self._name.startswith("_foreach_") and self._targets and self._needs_care():
             return self._one_by_one()

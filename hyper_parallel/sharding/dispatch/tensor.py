@@ -154,6 +154,8 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return func(*args, **kwargs)
         if name == "__get__":
             attribute = func.__self__.__name__
+            if attribute == "requires_grad" and (param := param_of(args[0])) is not None:
+                _sync_requires_grad(param)
             if attribute in _VIEW_ATTRIBUTES:
                 return Operation(func, attribute, args, {}).run()
             return derived(func(*args), args[0]) if attribute == "grad" else func(*args)
@@ -165,6 +167,13 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 _uncompiled = torch.compiler.disable(_call)
+
+
+def _sync_requires_grad(param: HSDPParamV2) -> None:
+    """The user may have set it on the unsharded form."""
+    whole, shard, group = param.unsharded, param.sharded_param, group_of(param)
+    if group and whole is not None and whole.requires_grad != shard.requires_grad:
+        group.residency.registration.trainable()
 
 
 def _change_attribute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

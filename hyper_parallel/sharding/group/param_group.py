@@ -72,6 +72,7 @@ class _ShardedHook(_Hook):
     def __call__(self, grad: torch.Tensor) -> torch.Tensor | None:
         if (group := self.group()) is None:
             return None
+        group.residency.registration.trainable()  # the other form may have been frozen
         group.listener.before_sharded_gradient(param := group.params[self.index])
         if isinstance(grad, DTensor) and not param.fits(grad):  # an optimizer would refuse it
             return grad.redistribute(placements=param.sharding_spec.placements)
