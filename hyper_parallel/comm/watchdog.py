@@ -50,7 +50,10 @@ def _waits_in_library(frame: FrameType | None) -> bool:
 def _is_waiting() -> bool:
     ours = {each.ident for each in threading.enumerate() if each.name.startswith("hyper_parallel")}
     frames = sys._current_frames()
-    return any(_waits_in_library(frame) for ident, frame in frames.items() if ident not in ours)
+    try:
+        return any(_waits_in_library(frames[ident]) for ident in frames.keys() - ours)
+    finally:
+        frames.clear()  # it holds this frame too, and that cycle would keep the rank's tensors
 
 
 class Watchdog(threading.Thread):

@@ -38,17 +38,13 @@ def _hooks(param: HSDPParamV2, *, after: bool) -> dict[str, Callable[..., Any]]:
     return {f"{after} {index}": hook for index, hook in enumerate(bare)}
 
 
-def vote_for_hooks(params: Sequence[HSDPParamV2], sharded: Sequence[Any], serial: int) -> bool:
-    """Call before the gradients are sent. Returns whether the user has any hook on them."""
-    count = sum(map(len, filter(None, map(gradient_hooks, sharded))))
-    if count <= len(params) and not any(map(accumulation_hooks, sharded)):  # each has one of ours
-        return False
+def vote_for_hooks(params: Sequence[HSDPParamV2], serial: int) -> None:
+    """Call before the gradients are sent."""
     for param in params:
         verdicts = _verdicts.setdefault(param, {})
         for name in (_hooks(param, after=False) | _hooks(param, after=True)).keys() - verdicts:
             verdicts[name] = None
             param.mesh_info.order.vote(f"{serial} {param.name} {name}")
-    return True
 
 
 def _all_ranks_have(param: HSDPParamV2, name: str, serial: int) -> bool:
@@ -129,8 +125,7 @@ class _Guarded:
 def guard_hooks(param: HSDPParamV2, serial: int) -> None:
     """Call before sending a gradient that autograd itself will hand to the shard's hooks."""
     sharded = param.sharded_param
-    if not vote_for_hooks([param], [sharded], serial):
-        return
+    vote_for_hooks([param], serial)
     for after, hooks_of in (False, gradient_hooks), (True, accumulation_hooks):
         table = hooks_of(sharded) or {}
         keys = [key for key, hook in table.items() if not isinstance(hook, OwnHook)]

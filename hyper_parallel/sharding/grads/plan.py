@@ -11,6 +11,7 @@ from hyper_parallel.device.pinned import HostLoan
 from hyper_parallel.layout.buckets import PIECE_ALIGNMENT, Bucket, plan_layout
 from hyper_parallel.sharding.params.flat import matching_parts
 from hyper_parallel.sharding.params.param import HSDPParamV2
+from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
 from hyper_parallel.torch_internals.tensors import copy_each, interleave_chunks
 
 Gradients = list[torch.Tensor | None]
@@ -60,6 +61,10 @@ class GradientPlan:
     def is_current(self) -> bool:
         """False once a parameter has been replaced, as by `load_state_dict(assign=True)`."""
         return all(p.sharded_param is s for p, s in zip(self.params, self.sharded, strict=True))
+
+    def has_user_hooks(self) -> bool:
+        count = sum(map(len, filter(None, map(gradient_hooks, self.sharded))))  # one each is ours
+        return count > len(self.sharded) or any(map(accumulation_hooks, self.sharded))
 
     def host_loan(self) -> HostLoan:
         pieces = self.layout.piece_bytes(self.grad_dtype.itemsize)

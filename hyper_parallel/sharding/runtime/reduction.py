@@ -49,7 +49,8 @@ class Reduction:
         self.group, self._plan, self._accumulator = group, plan, accumulator
         self._factor = group.gradient_factor
         with no_torch_function():
-            has_hooks = vote_for_hooks(plan.params, plan.sharded, group.label.serial)
+            if has_hooks := plan.has_user_hooks():
+                vote_for_hooks(plan.params, group.label.serial)
         self._hooked_as = group.label.serial if has_hooks else None
         self._transport = group.reduce_transport()
         self._flat: torch.Tensor | None = None
