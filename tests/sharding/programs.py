@@ -128,7 +128,8 @@ class Runner:
 
     def happen(self, point, x):
         for at, kind, number in self.events:
-            if at == point:
+            # The plain model would drop, with the rest, the part of a gradient that we have sent.
+            if at == point and not (kind == "freeze" and point in IN_BACKWARD and self.terms):
                 self.perform(kind, number, x)
 
     def perform(self, kind, number, x):
