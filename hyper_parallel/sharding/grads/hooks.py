@@ -34,8 +34,16 @@ def _hooks(param: HSDPParamV2, *, after: bool) -> dict[str, Callable[..., Any]]:
     hooks = (
         (accumulation_hooks(param.sharded_param) or {}).values() if after else param.user_hooks()
     )
-    bare = (hook.hook if isinstance(hook, _Guarded) else hook for hook in hooks)
-    return {f"{after} {index}": hook for index, hook in enumerate(bare)}
+    named: dict[str, Callable[..., Any]] = {}
+    for each in hooks:
+        hook = each.hook if isinstance(each, _Guarded) else each
+        function = getattr(hook, "func", hook)  # that of a partial
+        line = getattr(getattr(function, "__code__", None), "co_firstlineno", 0)
+        name = f"{after} {getattr(function, '__qualname__', type(function).__qualname__)} {line}"
+        while name in named:
+            name += "'"
+        named[name] = hook
+    return named
 
 
 def vote_for_hooks(params: Sequence[HSDPParamV2], serial: int) -> None:
