@@ -44,6 +44,7 @@ RARE_PROGRAMS = [
     (None, ("inside 0", "caught failure", 7), ("inside 0", "penalty", 15)),
     (False, ("before 0", "evaluate block", 17), ("before 0", "penalty", 9)),
     (None, ("before 0", "penalty", 3), ("inside 1", "freeze", 19)),
+    (False, ("after forward", "scale data", 12), ("after forward", "uneven validation", 9)),
     (False, ("before 1", "penalty", 13), ("inside 1", "unshard", 12)),
     (False, ("after forward", "uneven validation", 15), ("backward inside 1", "set row", 20)),
 ]

@@ -87,6 +87,9 @@ def join(model: nn.Module) -> Iterator[None]:
             with _join[0].paused() if _join else contextlib.nullcontext():
                 state.lazy_init()
     groups = groups_in(states)
+    with _join[0].paused() if _join else contextlib.nullcontext():
+        for group in groups:
+            group.residency.keep_edits()  # while the ranks can still compare them
     if _join:
         _join[0].add(groups)
         yield
