@@ -45,6 +45,10 @@ RARE_PROGRAMS = [
     (False, ("before 0", "evaluate block", 17), ("before 0", "penalty", 9)),
     (None, ("before 0", "penalty", 3), ("inside 1", "freeze", 19)),
     (False, ("after forward", "scale data", 12), ("after forward", "uneven validation", 9)),
+    (True, ("inside 0", "freeze", 2), ("before head", "first rank looks", 9)),
+    (False, ("before head", "penalty", 22), ("backward before head", "unshard", 23)),
+    (False, ("before 1", "scale", 5), ("start", "extra block", 3)),
+    (False, ("start", "extra block", 5), ("inside 0", "scale data", 4)),
     (False, ("before 1", "penalty", 13), ("inside 1", "unshard", 12)),
     (False, ("after forward", "uneven validation", 15), ("backward inside 1", "set row", 20)),
 ]

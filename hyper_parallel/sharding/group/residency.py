@@ -14,7 +14,6 @@ from hyper_parallel.sharding.all_gather.gather import Gather, write_back
 from hyper_parallel.sharding.params.flat import Flat
 from hyper_parallel.sharding.params.param import EditWatch, HSDPParamV2
 from hyper_parallel.sharding.policies import Settings
-from hyper_parallel.torch_internals.autograd import in_backward
 from hyper_parallel.torch_internals.modules import own_parameters
 from hyper_parallel.torch_internals.tensors import no_torch_function, version_of
 
@@ -57,7 +56,7 @@ class Registration:
         self._params = params
         self.is_unsharded = False
         self._trained_earlier: list[bool] = []
-        """Each `requires_grad` from before it changed in the middle of a backward."""
+        """Each `requires_grad` from before it changed since the last forward began."""
         self.refresh()
 
     def refresh(self) -> None:
@@ -108,10 +107,14 @@ class Registration:
                     on_shards[index] = on_unsharded[index]
                     self._sharded[index].requires_grad_(on_unsharded[index])
                 unsharded.requires_grad_(on_shards[index])
-        if known and in_backward():
+        if known:
             self._trained_earlier = list(map(or_, known, self._trained_earlier or known))
         self._trainable = on_shards
         return on_shards
+
+    def begin_forward(self) -> None:
+        self.trainable()
+        self._trained_earlier = []
 
     def with_gradients(self) -> list[bool]:
         """As `trainable`, but with those that may have got a gradient before they were frozen."""

@@ -88,6 +88,7 @@ class Forward:
             if not group.residency.is_fresh_for(self._id):
                 group.residency.drop_share()
                 group.start_gather(self._id, mentioned_on)
+                group.residency.register_shards_if_idle()  # the gather would undo an edit
 
     def enter(self, call: Call, inputs: Any) -> None:
         unit = call.unit

@@ -124,7 +124,7 @@ class Membership:
         if self.unmanaged or not untouched:
             self._on_change()
         for group in self.unit.groups:
-            group.residency.registration.trainable()
+            group.residency.registration.begin_forward()
         return not self.is_validated
 
     @torch.inference_mode(False)

@@ -213,7 +213,12 @@ class HSDPStateV2:
         for group in self.param_groups:
             if group.residency.is_unsharded:
                 self._scheduler.expose([group])
-            group.residency.reshard_unless_running()
+            if autograd.in_backward():  # it is too late to ask what this backward still needs
+                group.residency.unpin()
+                group.residency.reshard_if_free()
+                group.residency.register_shards_if_idle()
+            else:
+                group.residency.reshard_unless_running()
 
     def reset_iter_state(self) -> None:
         """Drop all that the whole tree has gathered or in flight, and its unreduced gradients."""
