@@ -72,7 +72,8 @@ class _ShardedHook(_Hook):
     def __call__(self, grad: torch.Tensor) -> torch.Tensor | None:
         if (group := self.group()) is None:
             return None
-        group.residency.registration.trainable()  # the other form may have been frozen
+        if not group.residency.registration.trainable()[self.index]:  # frozen since the forward
+            return None
         group.listener.before_sharded_gradient(param := group.params[self.index])
         if isinstance(grad, DTensor) and not param.fits(grad):  # an optimizer would refuse it
             return grad.redistribute(placements=param.sharding_spec.placements)
