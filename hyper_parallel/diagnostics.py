@@ -1,9 +1,9 @@
 """What lets a developer see and trust a step: logs, profiler ranges and checked transitions."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from enum import Enum
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -13,13 +13,24 @@ _State = TypeVar("_State", bound=Enum)
 _log = logging.getLogger("hyper_parallel")
 
 
-def traced(action: str, name: str) -> Any:
-    """A context around one `action` on the module called `name`. Almost free while unwatched."""
+class Named(Protocol):
+    name: str
+
+
+observers: list[Callable[[str, Any, Any], Any]] = []
+"""Each is given an action, its unit's label and the context so far, and returns a wider one."""
+
+
+def traced(action: str, label: Named) -> Any:
+    """A context around one `action` of a unit. Almost free while unwatched."""
     if _log.isEnabledFor(logging.DEBUG):
-        _log.debug("%s %s", action, name)
+        _log.debug("%s %s", action, label.name)
+    context: Any = NO_CONTEXT
     if profiler_is_on():
-        return torch.profiler.record_function(f"hyper_parallel::{action} ({name})")
-    return NO_CONTEXT
+        context = torch.profiler.record_function(f"hyper_parallel::{action} ({label.name})")
+    for observe in observers:
+        context = observe(action, label, context)
+    return context
 
 
 def transition(old: _State, new: _State, allowed: Mapping[_State, Collection[_State]]) -> _State:

@@ -5,31 +5,35 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from hyper_parallel.device.cores import take_share_of_cores
 from hyper_parallel.device.discovery import adopt_device
+
+_T = TypeVar("_T")
 
 
 @functools.cache
 def worker() -> ThreadPoolExecutor:
-    """The one thread that does jobs on the host, in the order given."""
-    return ThreadPoolExecutor(1, thread_name_prefix="hyper_parallel-arithmetic")
+    """The one thread that does jobs on the host, in the order given, on this rank's cores."""
+    torch.get_num_threads()  # the caller's count is set at its first use, so settle it now
+    return ThreadPoolExecutor(1, "hyper_parallel-arithmetic", initializer=take_share_of_cores)
 
 
 if hasattr(os, "register_at_fork"):  # a forked child has none of the threads
     os.register_at_fork(after_in_child=worker.cache_clear)
 
 
-def on_host_after(device: torch.device, event: Any, job: Callable[[], None]) -> Future[None]:
+def on_host_after(device: torch.device, event: Any, job: Callable[[], _T]) -> Future[_T]:
     """Run `job` on the worker thread once `device` has reached `event`, which may be `None`."""
 
-    def run() -> None:
+    def run() -> _T:
         adopt_device(device)
         if event is not None:
             event.synchronize()
-        job()
+        return job()
 
     return worker().submit(run)
 

@@ -1,5 +1,6 @@
 """AdamW on runs of adjacent shards, with torch's fused kernel."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from itertools import compress, repeat
 from operator import is_not
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim.adamw_plan import Operands, Plan
+from hyper_parallel.optim.adamw_plan import Launch, Operands, Plan
+from hyper_parallel.optim.host_updates import HostUpdates
+from hyper_parallel.optim.offloaded import OVERLAPPING, OWNERS
 from hyper_parallel.optim.state import (
     StatesOf,
     loaded_dtype,
@@ -29,6 +32,13 @@ from hyper_parallel.torch_internals.optim import (
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
+def _with_overlap(init: Callable[..., None]) -> inspect.Signature:
+    """Trainers read the signature to learn which options an optimizer takes."""
+    signature = inspect.signature(init)
+    extra = inspect.Parameter("overlap", inspect.Parameter.KEYWORD_ONLY, default=False)
+    return signature.replace(parameters=[*signature.parameters.values(), extra])
+
+
 class AdamW(torch.optim.AdamW):
     """`torch.optim.AdamW` that steps adjacent shards as one tensor, with torch's fused kernel.
 
@@ -37,19 +47,44 @@ class AdamW(torch.optim.AdamW):
 
     Args:
         *args: Those of `torch.optim.AdamW`: the parameters or their groups, `lr`, and so on.
+        overlap: Under `CPUOffloadPolicy`, `step` returns at once, and the host updates each unit
+            beside the next forward. The numbers are the same, and whatever touches a weight,
+            gradient or moment waits for its update.
         **kwargs: Likewise. `foreach` and `fused` do not choose the kernel; `capturable` or
             `differentiable` selects torch's own implementation.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, overlap: bool = False, **kwargs: Any) -> None:
+        if not isinstance(overlap, bool):
+            raise TypeError(f"overlap must be True or False, not {overlap!r}.")
         super().__init__(*args, **kwargs)
-        self._plans: dict[int, Plan] = {}
+        self._begin(overlap)
 
-    __init__.__wrapped__ = torch.optim.AdamW.__init__  # type: ignore[attr-defined]  # its signature
+    __init__.__signature__ = _with_overlap(torch.optim.AdamW.__init__)  # type: ignore[attr-defined]
+
+    def _begin(self, overlap: bool) -> None:
+        self._plans: dict[int, Plan] = {}
+        self._updates: HostUpdates | None = None
+        self._overlap = overlap
+        if overlap:
+            OVERLAPPING.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_overlap": self._overlap}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also called by `load_state_dict`."""
         super().__setstate__(state)
-        self._plans = {}
+        self._begin(vars(self).get("_overlap", False))
+
+    def wait(self) -> None:
+        """Block until the last step is done, and raise its error if it had one.
+
+        The numbers never need this. Timing a step does. A rank may call it alone.
+        """
+        if self._updates is not None:
+            self._updates.wait()
+            self._updates = None
 
     @property
     def supports_main_grad(self) -> bool:
@@ -71,6 +106,7 @@ class AdamW(torch.optim.AdamW):
         def place(param: Tensor, key: str, value: Tensor) -> Tensor:
             return moved(value, local_or_self(param).device, loaded_dtype(self, param, value))
 
+        self.wait()
         with placing_state(self, place):
             super().load_state_dict(state_dict)
 
@@ -89,6 +125,7 @@ class AdamW(torch.optim.AdamW):
 
     def _step(self, closure: Callable[[], Any] | None = None, *, flatten: bool) -> Any:
         """Without `flatten`, moments stay where they are: swapping has staged them."""
+        self.wait()
         if self._needs_torch():
             return without_hooks(torch.optim.AdamW.step)(self, closure)
         loss = None
@@ -98,23 +135,32 @@ class AdamW(torch.optim.AdamW):
         # With fused=True, GradScaler leaves skipping and unscaling to us.
         if not getattr(self, "found_inf", None):
             states_of = state_finder(self)
+            updates = HostUpdates(self, _MOMENTS, self._overlap) if OWNERS and flatten else None
             with torch.no_grad():
                 for index, group in enumerate(self.param_groups):
-                    self._step_group(index, group, states_of, flatten)
+                    self._step_group(index, group, states_of, flatten, updates)
+            if updates is not None:
+                self._updates = updates
+                updates.start()
         return loss
 
     def _step_group(
-        self, index: int, group: dict[str, Any], states_of: StatesOf, flatten: bool
+        self,
+        index: int,
+        group: dict[str, Any],
+        states_of: StatesOf,
+        flatten: bool,
+        updates: HostUpdates | None,
     ) -> None:
         grads = gradients(group["params"])
         present = list(map(is_not, grads, repeat(None)))
-        params = list(compress(group["params"], present))
+        params, grads = list(compress(group["params"], present)), list(compress(grads, present))
         if not params:
             return
         operands = Operands(
             params,
             local_tensors(params),
-            local_gradients(params, list(compress(grads, present))),
+            (local_gradients if updates is None else updates.local_gradients)(params, grads),
             states_of(params),
             _MOMENTS if group["amsgrad"] else _MOMENTS[:2],
         )
@@ -124,51 +170,61 @@ class AdamW(torch.optim.AdamW):
             launches = self._plans[index].launches(operands)
         assert launches is not None
         self._plans[index].count_step()
-        for direct, columns, counts in launches:
-            if direct:
-                self._update(group, columns, counts)
+        options = {**group, "grad_scale": getattr(self, "grad_scale", None)}
+        for launch in launches:
+            if updates is None:
+                _launch(options, launch)
             else:
-                for count, tensors in zip(counts, zip(*columns, strict=True), strict=True):
-                    self._update_through_copies(group, tensors, count)
+                updates.take(_launch, options, launch, operands)
 
-    def _update_through_copies(
-        self, group: dict[str, Any], tensors: Sequence[Tensor], count: float
-    ) -> None:
-        """The kernel needs real tensors that agree in dtype and strides."""
-        model = torch.empty_like(tensors[2], device="meta")
-        alike = [
-            tensor
-            if (tensor.dtype, tensor.stride()) == (model.dtype, model.stride())
-            else torch.empty_like(model, device=tensor.device).copy_(tensor)
-            for tensor in tensors
-        ]
-        real = [torch.view_as_real(tensor) if model.is_complex() else tensor for tensor in alike]
-        self._update(group, [[tensor] for tensor in real], [count])
-        for position, (tensor, result) in enumerate(zip(tensors, alike, strict=True)):
-            if result is not tensor and position != 1:  # the gradient is only read
-                tensor.copy_(result)
 
-    def _update(
-        self, group: dict[str, Any], columns: Sequence[list[Tensor]], counts: Sequence[float]
-    ) -> None:
-        weights, grads, averages, squares, *maxima = columns
-        device, lr, scale = weights[0].device, group["lr"], getattr(self, "grad_scale", None)
-        if not isinstance(lr, Tensor) or lr.device != device or device == HOST:
-            lr = float(lr)
-        steps = {n: torch.full((), n, dtype=torch.float32, device=device) for n in set(counts)}
-        fused_adamw_(
-            weights,
-            grads,
-            averages,
-            squares,
-            maxima[0] if maxima else [],
-            [steps[count] for count in counts],
-            lr=lr,
-            beta1=float(group["betas"][0]),
-            beta2=float(group["betas"][1]),
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=group["amsgrad"],
-            maximize=group["maximize"],
-            grad_scale=None if scale is None else scale.to(device),
-        )
+def _launch(options: dict[str, Any], launch: Launch) -> None:
+    if launch.direct:
+        _update(options, launch.columns, launch.counts)
+    else:
+        for count, tensors in zip(launch.counts, zip(*launch.columns, strict=True), strict=True):
+            _update_through_copies(options, tensors, count)
+
+
+def _update_through_copies(
+    options: dict[str, Any], tensors: Sequence[Tensor], count: float
+) -> None:
+    """The kernel needs real tensors that agree in dtype and strides."""
+    model = torch.empty_like(tensors[2], device="meta")
+    alike = [
+        tensor
+        if (tensor.dtype, tensor.stride()) == (model.dtype, model.stride())
+        else torch.empty_like(model, device=tensor.device).copy_(tensor)
+        for tensor in tensors
+    ]
+    real = [torch.view_as_real(tensor) if model.is_complex() else tensor for tensor in alike]
+    _update(options, [[tensor] for tensor in real], [count])
+    for position, (tensor, result) in enumerate(zip(tensors, alike, strict=True)):
+        if result is not tensor and position != 1:  # the gradient is only read
+            tensor.copy_(result)
+
+
+def _update(
+    options: dict[str, Any], columns: Sequence[list[Tensor]], counts: Sequence[float]
+) -> None:
+    weights, grads, averages, squares, *maxima = columns
+    device, lr, scale = weights[0].device, options["lr"], options["grad_scale"]
+    if not isinstance(lr, Tensor) or lr.device != device or device == HOST:
+        lr = float(lr)
+    steps = {n: torch.full((), n, dtype=torch.float32, device=device) for n in set(counts)}
+    fused_adamw_(
+        weights,
+        grads,
+        averages,
+        squares,
+        maxima[0] if maxima else [],
+        [steps[count] for count in counts],
+        lr=lr,
+        beta1=float(options["betas"][0]),
+        beta2=float(options["betas"][1]),
+        weight_decay=options["weight_decay"],
+        eps=options["eps"],
+        amsgrad=options["amsgrad"],
+        maximize=options["maximize"],
+        grad_scale=None if scale is None else scale.to(device),
+    )

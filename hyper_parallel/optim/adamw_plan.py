@@ -48,6 +48,7 @@ class Launch(NamedTuple):
     """Weights, gradients, and each moment."""
     counts: list[float]
     """The number of the coming step."""
+    runs: list[Run]
 
 
 class Plan:
@@ -91,6 +92,7 @@ class Plan:
                     direct,
                     [views(each, runs) for each in (operands.weights, operands.grads, *moments)],
                     [self._counts[run.members[0]] + 1 for run in runs],
+                    runs,
                 )
                 for (direct, _, _), runs in self._runs.items()
             ]

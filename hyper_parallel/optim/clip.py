@@ -15,20 +15,30 @@ import math
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from types import GeneratorType
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import DeviceMesh, DTensor, Replicate
 from torch.linalg import vector_norm
 
 from hyper_parallel.comm.direct import gather_small
 from hyper_parallel.comm.groups import carrier
 from hyper_parallel.comm.order import announce_call
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.worker import on_host_after
+from hyper_parallel.optim.deferred import Jobs, guard, guard_of, jobs_on, peek, release
+from hyper_parallel.optim.host_norm import host_norm
+from hyper_parallel.optim.offloaded import (
+    OVERLAPPING,
+    OWNERS,
+    Owner,
+    gradients_are_private,
+    owners_by_id,
+)
 from hyper_parallel.optim.runs import Pattern, Run, find_runs, views
 from hyper_parallel.torch_internals.dtensor import local_or_self, sharded_dim, spec_of
 from hyper_parallel.torch_internals.optim import (
@@ -38,12 +48,6 @@ from hyper_parallel.torch_internals.optim import (
     local_tensors,
     specs_or,
 )
-
-# The CPU's norm kernels add into a few fp32 accumulators, on one thread: over 1e8 elements they are
-# off by 1%. So long runs are taken in rows. The 2-norm has more accumulators than the others.
-_ROW = 1 << 12
-_LONGEST_FOR_2_NORM = 1 << 17
-_ROWS_AT_ONCE = 1 << 11  # bounds the fp32 copy that the CPU makes of 16-bit input
 
 
 class _Plain:
@@ -82,6 +86,7 @@ class _Plan(NamedTuple):
     measured: _Flattener
     partial: list[int]
     """The gradients that are partial sums."""
+    shards: list[int]
 
 
 @torch.no_grad()
@@ -91,6 +96,7 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
+    pp_mesh: DeviceMesh | None = None,
 ) -> Tensor:
     """Scale the gradients in place so that their total norm is at most `max_norm`.
 
@@ -102,19 +108,27 @@ def clip_grad_norm_(
         norm_type: The order of the norm, which may be `inf`.
         error_if_nonfinite: Whether to raise if the norm is NaN or infinite.
         foreach: Has no effect. It is here because torch's function has it.
+        pp_mesh: The mesh of the pipeline's stages, for the norm of the whole model. Each rank
+            gives the parameters of its own stages, and all ranks of this mesh must call too.
 
     Returns:
         The norm before clipping: a plain tensor, equal on all ranks, in fp32 or wider. It is on the
         host if all the gradients are.
     """
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    if not params:
+    if pp_mesh is not None and not isinstance(pp_mesh, DeviceMesh):
+        raise TypeError(f"pp_mesh must be a DeviceMesh, such as mesh['pp'], not {pp_mesh!r}.")
+    if not params and pp_mesh is None:
         if isinstance(parameters, GeneratorType):
             warnings.warn("`parameters` is an empty generator: nothing is clipped.", stacklevel=3)
         return torch.tensor(0.0, device=HOST)
     max_norm, order = float(max_norm), float(norm_type)
     maybe_grads = gradients(params)
     grads = [grad for grad in maybe_grads if grad is not None]
+    offloaded: dict[Owner, list[DTensor]] = {}
+    if OWNERS and order != 0:
+        grads, offloaded = _set_offloaded_apart(params, maybe_grads)
+    private = [owner for owner, each in offloaded.items() if gradients_are_private(owner, each)]
     plan = _plan_for(_spec_key(grads))
     local = local_tensors(grads)
     flat = measured = plan.scaled.flatten(local)
@@ -122,12 +136,17 @@ def clip_grad_norm_(
         for index in plan.partial:
             local[index] = _summed(grads[index])
         measured = plan.measured.flatten(local)
+    if offloaded:
+        measured = _with_offloaded(measured, offloaded, order)
 
     # What is exchanged depends on the parameters alone: ranks may differ in their gradients.
     dims, dtype = _exchange(_spec_key(params))
     groups = [spec_of(params[index]).mesh.get_group(dim) for index, dim in dims]
-    announce_call("clips gradients", groups)
-    devices = [kind.device for kind in flat] or [local_or_self(params[0]).device]
+    stages = [] if pp_mesh is None else _stage_groups(pp_mesh, groups)
+    announce_call("clips gradients", [*groups, *stages])
+    devices = [kind.device for kind in flat]
+    if not (devices or offloaded):
+        devices = [local_or_self(param).device for param in params[:1]]
     device = next((device for device in devices if device != HOST), HOST)
     if not groups and any(kind.dtype in (torch.float64, torch.complex128) for kind in flat):
         dtype = torch.float64
@@ -135,9 +154,11 @@ def clip_grad_norm_(
         total = _count_nonzero_gradients(params, maybe_grads, local, groups, device).to(dtype)
     else:
         ranks = math.prod(group.size() for group in groups)
-        total = _combine(_local_norm(measured, order, ranks, device, dtype), order, groups)
-        if order < 0 and not grads:
-            total = total.masked_fill(total.isinf(), 0)  # torch's norm of no gradients
+        total = _local_norm(measured, order, ranks, device, dtype, on_worker=bool(offloaded))
+        total = _combine(total, order, groups)
+    total = _combine_stages(total, order or 1, stages)
+    if order < 0 and not (grads or offloaded):
+        total = total.masked_fill(total.isinf(), 0)  # torch's norm of no gradients
 
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(
@@ -149,6 +170,78 @@ def clip_grad_norm_(
         here = factor.to(kind.device)
         if kind.device != HOST or here.item() != 1:  # on the host, looking is free
             foreach_mul_(tensors, here)
+    if offloaded and (factor := factor.to(HOST)).item() != 1:
+        _scale_offloaded(offloaded, factor, private if OVERLAPPING else ())
+    return total
+
+
+def _set_offloaded_apart(
+    params: Sequence[Tensor], grads: Sequence[Any]
+) -> tuple[list[Tensor], dict[Owner, list[DTensor]]]:
+    owners, others, offloaded = owners_by_id(), [], defaultdict(list)
+    for param, grad in zip(params, grads, strict=True):
+        owner = owners.get(id(param))
+        if owner and isinstance(grad, DTensor) and grad.placements == spec_of(param).placements:
+            offloaded[owner].append(grad)
+        elif grad is not None:
+            others.append(grad)
+    return others, offloaded
+
+
+def _with_offloaded(
+    measured: dict[_Kind, list[Tensor]], offloaded: dict[Owner, list[DTensor]], order: float
+) -> dict[_Kind, list[Tensor]]:
+    """A gradient's norm stands in for it, where that is known. See Note [Guarded tensors]."""
+    together = defaultdict(list, {kind: list(tensors) for kind, tensors in measured.items()})
+    grads = [grad for each in offloaded.values() for grad in each]
+    for grad, shards in zip(grads, _plan_for(_spec_key(grads)).shards, strict=True):
+        known = guard_of(grad) if order == 2 else None
+        tensor = release(grad) if known is None or known.norm is None else known.norm
+        if tensor.numel():
+            together[_Kind(tensor.device, tensor.dtype, shards)].append(tensor)
+    for owner in offloaded if order == 2 else ():
+        owner.expect_clipping()
+    return together
+
+
+def _scale_offloaded(
+    offloaded: dict[Owner, list[DTensor]], factor: Tensor, deferred: Collection[Owner]
+) -> None:
+    """What is `deferred` is scaled beside the next forward, just before its update."""
+    jobs = Jobs()
+    for grads in offloaded.values():
+        scale = functools.partial(foreach_mul_, [peek(grad).data for grad in grads], factor)
+        job = jobs.add(scale, after=jobs_on(grads))
+        for grad in grads:
+            guard(grad, job)
+    jobs.start()
+    for owner, grads in offloaded.items():
+        for grad in () if owner in deferred else grads:
+            release(grad)
+
+
+def _stage_groups(
+    pp_mesh: DeviceMesh, others: Sequence[dist.ProcessGroup]
+) -> list[dist.ProcessGroup]:
+    groups = [group for group in pp_mesh.get_all_groups() if group.size() > 1]
+    peers = {rank for group in groups for rank in dist.get_process_group_ranks(group)}
+    for other in others:
+        if len(peers.intersection(dist.get_process_group_ranks(other))) > 1:
+            raise ValueError(
+                "pp_mesh shares a dimension with the parameters' mesh, so their gradients would "
+                "count twice. Pass the pipeline's dimension alone, such as mesh['pp']."
+            )
+    return groups
+
+
+def _combine_stages(mine: Tensor, order: float, groups: Sequence[dist.ProcessGroup]) -> Tensor:
+    """Stages may differ in dtype, so each sends two fp32 numbers that add up to its norm."""
+    total = mine
+    for group in groups:
+        high = total.float()
+        pair = torch.stack([high, (total - high).float().nan_to_num(0)])
+        pairs = gather_small(pair.to(carrier(group, mine.device)), group).to(mine.device)
+        total = vector_norm(pairs.to(mine.dtype).sum(1), order)
     return total
 
 
@@ -166,7 +259,7 @@ def _plan_for(key: tuple[Any, ...]) -> _Plan:
                 shards[index] *= 1 if sharded_dim(placement) is None else size
             if any(placement.is_partial() for placement in spec.placements):
                 partial.append(index)
-    return _Plan(_Flattener(shards), _Flattener(shards), partial)
+    return _Plan(_Flattener(shards), _Flattener(shards), partial, shards)
 
 
 @functools.lru_cache(maxsize=8)
@@ -204,13 +297,15 @@ def _local_norm(
     ranks: int,
     device: torch.device,
     dtype: torch.dtype,
+    on_worker: bool,
 ) -> Tensor:
     """This rank's part of the norm. See Note [Counting each element once]."""
     parts = []
     for kind, tensors in flat.items():
         wide = torch.promote_types(kind.dtype, torch.float32)
         if kind.device == HOST:
-            norm = _host_norm(tensors, order, wide)
+            measure = functools.partial(host_norm, tensors, order, wide)
+            norm = on_host_after(HOST, None, measure).result() if on_worker else measure()
         else:
             norm = vector_norm(torch.stack(foreach_norm(tensors, order, dtype=wide)), order)
         if kind.shards != ranks:
@@ -219,23 +314,6 @@ def _local_norm(
     if not parts:
         return torch.full((), 0 if order > 0 else math.inf, dtype=dtype, device=device)
     return parts[0] if len(parts) == 1 else vector_norm(torch.stack(parts), order)
-
-
-def _host_norm(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
-    longest = _LONGEST_FOR_2_NORM if order == 2 else _ROW
-    short, norms = [], []
-    for tensor in tensors:
-        if tensor.numel() <= longest:
-            short.append(tensor)
-            continue
-        elements, body = tensor.reshape(-1), tensor.numel() // _ROW * _ROW
-        for rows in elements[:body].view(-1, _ROW).split(_ROWS_AT_ONCE):
-            norms.append(vector_norm(rows, order, dim=1, dtype=dtype))
-        if body < len(elements):
-            short.append(elements[body:])
-    if short:
-        norms.append(torch.stack(foreach_norm(short, order, dtype=dtype)))
-    return vector_norm(torch.cat(norms), order, dtype=torch.float64)
 
 
 def _count_nonzero_gradients(

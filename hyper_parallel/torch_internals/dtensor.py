@@ -20,6 +20,11 @@ local_tensor: Callable[[Any], torch.Tensor] = attrgetter("_local_tensor")
 
 spec_of: Callable[[Any], Spec] = attrgetter("_spec")
 
+LOCAL_SLOT = "_local_tensor"
+local_slot: Callable[[Any], Any] = vars(DTensor)[LOCAL_SLOT].__get__
+"""What a DTensor holds there, even if a subclass has put a property in front."""
+set_local_slot: Callable[[Any, Any], None] = vars(DTensor)[LOCAL_SLOT].__set__
+
 
 def local_or_self(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor

@@ -34,6 +34,10 @@ def storage_id(tensor: torch.Tensor) -> int | None:
         return None
 
 
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` itself counts too
+
+
 def watch_storage(storage: torch.UntypedStorage) -> Callable[[], bool]:
     """A test of whether the last tensor on `storage` is gone."""
     return StorageWeakRef(storage).expired

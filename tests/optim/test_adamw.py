@@ -81,7 +81,9 @@ def test_has_the_bits_of_torch_s_fused_adamw(dtype, group_of, options, script):
 
 
 def test_takes_torch_s_arguments():
-    assert inspect.signature(AdamW) == inspect.signature(torch.optim.AdamW)
+    *shared, last = inspect.signature(AdamW).parameters.values()
+    assert shared == list(inspect.signature(torch.optim.AdamW).parameters.values())
+    assert last.name == "overlap"
     ours, theirs = AdamW(plain().params), torch.optim.AdamW(plain().params)
     assert ours.state_dict() == theirs.state_dict()
     with pytest.raises(ValueError, match="learning rate"):

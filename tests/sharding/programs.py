@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import warnings
 from dataclasses import dataclass
 
@@ -48,6 +49,7 @@ class Program:
     checkpoint: bool | None
     accumulation: str
     steps: list
+    overlap: bool = False
 
 
 PROGRAMS = st.builds(
@@ -57,6 +59,7 @@ PROGRAMS = st.builds(
     checkpoint=st.sampled_from([None, None, None, False, True]),
     accumulation=st.sampled_from(["none", "none", "none", "no sync", "stay gathered"]),
     steps=st.lists(st.lists(EVENTS, max_size=4), min_size=2, max_size=2),
+    overlap=st.booleans(),
 )
 
 
@@ -106,6 +109,10 @@ class Runner:
         self.matrices = [name for name in self.names if name.endswith("weight")]
         self.averages = {name: param.detach().clone() for name, param in net.named_parameters()}
         self.optimizer = torch.optim.SGD(net.parameters(), 0.1, weight_decay=0.1, foreach=False)
+        if program.overlap:  # a large eps, or rounding in a tiny gradient would decide the step
+            kind = functools.partial(hp.optim.AdamW, overlap=True)
+            kind = kind if self.is_sharded else torch.optim.AdamW
+            self.optimizer = kind(net.parameters(), 0.1, eps=0.1)
         self.other_optimizer = torch.optim.SGD(other.parameters(), 0.1, foreach=False)
         self.seen, self.terms, self.events, self.read = [], [], [], set()
 
@@ -216,7 +223,7 @@ class Runner:
         elif kind == "zero_grad":
             self.optimizer.zero_grad()
         elif rank == 0 and param.requires_grad:
-            param.register_hook(lambda grad: grad.reshape(-1).abs().sum().item() and None)
+            param.register_hook(lambda grad: [grad.reshape(-1).abs().sum().item()].clear())
 
     def accumulate(self, is_last):
         if self.is_sharded and self.program.accumulation != "none":
@@ -230,6 +237,13 @@ class Runner:
         self.happen("after forward", x)
         sum(self.terms, loss).backward()
         self.happen("after backward", x)
+
+    def clip_and_step(self):
+        clip = hp.clip_grad_norm_ if self.is_sharded else nn.utils.clip_grad_norm_
+        norm = clip(list(self.net.parameters()), 0.2)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
 
     def compute_gradients(self, events, seed):
         """With an accumulation, the events fall into its first or its last micro-batch."""
@@ -253,7 +267,7 @@ def run(program, mesh):
         hp.fully_shard(unit, mesh, reshard_after_forward=program.reshard, offload_policy=offload)
     ours = Runner(program, model, other, [twins.rank], mesh.device_type)
     twins.optimizers = [ours.optimizer, plain.optimizer]
-    for seed, events in enumerate(program.steps):
+    for seed, events in enumerate([[]] * program.overlap + program.steps):
         try:
             plain.compute_gradients(events, seed)
         except RuntimeError as error:
@@ -264,7 +278,11 @@ def run(program, mesh):
             ours.compute_gradients(events, seed)
         for index, (got, want) in enumerate(zip(ours.seen, plain.seen, strict=True)):
             twins.close(f"result {index}", got, want)
-        twins.step()
+        if program.overlap:  # nothing looks at the tensors, which would wait for the update
+            twins.close("norm", ours.clip_and_step(), plain.clip_and_step())
+        else:
+            twins.step()
+    twins.check_weights()
     for name, want in plain.averages.items():
         twins.close(f"average of {name}", ours.averages[name], want)
     return True

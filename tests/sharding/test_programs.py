@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from tests.ranks import given_on_ranks, on_ranks
 from tests.sharding import programs
+from tests.support.late_worker import LateWorker
 from tests.support.oracle import mesh_of
 from tests.support.record import no_races
 
@@ -28,7 +29,8 @@ def run_examples(device, shape):
 
 
 @on_ranks(2, devices=("cpu", "sim"), timeout=TIMEOUT)
-def test_sharded(device):
+def test_sharded(device, monkeypatch):
+    LateWorker(monkeypatch)
     run_examples(device, (2,))
 
 

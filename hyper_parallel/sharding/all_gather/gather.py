@@ -32,6 +32,10 @@ class Gather:
     def is_planned_for(self, source: Flat) -> bool:
         return source is self._source
 
+    def views_of(self, source: Flat | None) -> Sequence[torch.Tensor]:
+        """Those that it keeps."""
+        return ()
+
     def start(self, source: Flat, transport: Transport | None, stream: SideStream) -> Work | None:
         if source is not self._source:
             for param in self._params:
@@ -139,6 +143,9 @@ class FlatGather(Gather):
         if run and bucket.padding:
             run.append(discard.view(layout.world, -1))
         close_run(bucket.size)
+
+    def views_of(self, source: Flat | None) -> Sequence[torch.Tensor]:
+        return self._fill[1] if source is self._source else ()
 
     def start(self, source: Flat, transport: Transport | None, stream: SideStream) -> Work:
         if self._share is not None:

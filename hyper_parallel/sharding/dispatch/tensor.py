@@ -15,6 +15,7 @@ from typing import Any, cast
 import torch
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.optim.deferred import own_class, set_class
 from hyper_parallel.sharding.dispatch import reads, writes
 from hyper_parallel.sharding.dispatch.operation import Operation, names
 from hyper_parallel.sharding.group.param_group import group_of
@@ -105,12 +106,16 @@ def watch(tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors:
         if type(tensor) is DTensor:
             tensor.__class__ = WatchedTensor
+        elif own_class(tensor) is DTensor:
+            set_class(tensor, WatchedTensor)
 
 
 def unwatch(tensors: Iterable[torch.Tensor | None]) -> None:
     for tensor in tensors:
         if type(tensor) is WatchedTensor:
             cast(Any, tensor).__class__ = DTensor
+        elif type(tensor) is not DTensor and own_class(tensor) is WatchedTensor:
+            set_class(cast(Any, tensor), DTensor)
 
 
 _resting: list[Sequence[HSDPParamV2]] = []

@@ -3,18 +3,23 @@
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import cast
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.pool import prefer_huge_pages
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import HostLoan
 from hyper_parallel.device.worker import on_host_after, record_event
+from hyper_parallel.optim.deferred import guard, guard_of
+from hyper_parallel.optim.host_norm import host_norm
 from hyper_parallel.sharding.grads.hooks import run_accumulation_hooks, run_gradient_hooks
 from hyper_parallel.sharding.grads.plan import GradientPlan
 from hyper_parallel.sharding.params.flat import Flat
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.dtensor import local_tensor, wrap, wrap_each
+from hyper_parallel.torch_internals.optim import foreach_norm
 from hyper_parallel.torch_internals.tensors import add_each, without_view_tracking
 
 _STAGING_BUFFERS = 2
@@ -39,6 +44,29 @@ def _existing(plan: GradientPlan, index: int, grad: torch.Tensor) -> torch.Tenso
     return local_tensor(grad)
 
 
+def _add(
+    plan: GradientPlan, grads: Sequence[torch.Tensor | None], views: Sequence[torch.Tensor]
+) -> None:
+    totals, terms = [], []
+    for index, view in enumerate(views):
+        if (grad := grads[index]) is None:
+            _install(plan, index, view)
+        else:
+            totals.append(_existing(plan, index, grad))
+            terms.append(view)
+    if totals:
+        add_each(totals, terms)
+
+
+def _wide(plan: GradientPlan) -> torch.dtype:
+    return torch.promote_types(plan.grad_dtype, torch.float32)
+
+
+def _note_norms(plan: GradientPlan, norms: Sequence[torch.Tensor]) -> None:
+    for sharded, norm in zip(plan.sharded, norms, strict=True):
+        guard(cast(DTensor, sharded.grad), norm=norm)
+
+
 class GradientAccumulator:
     """Adds one module tree's reduced gradients to each `grad`. `finish` ends a backward."""
 
@@ -55,45 +83,49 @@ class GradientAccumulator:
         missing: set[int],
         host: HostLoan | None,
         hooked_as: int | None,
+        with_norms: bool,
     ) -> None:
-        """Runs on the stream that reduced `flat`. With hooks, `hooked_as` is its unit's serial."""
+        """Runs on the stream that reduced `flat`. With hooks, `hooked_as` is its unit's serial.
+
+        `with_norms` spares clipping a pass over offloaded gradients. See Note [Guarded tensors].
+        """
         grads = [sharded.grad for sharded in plan.sharded]
         if hooked_as is not None:
             self._hooked[plan] = hooked_as
         if missing or self._unconfirmed:
             self._note_use(plan, flat, missing, grads)
         first = all(grad is None for grad in grads)
-        if (host is None or first) and flat.dtype != plan.grad_dtype:
-            cast = torch.empty_like(flat, dtype=plan.grad_dtype)
-            prefer_huge_pages(cast.untyped_storage())
-            flat = cast.copy_(flat)
+        if flat.dtype != plan.grad_dtype:  # the host adds unlike dtypes eight times slower
+            converted = torch.empty_like(flat, dtype=plan.grad_dtype)
+            prefer_huge_pages(converted.untyped_storage())
+            flat = converted.copy_(flat)
         if hooked_as is not None:
             views = Flat([(0, flat)]).views(plan.layout, plan.params)
-            for param, view in zip(plan.params, views, strict=True):
-                run_gradient_hooks(param, view, hooked_as)
+            for index, (param, view) in enumerate(zip(plan.params, views, strict=True)):
+                if index not in missing or flat[plan.layout.flags_start + index].item():
+                    run_gradient_hooks(param, view, hooked_as)
         reduced = Flat([(0, flat)])
+        norms: Sequence[torch.Tensor] = ()
         if host is not None:
             self._downloaded_from = flat.device
             if not first:
-                self._add_on_host(plan, flat, grads)
+                self._add_on_host(plan, flat, grads, with_norms)
                 return
             on_device, reduced = reduced, Flat.on_host(plan.layout, host.lend(), plan.grad_dtype)
             reduced.copy_from(on_device, non_blocking=True)
+            if with_norms:
+                norms = foreach_norm(
+                    on_device.views(plan.layout, plan.params), 2, dtype=_wide(plan)
+                )
         with without_view_tracking():
             views = reduced.views(plan.layout, plan.params)
         if first and not plan.keeps_main_grad:
             for sharded, whole in zip(plan.sharded, wrap_each(views, plan.specs), strict=True):
                 sharded.grad = whole
-            return
-        totals, terms = [], []
-        for index, view in enumerate(views):
-            if (grad := grads[index]) is None:
-                _install(plan, index, view)
-            else:
-                totals.append(_existing(plan, index, grad))
-                terms.append(view)
-        if totals:
-            add_each(totals, terms)
+        else:
+            _add(plan, grads, views)
+        if norms:
+            _note_norms(plan, norms)
 
     def _note_use(
         self,
@@ -111,8 +143,15 @@ class GradientAccumulator:
                 self._unconfirmed.setdefault(param, []).append((used, index))
 
     def _add_on_host(
-        self, plan: GradientPlan, flat: torch.Tensor, grads: Sequence[torch.Tensor | None]
+        self,
+        plan: GradientPlan,
+        flat: torch.Tensor,
+        grads: Sequence[torch.Tensor | None],
+        with_norms: bool,
     ) -> None:
+        # One without a guard has been touched, so the user may hold a view and change it later.
+        with_norms &= all(grad is None or guard_of(grad) for grad in grads)
+        norms = torch.empty(len(grads) * with_norms, dtype=torch.float64, device=HOST).unbind()
         totals = []
         for index, (param, grad) in enumerate(zip(plan.params, grads, strict=True)):
             if grad is None:
@@ -124,9 +163,16 @@ class GradientAccumulator:
         memory = self._free_staging(values.nbytes, plan.params[0].policy.pin_memory)
         staged = memory[: values.nbytes].view(values.dtype).copy_(values, non_blocking=True)
         terms = Flat([(0, staged)]).views(plan.layout, plan.params)
-        device = flat.device
-        added = on_host_after(device, record_event(device), lambda: add_each(totals, terms))
-        self._staging.append((memory, added))
+
+        def add() -> None:
+            add_each(totals, terms)
+            for norm, total in zip(norms, totals, strict=False):
+                norm.copy_(host_norm([total], 2, _wide(plan)))
+            totals.clear()  # or they would look as if the user held them
+
+        self._staging.append((memory, on_host_after(flat.device, record_event(flat.device), add)))
+        if norms:
+            _note_norms(plan, norms)
 
     def _free_staging(self, nbytes: int, pin: bool) -> torch.Tensor:
         if len(self._staging) == _STAGING_BUFFERS:

@@ -55,6 +55,8 @@ class GradientState:
         self._planned_for: list[bool] | None = None
         self.host_loan: HostLoan | None = None
         """Under `CPUOffloadPolicy`, the memory that reduced gradients arrive in."""
+        self.is_clipped = False
+        """Whether offloaded gradients should come with their norms."""
 
     @property
     def is_pending(self) -> bool:
@@ -66,6 +68,7 @@ class GradientState:
     def inherit(self, other: "GradientState") -> None:
         """From a group that some of these parameters were in before."""
         self._widened |= {p: other._widened.pop(p) for p in self._params if p in other._widened}
+        self.is_clipped |= other.is_clipped
         if Pending.LOCAL in other.state:
             self._enter(self.state | Pending.LOCAL)
         if Pending.SCATTERED in other.state:

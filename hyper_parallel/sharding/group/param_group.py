@@ -13,6 +13,8 @@ from hyper_parallel.comm.order import Order
 from hyper_parallel.comm.transport import CustomTransport, Transport
 from hyper_parallel.diagnostics import traced
 from hyper_parallel.layout.buckets import FlatLayout, own_bucket_size, plan_layout
+from hyper_parallel.optim.deferred import jobs_on
+from hyper_parallel.optim.offloaded import OWNERS
 from hyper_parallel.sharding.all_gather.gather import FlatGather, Gather
 from hyper_parallel.sharding.all_gather.subclass_gather import SubclassGather
 from hyper_parallel.sharding.grads.all_reduce import AllReduceParamGroup
@@ -135,6 +137,8 @@ class HSDPParamGroup:
             if (earlier := group_of(param)) is not None:
                 self.gradients.inherit(earlier.gradients)
             _by_param_id[id(param)] = self
+        if self.is_offloaded and self.shards.is_plain:
+            OWNERS.add(self)
 
     @property
     def name(self) -> str:
@@ -156,6 +160,15 @@ class HSDPParamGroup:
         """What the sum of the ranks' gradients is multiplied by."""
         settings = self.settings
         return settings.scaling_factor / (settings.divisor or self.mesh_info.size)
+
+    def sharded_params(self) -> list[torch.Tensor]:
+        return [param.sharded_param for param in self.params if group_of(param) is self]
+
+    def shards_are_private(self) -> bool:
+        return self.shards.are_private(self.residency.views_of(self.shards.flat))
+
+    def expect_clipping(self) -> None:
+        self.gradients.is_clipped = True
 
     def _announce(self, action: str) -> None:
         self.mesh_info.order.announce(f"{action}\0{self.label.serial} {self.params[0].name}")
@@ -232,6 +245,9 @@ class HSDPParamGroup:
             )
 
     def start_cast(self, forward_id: int) -> None:
+        """Have the worker get the shards ready for their upload: their update, then their cast."""
+        for job in jobs_on(self.shards.sharded) if self.is_offloaded else ():
+            job.request()
         if self.host.cast_copy is not None and self.shards.flat is not None:
             flat, shards = self.shards.for_gather()
             self.host.start_cast(flat, (forward_id, *map(version_of, shards)))
@@ -256,9 +272,13 @@ class HSDPParamGroup:
     def _start_gather(self, forward_id: int) -> None:
         (source, shards), is_offloaded = self.shards.for_gather(), self.is_offloaded
         if is_offloaded:
-            source = self.host.to_upload(source, (forward_id, *map(version_of, shards)))
+            with traced("wait for host step", self.label):
+                for job in jobs_on(self.shards.sharded):
+                    job.wait()
+            with traced("wait for cast", self.label):
+                source = self.host.to_upload(source, (forward_id, *map(version_of, shards)))
         transport = self._transport(self.settings.custom_all_gather)
-        with traced("gather", self.label.name):
+        with traced("gather", self.label):
             event = self.residency.start_gather(source, shards, transport, forward_id)
         if is_offloaded and event is not None:
             self.host.note_upload(event)
@@ -274,7 +294,7 @@ class HSDPParamGroup:
 
     def wait_for_gather(self) -> None:
         if self.residency.state is GATHERING:
-            with traced("wait for gather", self.label.name):
+            with traced("wait for gather", self.label):
                 self.residency.finish_gather(self._install_hooks)
 
     def reshard_to(self, count: int | None) -> None:

@@ -174,6 +174,9 @@ class Residency:
         """Identifies the memory that resharding frees."""
         return self._gather.storage if self._gather else None
 
+    def views_of(self, shards: Flat | None) -> Sequence[torch.Tensor]:
+        return self._gather.views_of(shards) if self._gather else ()
+
     def is_fresh_for(self, forward_id: int) -> bool:
         """Not every change to a shard shows, so an earlier forward's values do not count."""
         return (

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from operator import is_
+from typing import Any
 
 import torch
 
@@ -9,6 +10,7 @@ from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import HostRun
 from hyper_parallel.layout.buckets import FlatLayout
 from hyper_parallel.layout.splits import Split
+from hyper_parallel.optim.deferred import is_private, peek
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.dtensor import local_tensor
 
@@ -84,7 +86,8 @@ class Shards:
         self.flat: Flat | None = None
         """`None` while a parameter is on the meta device or on the wrong one."""
         self.pinned = False
-        self._sharded = [param.sharded_param for param in params]
+        self.sharded = [param.sharded_param for param in params]
+        self._local_of: Any = peek if params[0].policy.offload else local_tensor
         self._locals: list[torch.Tensor] = []
         self._is_scattered = self._packed_in_haste = False
         self._addresses: list[int] = []
@@ -94,7 +97,7 @@ class Shards:
 
     def untouched(self) -> bool:
         """The check of every step: the same local tensors, on the same memory."""
-        now = list(map(local_tensor, self._sharded))
+        now = list(map(self._local_of, self.sharded))
         return (
             self.flat is not None
             and not self._packed_in_haste
@@ -102,9 +105,15 @@ class Shards:
             and self._where(now) == self._addresses
         )
 
+    def are_private(self, views: Sequence[torch.Tensor]) -> bool:
+        """Whether nothing holds their memory but the parameters, this buffer and `views`."""
+        if self.flat is None or not self.untouched():
+            return False
+        return is_private(self.sharded, 1, [*views, *(each for _, each in self.flat.segments)])
+
     def _remember(self) -> None:
-        self._sharded = [param.sharded_param for param in self._params]
-        self._locals = list(map(local_tensor, self._sharded))
+        self.sharded = [param.sharded_param for param in self._params]
+        self._locals = list(map(local_tensor, self.sharded))
         self._addresses = self._where(self._locals)
 
     def in_place(self) -> bool:

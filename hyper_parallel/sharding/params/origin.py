@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.optim.deferred import own_class, set_class
 from hyper_parallel.sharding.params.param import ORIGIN, HSDPParamV2, param_of
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.tensors import storage_id
@@ -71,14 +72,14 @@ def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def is_watched(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, DTensor) and type(tensor) is not DTensor
+    return isinstance(tensor, DTensor) and own_class(tensor) is not DTensor
 
 
 def derived(result: Any, source: torch.Tensor, take: Callable[..., Any] | None = None) -> Any:
     """`result`, marked as computed from `source` or, with `take`, as a view of it."""
-    is_new = type(result) is DTensor and is_watched(source) and param_of(result) is None
+    is_new = own_class(result) is DTensor and is_watched(source) and param_of(result) is None
     if is_new and (param := param_behind(source)) is not None:
         is_false = take and (view_behind(source) or not share_memory(result, source))
         vars(result)[ORIGIN] = Origin(param, View(source, take) if take and is_false else None)
-        result.__class__ = type(source)
+        set_class(result, own_class(source))
     return result

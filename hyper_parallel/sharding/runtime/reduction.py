@@ -94,14 +94,14 @@ class Reduction:
             for step in stage.after:
                 step()
 
-        with traced(stage.name, self.group.label.name):
+        with traced(stage.name, self.group.label):
             self._running = stage.name, stage.stream.run(stage.issue, after, stage.before())
 
     def wait(self) -> None:
         """Join the stage that is running."""
         if self._running is not None:
             name, work = self._running
-            with traced(f"wait for {name}", self.group.label.name):
+            with traced(f"wait for {name}", self.group.label):
                 work.wait()
             self._running = None
             if name == "reduce-scatter":
@@ -192,9 +192,11 @@ class Reduction:
         flat, self._flat = self._output(), None
         if (hook := self.group.settings.all_reduce_hook) is not None:
             hook(flat[: self._plan.layout.flags_start])
-        host = self.group.gradients.host_loan
+        host, with_norms = self.group.gradients.host_loan, self.group.gradients.is_clipped
         with no_torch_function():
-            self._accumulator.accumulate(self._plan, flat, self._missing, host, self._hooked_as)
+            self._accumulator.accumulate(
+                self._plan, flat, self._missing, host, self._hooked_as, with_norms
+            )
 
 
 class ReduceQueue:
