@@ -19,6 +19,7 @@ from benchmarks.suites import SUITES
 COMMANDS = {
     "checkpoints": "consolidating, saving and loading",
     "offload": "swapping and giving the device back",
+    "modelled": "Llama-3-8B on a model of an H100 job",
     "chart": "draw the JSON of a run as an SVG",
 }
 

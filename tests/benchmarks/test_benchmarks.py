@@ -1,5 +1,6 @@
 """The benchmarks' instruments. Nothing here asserts a time."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -14,14 +15,17 @@ from benchmarks.arms import check_losses_agree
 from benchmarks.cases import Case, Result
 from benchmarks.launch import ROOT, RankFailed, launch
 from benchmarks.memory import peak_bytes
+from benchmarks.modelled import jobs
 from benchmarks.namespaces import Unavailable, two_hosts
 from benchmarks.products import multiply_in_fp32
 from benchmarks.report import as_record
 from benchmarks.slow_link import hidden_share
 from benchmarks.suites import SUITES
 from benchmarks.training import measure_steps
+from tests import simdevice
 
 MIB = 2**20
+NO_DEVICE = simdevice.unavailable_reason()
 
 
 def mebibytes(count):
@@ -113,6 +117,19 @@ def test_a_run_compares_every_arm_and_writes_json(tmp_path):
     assert set(result["speedups"]) == {"fsdp2", "ddp", "limit"}
     assert [len(samples) for samples in result["samples_ms"].values()] == [2] * 4
     assert 0 < result["peak_mib"]["limit"] < result["peak_mib"]["ddp"]
+
+
+@pytest.mark.skipif(NO_DEVICE is not None, reason=str(NO_DEVICE))
+@pytest.mark.parametrize("arm", ["ours", "fsdp2"])
+def test_a_modelled_step_accounts_for_its_products_and_its_bytes(arm, tmp_path):
+    job = functools.partial(jobs.measure, jobs.JOBS["resident"], 1, tmp_path / "trace.json")
+    result = launch(job, Case((arm,), (32,), "sim", rounds=1, fake_peers=True))
+    block, head = 218_103_808, 525_336_576
+    assert result.figures["compute"] == pytest.approx(6 * 8192 * (block + head) / 500e9)
+    # At least a gather in bf16 and a reduction in bf16; at most two gathers, and fp32.
+    ms_for_a_byte_each = (block + 2 * head) / 150e6
+    assert 4 < result.figures["link"] / ms_for_a_byte_each < 8
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 
 def test_a_failing_rank_is_reported():

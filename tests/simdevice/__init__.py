@@ -7,8 +7,19 @@ Importing this package registers nothing, and does not import torch. See README.
 
 from .compiler import build, unavailable_reason
 from .modes import Report, hccl_limits, watch
+from .pacing import Speeds, Timeline, paced
 
-__all__ = ["Report", "build", "hccl_limits", "install", "unavailable_reason", "watch"]
+__all__ = [
+    "Report",
+    "Speeds",
+    "Timeline",
+    "build",
+    "hccl_limits",
+    "install",
+    "paced",
+    "unavailable_reason",
+    "watch",
+]
 
 
 def install():

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from .native import counters
+from .native import counters, library
 
 current_stream = torch.accelerator.current_stream
 set_stream = torch.accelerator.set_stream
@@ -45,6 +45,11 @@ def pinned_allocations():
     return counters().pinned_allocations
 
 
+def occupy(seconds, name="compute"):
+    """Launch work that takes this long in the paced mode, on the current stream."""
+    library().sim_occupy(seconds, name.encode())
+
+
 class Stream(torch.Stream):
     def __new__(cls, device=None, priority=0):
         return super().__new__(cls, "sim", priority=priority)
@@ -52,7 +57,8 @@ class Stream(torch.Stream):
 
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False):
-        return super().__new__(cls, "sim", enable_timing=enable_timing, blocking=blocking)
+        # torch's `elapsed_time` refuses an instance of a subclass.
+        return torch.Event("sim", enable_timing=enable_timing, blocking=blocking)
 
 
 def default_stream(device=None):

@@ -34,6 +34,11 @@ def library():
     loaded.sim_set_hccl_limits.restype = ctypes.c_bool
     loaded.sim_start_watch.restype = ctypes.c_bool
     loaded.sim_stop_watch.restype = ctypes.c_char_p
+    loaded.sim_start_pacing.argtypes = [ctypes.POINTER(ctypes.c_double), ctypes.c_bool]
+    loaded.sim_start_pacing.restype = ctypes.c_bool
+    loaded.sim_stop_pacing.restype = ctypes.c_char_p
+    loaded.sim_occupy.argtypes = [ctypes.c_double, ctypes.c_char_p]
+    loaded.sim_occupy.restype = None
     return loaded
 
 

@@ -115,6 +115,21 @@ class TestSimccl:
         dist.all_to_all_single(exchanged, values(0, 1) + 10 * RANK)
         assert exchanged.tolist() == [RANK, RANK + 10]
 
+    @pytest.mark.parametrize("fault", [None, "sums early", "overwrites the input"])
+    def test_an_uneven_all_to_all_in_bf16_is_checked_on_both_sides(self, fault):
+        sent, side = values(1, 2, 3, dtype=torch.bfloat16) + 10 * RANK, sim.Stream()
+        received = sent.new_empty(2 + 2 * RANK)
+        with simdevice.watch() as report:
+            with sim.stream(side):
+                dist.all_to_all_single(received, sent, [1 + RANK] * 2, [1, 2])
+            if fault == "overwrites the input":
+                sent.zero_()
+            if fault != "sums early":
+                sim.current_stream().wait_stream(side)
+            total = received.view(2, -1).sum(0, dtype=torch.float32)
+        assert total.tolist() == [[12], [14, 16]][RANK]
+        assert ["all_to_all_single" in race for race in report.races] == [True] * bool(fault)
+
     def test_object_collectives(self):
         gathered, sent = [None, None], [{"from": RANK}]
         dist.all_gather_object(gathered, "x" * RANK)
@@ -260,11 +275,11 @@ class TestSimccl:
     def test_fsdp2_races_without_its_waits(self, wait, monkeypatch):
         class CarelessStream(sim.Stream):
             def record_event(self):
-                event = CarelessEvent()
+                event = CarelessEvent("sim")
                 event.record(self)
                 return event
 
-        class CarelessEvent(sim.Event):
+        class CarelessEvent(torch.Event):
             pass
 
         monkeypatch.setattr(sim, "Stream", CarelessStream)

@@ -35,8 +35,8 @@ def test_the_device_passes_its_selftests(tmp_path):
     logs = [tmp_path / f"rank{rank}.log" for rank in range(2)]
     # The tests that need no second rank are split between the two.
     ranks = [
-        start_pytest(logs[rank], ["collectives", own], RANK=str(rank), STORE_FILE=f"{tmp_path}/s")
-        for rank, own in enumerate(["device", "races"])
+        start_pytest(logs[rank], ["collectives", *own], RANK=str(rank), STORE_FILE=f"{tmp_path}/s")
+        for rank, own in enumerate([["device", "paced"], ["races"]])
     ]
     try:
         codes = [process.wait(timeout=180) for process in ranks]

@@ -63,12 +63,19 @@ class CollectiveCall {
     launch_on(stream);
     if (request_.is_flat()) note_unaligned_pieces();
 
-    copy_to_host();
-    if (request_.reduction) reduce_to_a_sum();
-    op_.redispatchBoxed(c10::DispatchKeySet(DispatchKey::PrivateUse1), &stack_);
-    auto deliver = delivery(stack_.back().toCustomClass<c10d::Work>());
-    // The peer may post its half of a send or receive much later.
-    if (!point_to_point) std::exchange(deliver, nullptr)();
+    first_argument_ = stack_[base_];
+    std::function<void()> deliver;
+    if (pace.on) {
+      echo_from_peers(request_, group_->getRank());
+      stack_.resize(base_ + op_.schema().returns().size());
+    } else {
+      copy_to_host();
+      if (request_.reduction) reduce_to_a_sum();
+      op_.redispatchBoxed(c10::DispatchKeySet(DispatchKey::PrivateUse1), &stack_);
+      deliver = delivery(stack_.back().toCustomClass<c10d::Work>());
+      // The peer may post its half of a send or receive much later.
+      if (!point_to_point) std::exchange(deliver, nullptr)();
+    }
 
     auto stash = async ? request_.tensors() : std::vector<Tensor>();
     auto work = c10::make_intrusive<StreamWork>(stream, stash, deliver);
@@ -121,8 +128,21 @@ class CollectiveCall {
     auto input_access = scales_input_in_place() ? Access::Write : Access::Read;
     for (const auto& input : request_.inputs) touch(input, input_access, launch);
     for (const auto& output : request_.outputs) touch(output, Access::Write, launch);
-    if (!open_batch || open_batch->parts.empty()) journal.add("collective", request_.name);
+    bool own_launch = !open_batch || open_batch->parts.empty();
+    if (own_launch) journal.add("collective", request_.name);
+    if (pace.on)
+      pace.collective(stream, request_.name, bytes_on_link(request_, own_piece()), own_launch);
     if (request_.name == "barrier") timeline.block_host(timeline.mark(stream), "barrier");
+  }
+
+  // The bytes that an uneven all-to-all keeps on this rank.
+  std::optional<int64_t> own_piece() {
+    if (request_.name == "all_to_all") return request_.inputs[group_->getRank()].nbytes();
+    if (request_.name != "all_to_all_single") return std::nullopt;
+    auto rows = argument("input_split_sizes")->toIntVector();
+    if (rows.empty()) return std::nullopt;
+    const auto& input = request_.inputs[0];
+    return input.numel() ? rows[group_->getRank()] * (input.nbytes() / input.size(0)) : 0;
   }
 
   // NCCL moves 16 bytes at a time only between addresses that are multiples of 16.
@@ -140,7 +160,6 @@ class CollectiveCall {
   // Copies, unlike aliases, let an input overlap the output, and leave gloo's threads no say in
   // when device memory is freed.
   void copy_to_host() {
-    first_argument_ = stack_[base_];
     for (size_t i = base_; i < stack_.size(); i++)
       stack_[i] = map_tensors(stack_[i], [&](const Tensor& tensor) {
         auto& copy = copies_[tensor.unsafeGetTensorImpl()];

@@ -25,8 +25,16 @@ void note_transfer(const Tensor& source, const Tensor& target, bool non_blocking
   std::string op = upload ? "copy to the device" : "copy to the host";
   bool direct = is_direct(host, device);
 
+  // A non-blocking copy converts the dtype on the device, and a blocking one on the host.
+  int64_t bytes = target.numel() * (non_blocking ? host : device).itemsize();
+  bool converts = non_blocking && host.dtype() != device.dtype();
+
   auto launch = timeline.launch(current_stream, op);
   touch(device, upload ? Access::Write : Access::Read, launch);
+  if (converts && !upload) pace.kernel(current_stream, "aten::copy_", bytes + device.nbytes());
+  pace.transfer(current_stream, op, bytes, upload);
+  if (!direct && is_large(host)) pace.sleep_until(pace.free_at(current_stream), "staged " + op);
+  if (converts && upload) pace.kernel(current_stream, "aten::copy_", bytes + device.nbytes());
   if (!non_blocking || (!direct && !upload))
     timeline.block_host(timeline.mark(current_stream), "blocking " + op);
   else if (!direct)  // it may stall the host, but promises no ordering
@@ -34,8 +42,6 @@ void note_transfer(const Tensor& source, const Tensor& target, bool non_blocking
   touch(host, upload ? Access::Read : Access::Write, direct ? launch : timeline.launch(kHost, op));
   if (direct && non_blocking) tell_pinned_allocator(host);
 
-  // A non-blocking copy converts the dtype on the device, and a blocking one on the host.
-  int64_t bytes = target.numel() * (non_blocking ? host : device).itemsize();
   Lock lock(mutex);
   (upload ? counters.h2d_bytes : counters.d2h_bytes) += bytes;
   (upload ? counters.h2d_copies : counters.d2h_copies) += 1;
@@ -47,10 +53,14 @@ Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) 
     auto launch = timeline.launch(current_stream, "aten::copy_");
     touch(source, Access::Read, launch);
     touch(target, Access::Write, launch);
+    pace.kernel(current_stream, launch.op, bytes_touched(source) + target.nbytes());
   } else if (target.numel()) {
     note_transfer(source, target, non_blocking);
   }
-  host_alias(target).copy_(host_alias(source));
+  if (!pace.on || !is_large(target))
+    host_alias(target).copy_(host_alias(source));
+  else if (!on_device(target) && !is_pinned(target.storage().data()))
+    target.fill_(1);  // the host itself writes pageable memory, which may hold anything
   return target;
 }
 

@@ -4,8 +4,8 @@
 #include <ATen/record_function.h>
 #include <torch/library.h>
 
+#include "paced_work.h"
 #include "runtime.h"
-#include "tensors.h"
 
 namespace sim {
 
@@ -90,7 +90,40 @@ class KernelCall {
     return tensor;
   }
 
+  // Stands in for the kernel: its results have the right shapes, and nothing is computed.
+  Stack skip(const OperatorHandle& op, c10::ArrayRef<IValue> arguments) {
+    const auto& schema = op.schema();
+    Stack results;
+    for (size_t i = 0; i < schema.returns().size(); i++) {
+      auto alias = schema.returns()[i].alias_info();
+      if (!alias) {
+        auto shapes = shapes_of_results(op, arguments)[i];
+        results.push_back(map_tensors(shapes, [&](const Tensor& like) {
+          return made_up(at::detail::empty_strided_generic(
+              like.sizes(), like.strides(), &device_allocator,
+              c10::DispatchKeySet(DispatchKey::PrivateUse1), like.scalar_type()));
+        }));
+        continue;
+      }
+      size_t at = 0;
+      while (!schema.arguments()[at].alias_info() || *schema.arguments()[at].alias_info() != *alias)
+        at++;
+      results.push_back(arguments[at]);
+      if (!schema.arguments()[at].is_out()) continue;
+      auto out = arguments[at].toTensor();
+      if (!out.numel()) out.resize_(shapes_of_results(op, arguments)[i].toTensor().sizes());
+      made_up(out);
+    }
+    return results;
+  }
+
  private:
+  Tensor made_up(const Tensor& result) {
+    touch(result, Access::Write, launch_);
+    make_up_values(result);
+    return result;
+  }
+
   Launch launch_;
   std::unordered_map<c10::TensorImpl*, Tensor> aliases_, originals_;
   std::unordered_map<c10::StorageImpl*, c10::Storage> storages_;
@@ -103,15 +136,25 @@ void run_on_cpu(const OperatorHandle& op, Stack* stack) {
   const auto& arguments = op.schema().arguments();
   size_t base = stack->size() - arguments.size();
   KernelCall call(name);
+  Stack given = pace.on ? Stack(stack->begin() + base, stack->end()) : Stack();
+  bool large = false;
+  for (const auto& value : given)
+    for_each_tensor(value, [&](const Tensor& t) { large |= is_large(t); });
   for (size_t i = 0; i < arguments.size(); i++) {
     auto& value = (*stack)[base + i];
     if (value.isDevice()) value = c10::Device(c10::kCPU);
     value = map_tensors(value, [&](const Tensor& t) { return call.to_host(t, arguments[i]); });
   }
-  op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
-  call.adopt_resizes();
-  for (size_t i = base; i < stack->size(); i++)
-    (*stack)[i] = map_tensors((*stack)[i], [&](const Tensor& t) { return call.to_device(t); });
+  if (large && !kBlockingOps.count(name)) {
+    stack->resize(base);
+    for (auto& result : call.skip(op, given)) stack->push_back(result);
+  } else {
+    op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
+    call.adopt_resizes();
+    for (size_t i = base; i < stack->size(); i++)
+      (*stack)[i] = map_tensors((*stack)[i], [&](const Tensor& t) { return call.to_device(t); });
+  }
+  if (!given.empty()) charge_kernel(op.schema(), given, c10::ArrayRef(*stack).slice(base));
   if (kBlockingOps.count(name)) timeline.block_host(timeline.mark(current_stream), name);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/util/llvmMathExtras.h>
+#include <sys/mman.h>
 
 #include <cstdlib>
 #include <cstring>
@@ -49,23 +50,51 @@ void account(const Block& block, int64_t sign) {
   }
 }
 
+// Freed pinned blocks of the paced mode, by size. torch's allocator caches them too, so a steady
+// step must not pay for fresh pages.
+auto& cached_pinned = immortal<std::multimap<size_t, void*>>();
+
+void* obtain_memory(const Block& block) {
+  if (block.paced && block.pinned) {
+    Lock lock(mutex);
+    if (auto cached = cached_pinned.extract(block.size)) return cached.mapped();
+  } else if (block.paced && block.size > kLarge) {  // addresses only, until a page is written
+    void* pointer = mmap(nullptr, block.size, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return pointer == MAP_FAILED ? nullptr : pointer;
+  }
+  // Aligned as CUDA's blocks are, so that no count of bytes depends on the luck of an address.
+  void* pointer = std::aligned_alloc(512, (block.size + 511) / 512 * 512);
+  // 0xFF is NaN in every float type, so uninitialised reads show. Paced work leaves memory
+  // unwritten, so there it is 0x3A: 0.0007 in fp32 and in bf16.
+  return pointer ? std::memset(pointer, block.paced ? 0x3A : 0xFF, block.size) : nullptr;
+}
+
+void release_memory(const Block& block, void* pointer) {
+  if (block.paced && block.pinned && pace.on)
+    cached_pinned.emplace(block.size, pointer);
+  else if (block.paced && !block.pinned && block.size > kLarge)
+    munmap(pointer, block.size);
+  else
+    std::free(pointer);
+}
+
 void free_block(void* pointer) {
   if (!pointer) return;
   Lock lock(mutex);
   auto entry = blocks.extract(static_cast<char*>(pointer));
   account(entry.mapped(), -1);
   note_free(entry.mapped());
-  std::free(pointer);
+  release_memory(entry.mapped(), pointer);
 }
 
 c10::DataPtr allocate_block(size_t size, bool pinned) {
-  // Aligned as CUDA's blocks are, so that no count of bytes depends on the luck of an address.
-  void* pointer = size ? std::aligned_alloc(512, (size + 511) / 512 * 512) : nullptr;
+  Block wanted{size, pinned, current_stream, pace.on};
+  void* pointer = size ? obtain_memory(wanted) : nullptr;
   TORCH_CHECK(pointer || !size, "sim: cannot allocate ", size, " bytes");
   if (pointer) {
-    std::memset(pointer, 0xFF, size);  // NaN in every float type, so uninitialised reads show
     Lock lock(mutex);
-    auto& block = blocks[static_cast<char*>(pointer)] = Block{size, pinned, current_stream};
+    auto& block = blocks[static_cast<char*>(pointer)] = wanted;
     account(block, +1);
     counters.pinned_allocations += pinned;
     note_allocation(block);

@@ -47,6 +47,7 @@ struct Block {
   size_t size;
   bool pinned;
   StreamId home;                // the stream that was current at the allocation
+  bool paced;                   // allocated in the paced mode
   std::set<StreamId> recorded;  // given to record_stream, or seen by the pinned allocator
   LastUses inherited;           // of freed blocks whose memory this one may have been given
   LastUses last_uses;

@@ -26,6 +26,7 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   void uncheckedSetDevice(Device) const noexcept override {}
   DeviceIndex deviceCount() const noexcept override { return 1; }
   void synchronizeDevice(DeviceIndex) const override {
+    pace.sleep_until(pace.all_free_at(), "device sync");
     timeline.finish_everything();
     journal.add("device_sync", "");
   }
@@ -65,9 +66,16 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     // CUDA's has no device guard, and a new thread's device is the host's first.
     if (event && !device_is_set)
       journal.add_race("wrong device: Event.synchronize on a thread that never set its device");
-    if (event) timeline.block_host(marker(event), "Event.synchronize");
+    if (!event) return;
+    auto recorded = [&] {  // another thread may record it again meanwhile
+      Lock lock(mutex);
+      return marker(event);
+    }();
+    timeline.block_host(recorded, "Event.synchronize");
   }
-  double elapsedTime(void*, void*, DeviceIndex) const override { return 0; }
+  double elapsedTime(void* first, void* second, DeviceIndex) const override {
+    return 1000 * (marker(second).time - marker(first).time);
+  }
 };
 
 struct Hooks : at::PrivateUse1HooksInterface {

@@ -8,7 +8,7 @@ using namespace sim;
 
 namespace {
 
-at::CallbackHandle host_observer;
+at::CallbackHandle host_observer, host_timer;
 
 torch::Library& library(const char* name, std::optional<DispatchKey> key) {
   auto kind = key ? torch::Library::IMPL : torch::Library::DEF;
@@ -57,6 +57,28 @@ const char* sim_stop_watch() {
   at::removeCallback(host_observer);
   journal.watching = false;
   return journal.lines.c_str();
+}
+
+// Returns false if the device is paced already.
+bool sim_start_pacing(const Speeds* speeds, bool time_host) {
+  if (pace.on) return false;
+  pace.start(*speeds);
+  host_timer = time_host ? start_timing_host() : 0;
+  return true;
+}
+
+// Returns the spans, which are valid until it is paced again.
+const char* sim_stop_pacing() {
+  Lock lock(mutex);
+  if (host_timer) at::removeCallback(host_timer);
+  pace.on = false;
+  for (auto [size, pointer] : std::exchange(cached_pinned, {})) std::free(pointer);
+  return pace.spans.c_str();
+}
+
+void sim_occupy(double seconds, const char* name) {
+  timeline.launch(current_stream, name);
+  pace.occupy("compute", current_stream, name, seconds);
 }
 
 }  // extern "C"

@@ -7,7 +7,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "state.h"
+#include "pace.h"
 
 namespace sim {
 
@@ -26,6 +26,7 @@ struct Launch {
 // A point in a stream's queue: an event, or the end of a collective.
 struct Marker {
   Clock clock;
+  double time = 0;  // in the paced mode
   bool polled = false;
 };
 
@@ -41,7 +42,7 @@ class Timeline {
 
   Marker mark(StreamId stream) {
     Lock lock(mutex);
-    return {clocks_[stream]};
+    return {clocks_[stream], pace.free_at(stream)};
   }
 
   // Orders what `waiter` (a stream or kHost) does from now on after `marker`.
@@ -49,9 +50,11 @@ class Timeline {
     Lock lock(mutex);
     for (auto [stream, tick] : marker.clock)
       if (!precedes(stream, tick, waiter)) clocks_[waiter][stream] = tick;
+    if (waiter != kHost) pace.hold(waiter, marker.time);
   }
 
-  void block_host(const Marker& marker, const std::string& reason) {
+  void block_host(Marker marker, const std::string& reason) {
+    pace.sleep_until(marker.time, reason);
     wait(kHost, marker);
     journal.add("host_wait", reason);
   }
@@ -64,10 +67,11 @@ class Timeline {
   }
 
   // Unfinished work is reported as such once, then finishes. So a polling loop ends, and code
-  // that ignores the answer gains no ordering.
+  // that ignores the answer gains no ordering. In the paced mode the clock answers.
   bool poll(Marker& marker) {
     Lock lock(mutex);
-    if (std::exchange(marker.polled, true)) wait(kHost, marker);
+    if (pace.on && now() < marker.time) return false;
+    if (pace.on || std::exchange(marker.polled, true)) wait(kHost, marker);
     for (auto [stream, tick] : marker.clock)
       if (!precedes(stream, tick, kHost)) return false;
     return true;
@@ -76,7 +80,7 @@ class Timeline {
   bool poll(StreamId stream) {
     Lock lock(mutex);
     auto& marker = stream_polls_[stream];
-    if (marker.clock != clocks_[stream]) marker = mark(stream);
+    if (pace.on || marker.clock != clocks_[stream]) marker = mark(stream);
     return poll(marker);
   }
 

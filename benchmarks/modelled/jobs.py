@@ -1,0 +1,116 @@
+"""One rank of each job, on the paced device. This runs in a process of its own."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import hyper_parallel as hp
+from benchmarks.arms import ADAMW, LIBRARIES, mesh_of, shard
+from benchmarks.cases import Case, Result
+from benchmarks.modelled.llama import TOKENS, Llama, materialize
+from hyper_parallel.device import capabilities, cores
+from tests import simdevice
+
+WARMUP = 2
+"""The first step makes the optimizer's state, and the second is the first to prefetch."""
+MARK = "a forward ends"
+
+
+@dataclass(frozen=True)
+class Job:
+    summary: str
+    ranks: int
+    link: float
+    """A collective's whole buffer over its time, in bytes a second: nccl-tests' `algbw`."""
+    offloaded: bool = False
+
+    @property
+    def speeds(self) -> simdevice.Speeds:
+        # The device charges for the bytes that leave, and a rank's own piece does not.
+        return simdevice.Speeds(link=self.link * (self.ranks - 1) / self.ranks)
+
+
+JOBS = {
+    "resident": Job("32 ranks, 150 GB/s", 32, 150e9),
+    "slow-link": Job("a node of 8, 60 GB/s", 8, 60e9),
+    "offloaded": Job(
+        "32 ranks, 150 GB/s, CPU offload, ours with overlap=True", 32, 150e9, offloaded=True
+    ),
+}
+
+
+def pose_as_nccl() -> None:
+    """Take the code path of NCCL, on nodes of 8 devices, where a rank has this machine's cores."""
+    capabilities._TABLE["fake"] = capabilities._TABLE["nccl"]
+    os.environ["LOCAL_WORLD_SIZE"] = "1"
+    all_cores = cores.share_of_cores()
+    cores.share_of_cores = lambda: all_cores
+    os.environ["LOCAL_WORLD_SIZE"] = "8"
+
+
+def build(job: Job, case: Case, layers: int) -> tuple[Llama, torch.optim.Optimizer, Callable]:
+    """The model, with its library's best optimizer and clipping."""
+    library, model = LIBRARIES[case.arms[0]], Llama(layers)
+    options = {"mp_policy": library.MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
+    if job.offloaded:
+        options["offload_policy"] = library.CPUOffloadPolicy()
+    shard(library, model, mesh_of(case), **options)
+    materialize(model, "cpu" if job.offloaded else "sim")
+    if library is hp:
+        ours = hp.optim.AdamW(model.parameters(), **ADAMW, overlap=job.offloaded)
+        return model, ours, hp.clip_grad_norm_
+    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW, fused=True)
+    return model, optimizer, torch.nn.utils.clip_grad_norm_
+
+
+def measure(job: Job, layers: int, trace: Path | None, case: Case) -> Result:
+    """`case.rounds` steps, each timed on the device from one forward's end to the next one's."""
+    pose_as_nccl()
+    sim: Any = torch.get_device_module("sim")
+    clipped = []
+    with simdevice.paced(job.speeds, time_host=bool(trace)) as timeline:
+        model, optimizer, clip = build(job, case, layers)
+        params = list(model.parameters())
+        tokens = torch.zeros(TOKENS, dtype=torch.int64, device="sim")
+        for step in range(WARMUP + case.rounds + 1):
+            if step == WARMUP:
+                sim.reset_peak_memory_stats()
+            loss = model(tokens)
+            sim.occupy(0, MARK)
+            loss.backward()
+            # No download overwrites the host's gradients, so only a falling limit keeps clipping.
+            limit = 1e-3 * 0.9**step
+            clipped.append((clip(params, limit), limit))
+            optimizer.step()
+            optimizer.zero_grad()
+        optimizer.state_dict()  # ends an update that is still running
+    for norm, limit in clipped:
+        if not limit < float(norm) < math.inf:
+            raise RuntimeError(f"A norm of {float(norm)} does not make clipping at {limit} scale.")
+    if trace:
+        timeline.write_chrome_trace(trace)
+    ends = [span.end for span in timeline.spans if span.name == MARK][WARMUP:]
+    figures = account(timeline.spans, ends[0], ends[-1])
+    return Result(
+        job.summary,
+        {case.arms[0]: [1000 * (later - earlier) for earlier, later in pairwise(ends)]},
+        {case.arms[0]: sim.max_memory_allocated() / 2**20},
+        {name: total / case.rounds for name, total in figures.items()},
+    )
+
+
+def account(spans: Sequence[Any], start: float, end: float) -> dict[str, float]:
+    """The milliseconds of each kind of work that began between two moments."""
+    totals = dict.fromkeys(["compute", "kernels", "beside", "link", "upload", "download"], 0.0)
+    for span in spans:
+        kernel = "beside" if span.lane else "kernels"
+        kind = {"kernel": kernel, "collective": "link"}.get(span.kind, span.kind)
+        if kind in totals and start <= span.start < end:
+            totals[kind] += 1000 * span.seconds
+    return totals
