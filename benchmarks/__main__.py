@@ -8,7 +8,6 @@ import signal
 import sys
 from pathlib import Path
 
-from benchmarks.arms import ARMS
 from benchmarks.launch import RankFailed
 from benchmarks.models import MODELS
 from benchmarks.namespaces import Unavailable
@@ -40,7 +39,8 @@ def parse_arguments() -> argparse.Namespace:
     add("suites", nargs="*", type=some_of(suites), metavar="SUITE", help="default: step")
     add_shared_options(parser, device="cpu")
     add("--models", type=some_of(MODELS), help=f"some of {','.join(MODELS)}")
-    add("--arms", type=some_of(ARMS), help=f"some of {', '.join(ARMS)}")
+    arms = dict.fromkeys(arm for suite in SUITES.values() for arm in suite.arms + suite.extra_arms)
+    add("--arms", type=some_of(arms), help=f"some of {', '.join(arms)}")
     add("--no-memory", action="store_true", help="skip the steps that measure peak memory")
     add("--link-load", type=float, default=1.0, help="slow-link: wire time over compute time")
     add("--json", type=Path, metavar="FILE", help="write the results, with every round's time")

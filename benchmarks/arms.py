@@ -1,7 +1,7 @@
 """The ways of training that are compared. Each takes the same step on the same batches."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -190,14 +190,14 @@ ARMS: dict[str, Callable[[Case], Trainer]] = {
 }
 
 
-def check_losses_agree(case: Case, trainers: dict[str, Trainer]) -> None:
+def check_losses_agree(case: Case, trainers: Mapping[str, Trainer], in_bf16: bool = False) -> None:
     """Speed counts only if the arms trained alike, at every step that all of them took."""
     losses = {
         arm: [loss.item() for loss in trainer.losses]
         for arm, trainer in trainers.items()
         if not isinstance(trainer, Limit | OneFlatTensor)
     }
-    tolerance = 2e-2 if case.bf16_offload else 1e-3
+    tolerance = 2e-2 if in_bf16 or case.bf16_offload else 1e-3
     for step, values in enumerate(zip(*losses.values(), strict=False), start=1):
         if not all(abs(value - values[0]) <= tolerance for value in values):
             found = dict(zip(losses, values, strict=True))

@@ -9,12 +9,14 @@ import signal
 import sys
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks.device_tests import Verdict, run_tests
+from benchmarks.features import measure_features
 from benchmarks.launch import ROOT, RankFailed
 from benchmarks.options import add_shared_options, fit_to_device, positive
 from benchmarks.report import as_table, describe_machine
@@ -22,9 +24,11 @@ from benchmarks.suites import SUITES
 from hyper_parallel.device.discovery import default_device_type
 
 CASTING_ARMS = ("ours-host-cast", "ours-device-cast", "fsdp2")
-# Each is a suite, its arms, and what is changed. The first two need only one device to say much.
+# Each is a suite, its arms, and what is changed. All but the last three say much on one device.
 BENCHMARKS: list[tuple[str, tuple[str, ...], dict[str, Any]]] = [
     ("one-of-eight", ("ours", "fsdp2"), {}),
+    ("features", (), {}),
+    ("offload-features", (), {}),
     ("one-of-eight", CASTING_ARMS, {"bf16_offload": True}),
     ("step", ("ours", "fsdp2", "limit"), {}),
     ("host", ("ours", "fsdp2"), {}),
@@ -117,6 +121,9 @@ def check_speed(args: argparse.Namespace, report: Report, deadline: float) -> No
     for name, arms, settings in BENCHMARKS:
         suite = SUITES[name]
         report.say(f"\n{suite.summary}{', in bf16 with offload' if settings else ''}")
+        if suite.measure is measure_features and args.ranks == 1:
+            # One rank alone sends nothing, and would hold all of the host's work.
+            suite = replace(suite, meshes=((8,),), settings=suite.settings | {"fake_peers": True})
         for case in suite.cases(args.ranks, ["llama"], workloads, arms, **shared, **settings):
             title = f"{name}, {case.label}"
             if time.monotonic() >= deadline:

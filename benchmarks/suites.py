@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from benchmarks.cases import Case, Result
+from benchmarks.features import measure_features
 from benchmarks.host import WORLDS, measure_host_time, measure_start
 from benchmarks.launch import Measure, launch
 from benchmarks.namespaces import two_hosts
@@ -108,6 +109,27 @@ SUITES = {
         extra_arms=("ours-adamw", "ours-host-cast", "ours-device-cast"),
         meshes=((8,),),
         settings={"fake_peers": True},
+    ),
+    "features": Suite(
+        "a step in bf16 with fp32 reductions, under each option for accelerators",
+        measure_features,
+        arms=(
+            "ours",
+            "ours-fp32-wire",
+            "ours-all-kept",
+            "ours-activations",
+            "ours-profiled",
+            "fsdp2",
+        ),
+        extra_arms=(),
+        settings={"rounds": 3},
+    ),
+    "offload-features": Suite(
+        "the same with CPU offload, under each way of stepping",
+        measure_features,
+        arms=("ours-overlap", "ours", "ours-torch-adamw", "fsdp2"),
+        extra_arms=(),
+        settings={"rounds": 3, "bf16_offload": True},
     ),
     "slow-link": Suite(
         "communication hidden on a rate-limited link (needs root and iproute2)",

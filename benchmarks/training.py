@@ -1,6 +1,7 @@
 """Whole training steps, and the clip and optimizer step alone. These run on every rank."""
 
 import functools
+from collections.abc import Callable
 
 from benchmarks.arms import ARMS, Trainer, check_losses_agree
 from benchmarks.cases import Case, Result
@@ -9,16 +10,16 @@ from benchmarks.timing import Timed, interleave
 from hyper_parallel.comm.groups import max_over
 
 
-def peak_mib(case: Case, arm: str) -> float:
+def peak_mib(case: Case, arm: Callable[[Case], Trainer]) -> float:
     def train(trainer: Trainer) -> None:
         for _ in range(3):  # the second has optimizer state, and the third reuses pooled buffers
             trainer.step()
 
-    return max_over([peak_bytes(lambda: ARMS[arm](case), train, case.device)], [None])[0] / 2**20
+    return max_over([peak_bytes(lambda: arm(case), train, case.device)], [None])[0] / 2**20
 
 
 def measure_steps(case: Case) -> Result:
-    peaks = {arm: peak_mib(case, arm) for arm in case.arms} if case.memory else {}
+    peaks = {arm: peak_mib(case, ARMS[arm]) for arm in case.arms} if case.memory else {}
     trainers = {arm: ARMS[arm](case) for arm in case.arms}
     arms = {arm: Timed(trainer.step) for arm, trainer in trainers.items()}
     samples = interleave(arms, case.rounds, case.device)

@@ -38,6 +38,7 @@ _EXPORTS = {
     "hyper_parallel.checkpoint.export": ("export_safetensors",),
     "hyper_parallel.checkpoint.pretrained": ("load_pretrained",),
     "hyper_parallel.auto": ("auto_shard",),
+    "hyper_parallel.profiling": ("profile",),
     "hyper_parallel.report": ("summary",),
     "hyper_parallel.planner": ("plan",),
     "torch.distributed.device_mesh": ("init_device_mesh",),

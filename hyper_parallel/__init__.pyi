@@ -30,6 +30,7 @@ from hyper_parallel.offload.optimizer import onload_optimizer_states as onload_o
 from hyper_parallel.offload.phase import offloaded as offloaded
 from hyper_parallel.optim.clip import clip_grad_norm_ as clip_grad_norm_
 from hyper_parallel.planner import plan as plan
+from hyper_parallel.profiling import profile as profile
 from hyper_parallel.report import summary as summary
 from hyper_parallel.sharding import AllReduceParamGroup as AllReduceParamGroup
 from hyper_parallel.sharding import CPUOffloadPolicy as CPUOffloadPolicy

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Mapping
 from enum import Enum
+from types import SimpleNamespace
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ class Named(Protocol):
     name: str
 
 
+OUTSIDE_UNITS: Named = SimpleNamespace(name="(outside the units)")
 observers: list[Callable[[str, Any, Any], Any]] = []
 """Each is given an action, its unit's label and the context so far, and returns a wider one."""
 

@@ -2,10 +2,13 @@
 
 from torch import nn
 
-from hyper_parallel.sharding import HSDPParamGroup, get_hsdp_state
+from hyper_parallel.sharding import HSDPParamGroup, HSDPStateV2, get_hsdp_state
 from hyper_parallel.text import size_text, table_text
 
-_HEADINGS = ["unit", "mesh", "dtype", "shards on", "tensors", "parameters", "trainable", "buckets"]
+_HEADINGS = [
+    *("unit", "mesh", "dtype", "shards on", "after forward"),
+    *("tensors", "parameters", "trainable", "buckets"),
+]
 
 
 def _figures(groups: list[HSDPParamGroup]) -> list[str]:
@@ -25,11 +28,17 @@ def _figures(groups: list[HSDPParamGroup]) -> list[str]:
 def _kinds(group: HSDPParamGroup) -> list[str]:
     mesh_info = group.mesh_info
     dtypes = dict.fromkeys([group.dtypes.shard, group.dtypes.compute])
+    now, meant = group.params[0].local.device.type, group.params[0].storage_device.type
     return [
         f"{mesh_info.size // mesh_info.shard_count} x {mesh_info.shard_count}",
         " -> ".join(str(dtype).removeprefix("torch.") for dtype in dtypes),
-        group.params[0].local.device.type,
+        now if now != "meta" else f"meta, for {meant}",
     ]
+
+
+def _after_forward(state: HSDPStateV2) -> str:
+    policy = state.unit.reshard_policy()
+    return "kept" if policy is False else "resharded" if policy is True else f"on {policy} ranks"
 
 
 def summary(model: nn.Module) -> str:
@@ -45,7 +54,7 @@ def summary(model: nn.Module) -> str:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"summary takes a module, not a {type(model).__name__}.")
-    names: dict[object, list[str]] = {}
+    names: dict[HSDPStateV2, list[str]] = {}
     groups = {}
     for name, module in model.named_modules():
         if (unit := get_hsdp_state(module)) is not None:
@@ -61,8 +70,8 @@ def summary(model: nn.Module) -> str:
         own = [group for group in its_groups if group not in seen]  # a tied weight counts once
         seen.update(dict.fromkeys(own))
         label = ", ".join(names[unit])
-        rows += [[label, *_kinds(group), *_figures([group])] for group in own]
+        rows += [[label, *_kinds(group), _after_forward(unit), *_figures([group])] for group in own]
         if not own:
-            rows.append([label, "", "", "", *_figures([])])
-    rows.append(["total", "", "", "", *_figures(list(seen))])
-    return table_text(rows, left=4)
+            rows.append([label, "", "", "", "", *_figures([])])
+    rows.append(["total", "", "", "", "", *_figures(list(seen))])
+    return table_text(rows, left=5)

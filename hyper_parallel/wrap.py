@@ -33,6 +33,7 @@ def fully_shard(
     source_shard_infos: Mapping[nn.Parameter, SourceShardMetaInfo] | None = None,
     dp_mesh_dims: Any = None,
     conditional: bool = False,
+    offload_activations: bool = False,
 ) -> _Sharded:
     """Make a module, or a list of modules, one unit, and return it.
 
@@ -44,7 +45,8 @@ def fully_shard(
         module: A module, or a list of modules that run one after another.
         mesh: 1D to shard, or 2D as `(replicate, shard)`. By default, all ranks.
         reshard_after_forward: Whether to free the unsharded parameters after forward. `None` frees
-            all but the root's. An int keeps them spread over that many consecutive ranks.
+            all but those that backward needs first. An int keeps them spread over that many
+            consecutive ranks.
         shard_placement_fn: From a parameter to `Shard(dim)`, a `ShardPlacementResult` or `None`.
         mp_policy: The dtypes to compute and to reduce in.
         offload_policy: `CPUOffloadPolicy` keeps shards and gradients on the host.
@@ -55,6 +57,8 @@ def fully_shard(
         source_shard_infos: Says which plain parameters are tensor- or expert-parallel slices.
         dp_mesh_dims: Names the data-parallel dimensions of a larger mesh.
         conditional: Whether some ranks may skip this unit in a step.
+        offload_activations: Whether what it saves for backward waits on the host. That includes
+            what the units inside it save.
     """
     checked = check_unit(**locals())
     integrations.install()

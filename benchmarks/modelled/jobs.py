@@ -29,6 +29,8 @@ class Job:
     link: float
     """A collective's whole buffer over its time, in bytes a second: nccl-tests' `algbw`."""
     offloaded: bool = False
+    memory: str | None = None
+    """A budget for `auto_shard` to choose within. FSDP2 has nothing like it."""
 
     @property
     def speeds(self) -> simdevice.Speeds:
@@ -41,6 +43,13 @@ JOBS = {
     "slow-link": Job("a node of 8, 60 GB/s", 8, 60e9),
     "offloaded": Job(
         "32 ranks, 150 GB/s, CPU offload, ours with overlap=True", 32, 150e9, offloaded=True
+    ),
+    "half-offloaded": Job(
+        "the same, with the budget at which auto_shard keeps half the units on the device",
+        32,
+        150e9,
+        offloaded=True,
+        memory="28GB",
     ),
 }
 
@@ -60,7 +69,11 @@ def build(job: Job, case: Case, layers: int) -> tuple[Llama, torch.optim.Optimiz
     options = {"mp_policy": library.MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
     if job.offloaded:
         options["offload_policy"] = library.CPUOffloadPolicy()
-    shard(library, model, mesh_of(case), **options)
+    if library is hp and job.memory:
+        batch = torch.zeros(TOKENS, dtype=torch.int64)
+        hp.auto_shard(model, mesh_of(case), memory=job.memory, batch=batch, **options)
+    else:
+        shard(library, model, mesh_of(case), **options)
     materialize(model, "cpu" if job.offloaded else "sim")
     if library is hp:
         ours = hp.optim.AdamW(model.parameters(), **ADAMW, overlap=job.offloaded)

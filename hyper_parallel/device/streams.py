@@ -110,7 +110,7 @@ class SideStreams:
             SideStream(device),
             SideStream(device),
         )
-        self.agreement = SideStream(device)
+        self.agreement, self.activations = SideStream(device), SideStream(device)
 
 
 @functools.cache

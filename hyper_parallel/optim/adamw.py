@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.diagnostics import OUTSIDE_UNITS, traced
 from hyper_parallel.optim.adamw_plan import Launch, Operands, Plan
 from hyper_parallel.optim.host_updates import HostUpdates
 from hyper_parallel.optim.offloaded import OVERLAPPING, OWNERS
@@ -83,7 +84,8 @@ class AdamW(torch.optim.AdamW):
         The numbers never need this. Timing a step does. A rank may call it alone.
         """
         if self._updates is not None:
-            self._updates.wait()
+            with traced("wait for host step", OUTSIDE_UNITS):
+                self._updates.wait()
             self._updates = None
 
     @property

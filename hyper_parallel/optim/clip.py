@@ -30,6 +30,7 @@ from hyper_parallel.comm.groups import carrier
 from hyper_parallel.comm.order import announce_call
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.worker import on_host_after
+from hyper_parallel.diagnostics import OUTSIDE_UNITS, traced
 from hyper_parallel.optim.deferred import Jobs, guard, guard_of, jobs_on, peek, release
 from hyper_parallel.optim.host_norm import host_norm
 from hyper_parallel.optim.offloaded import (
@@ -122,7 +123,17 @@ def clip_grad_norm_(
         if isinstance(parameters, GeneratorType):
             warnings.warn("`parameters` is an empty generator: nothing is clipped.", stacklevel=3)
         return torch.tensor(0.0, device=HOST)
-    max_norm, order = float(max_norm), float(norm_type)
+    with traced("clip", OUTSIDE_UNITS):
+        return _clip(params, float(max_norm), float(norm_type), error_if_nonfinite, pp_mesh)
+
+
+def _clip(
+    params: Sequence[Tensor],
+    max_norm: float,
+    order: float,
+    error_if_nonfinite: bool,
+    pp_mesh: DeviceMesh | None,
+) -> Tensor:
     maybe_grads = gradients(params)
     grads = [grad for grad in maybe_grads if grad is not None]
     offloaded: dict[Owner, list[DTensor]] = {}

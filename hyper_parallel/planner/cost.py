@@ -21,6 +21,10 @@ class Links:
     network_link: int
     host_link: int
 
+    def shards_share_a_node(self, setup: Setup) -> bool:
+        one_node = setup.shard * setup.replicate <= self.devices_per_node
+        return one_node or self.devices_per_node % setup.shard == 0
+
 
 @dataclass(frozen=True)
 class Traffic:
@@ -33,22 +37,20 @@ def traffic(step: Step, sizes: Sequence[Footprint], setup: Setup, links: Links) 
     shard, replicate, repeats = setup.shard, setup.replicate, setup.micro_batches
     pieces = repeats * sum(size.piece for size in step.gathers)
     reduced = repeats * sum(size.reduced for size in step.reductions)
-    among_shards = (pieces + reduced) * (shard - 1)
+    among_shards = (pieces + repeats * step.scattered) * (shard - 1)
     among_replicas = 2 * reduced * (replicate - 1) // replicate
     hops = (len(step.gathers) + len(step.reductions)) * (shard - 1)
     hops += 2 * len(step.reductions) * (replicate - 1)
 
     host_copies, host_work = 2 * sum(step.swapped), 0
     if setup.offload == "all":
-        first = sum(size.gradient for size in step.reductions)
-        host_copies = pieces + first + reduced // repeats * (repeats - 1)
+        host_copies = pieces + repeats * sum(size.gradient for size in step.reductions)
         # AdamW reads the gradient, and reads and writes the weight and both moments.
         host_work = 7 * sum(size.gradient for size in sizes)
 
     one_node = shard * replicate <= links.devices_per_node
-    shards_share_a_node = one_node or links.devices_per_node % shard == 0
     seconds = (
-        among_shards / (links.node_link if shards_share_a_node else links.network_link)
+        among_shards / (links.node_link if links.shards_share_a_node(setup) else links.network_link)
         + among_replicas / (links.node_link if one_node else links.network_link)
         + (host_copies + host_work) / links.host_link
         + repeats * hops * HOP_SECONDS

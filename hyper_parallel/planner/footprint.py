@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from hyper_parallel.layout.buckets import FlatLayout, own_bucket_size, plan_layout
+from hyper_parallel.layout.sending import Sending, plan_sending
 from hyper_parallel.layout.splits import Split
 from hyper_parallel.planner.inventory import Group
 
@@ -21,13 +22,16 @@ class Footprint:
     gather_staging: int
     receives_in_place: bool
     whole_gradients: int
-    copying: int
-    """The most, beyond the whole gradients, while they become a reduce-scatter's inputs."""
-    reduce_inputs: int
+    pads_to_fuse: bool
+    """Only CUDA has a kernel that fuses uneven gradients without padding each."""
     reduced: int
     gradient: int
     moment_bytes: int
     """AdamW's state for one element."""
+
+    @property
+    def most_rows(self) -> int:
+        return max((shape[0] for shape in self.group.shapes if len(shape) > 1), default=0)
 
 
 def _staged(layout: FlatLayout) -> int:
@@ -44,21 +48,8 @@ def footprint(group: Group, world: int, splits_units: bool) -> Footprint:
     gradients = plan_layout(trained, world, own_bucket, flags=True)
     sent = layout
     if world > 1:
-        sent, gradients = layout.padded(compute), gradients.padded(reduce)
+        sent, gradients = layout.padded(compute), gradients.padded(min(compute, reduce))
 
-    inputs = copying = extra = _staged(gradients) * reduce
-    if not splits_units:  # only CUDA has a kernel that fuses uneven gradients without padding each
-        copying += sum(split.slot * world * compute for split in trained if split.length % world)
-    for bucket in gradients.buckets:
-        if bucket.in_place and world > 1:  # a gradient of its own is copied only to cast or pad it
-            numel, padded = trained[bucket.members[0]].numel, bucket.size * world
-            size = numel * compute
-            casts = group.reduce_dtype != group.compute_dtype
-            for needed, copy in ((casts, numel * reduce), (padded > numel, padded * reduce)):
-                if needed:
-                    copying = max(copying, extra + copy)
-                    extra, size = extra + copy - size, copy
-            inputs += size
     return Footprint(
         group,
         layout,
@@ -69,9 +60,31 @@ def footprint(group: Group, world: int, splits_units: bool) -> Footprint:
         gather_staging=_staged(sent) * compute,
         receives_in_place=any(bucket.in_place for bucket in sent.buckets),
         whole_gradients=sum(split.numel for split in trained) * compute,
-        copying=copying,
-        reduce_inputs=inputs,
+        pads_to_fuse=not splits_units,
         reduced=gradients.numel * reduce,
         gradient=gradients.numel * group.grad_dtype.itemsize,
         moment_bytes=2 * group.grad_dtype.itemsize,
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def sending_of(size: Footprint, narrow: bool, is_last: bool) -> tuple[Sending, int]:
+    """Also the most, beyond the whole gradients, that is held while they become its inputs."""
+    layout, world = size.gradient_layout, size.gradient_layout.world
+    compute, reduce = size.group.compute_dtype.itemsize, size.group.reduce_dtype.itemsize
+    narrow &= compute < reduce and world > 1
+    sending = plan_sending(layout, compute, reduce, narrow=narrow, is_last=is_last)
+    is_cast = size.group.reduce_dtype != size.group.compute_dtype
+    is_cast &= not (narrow or sending.casts_beside)
+    copying = extra = _staged(layout) * (compute if narrow else reduce)
+    if size.pads_to_fuse:
+        copying += sum(s.slot * world * compute for s in layout.splits if s.length % world)
+    for bucket in layout.buckets:
+        if bucket.in_place and world > 1:  # a gradient of its own is copied only to cast or pad it
+            numel, padded = layout.splits[bucket.members[0]].numel, bucket.size * world
+            held, itemsize = numel * compute, reduce if is_cast else compute
+            for needed, copy in ((is_cast, numel * itemsize), (padded > numel, padded * itemsize)):
+                if needed:
+                    copying = max(copying, extra + copy)
+                    extra, held = extra + copy - held, copy
+    return sending, copying

@@ -1,7 +1,7 @@
 """The units and parameter groups that `auto_shard` would make, as shapes and dtypes."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.auto import find_units
+from hyper_parallel.blocks import Unit, find_units
 from hyper_parallel.sharding import Dtypes, StoragePolicy
 
 
@@ -49,7 +49,9 @@ def compute_dtype(param: torch.Tensor, policy: fsdp.MixedPrecisionPolicy) -> tor
     return dtypes_of("a parameter", param, policy).compute
 
 
-def take_inventory(model: nn.Module, policy: fsdp.MixedPrecisionPolicy) -> Inventory:
+def take_inventory(
+    model: nn.Module, policy: fsdp.MixedPrecisionPolicy, chosen: Sequence[Unit] = ()
+) -> Inventory:
     names = {param: name for name, param in model.named_parameters()}
     if not names:
         raise ValueError(f"This {type(model).__name__} has no parameters, so nothing to plan.")
@@ -59,7 +61,7 @@ def take_inventory(model: nn.Module, policy: fsdp.MixedPrecisionPolicy) -> Inven
     if any(isinstance(each, fsdp.FSDPModule | DTensor) for each in (*model.modules(), *names)):
         raise ValueError("This model is sharded already. Plan it before, or see summary(model).")
     dtypes = {param: dtypes_of(name, param, policy) for param, name in names.items()}
-    units = {unit.module: unit.name for unit in find_units(model)}
+    units = {unit.module: unit.name for unit in chosen or find_units(model)}
 
     def own_parameters(module: nn.Module) -> Iterator[nn.Parameter]:
         yield from module.parameters(recurse=False)

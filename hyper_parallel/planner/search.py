@@ -1,6 +1,5 @@
 """`plan`: checks the question, tries every mesh and offload choice, and picks one."""
 
-import inspect
 import math
 import os
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from torch import nn
 from torch.distributed import fsdp
 
 from hyper_parallel.device.capabilities import capabilities_of
+from hyper_parallel.layout.sending import narrow_wire_wins
 from hyper_parallel.planner import source, timeline
 from hyper_parallel.planner.code import lines_to_paste
 from hyper_parallel.planner.cost import Links, traffic
@@ -19,12 +19,11 @@ from hyper_parallel.planner.footprint import footprint
 from hyper_parallel.planner.inventory import Inventory, take_inventory
 from hyper_parallel.planner.memory import OFFLOADS, Setup, Step, host_bytes
 from hyper_parallel.planner.result import Choice, Plan
-from hyper_parallel.planner.sizes import parse_size
-from hyper_parallel.sharding import MixedPrecisionPolicy, collect_tensors
+from hyper_parallel.planner.sizes import LARGEST_COUNT, RESERVE, at_least, check_count, parse_size
+from hyper_parallel.sharding import MixedPrecisionPolicy
 from hyper_parallel.text import size_text
 
 _BACKENDS = {"nccl": "cuda", "hccl": "npu"}
-_MOST_DEVICES = 1 << 20
 _DEFAULT_POLICY = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
 
@@ -38,7 +37,7 @@ def plan(
     gradient_checkpointing: bool = False,
     mp_policy: fsdp.MixedPrecisionPolicy = _DEFAULT_POLICY,
     host_memory: int | str = "1TB",
-    reserve: float = 0.1,
+    reserve: float = RESERVE,
     backend: str = "nccl",
     devices_per_node: int = 8,
     node_link: int | str = "200GB/s",
@@ -73,7 +72,7 @@ def plan(
     """
     counts = {"devices": devices, "micro_batches": micro_batches}
     for name, count in (counts | {"devices_per_node": devices_per_node}).items():
-        _check_count(name, count)
+        check_count(name, count)
     if not isinstance(reserve, int | float) or not 0 <= reserve < 1:
         raise ValueError(f"reserve is a share of the memory, such as 0.1, not {reserve!r}.")
     if backend not in _BACKENDS:
@@ -98,11 +97,7 @@ def plan(
             "torch.utils.checkpoint in the model, and the plan will follow it."
         )
     inventory = take_inventory(model, mp_policy)
-    if batch is None:
-        events = timeline.from_structure(model, inventory, mp_policy)
-    else:
-        inputs = _inputs(model, batch)
-        events = timeline.from_batch(model, inventory, mp_policy, inputs, checkpointing)
+    events = timeline.of_model(model, inventory, mp_policy, batch, checkpointing)
 
     splits_units = capabilities_of(backend, _BACKENDS[backend]).splits_units
     search = _Search(inventory, events, splits_units, links, micro_batches, usable, host_limit)
@@ -125,36 +120,9 @@ def plan(
     )
 
 
-def _check_count(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= _MOST_DEVICES:
-        raise ValueError(f"{name} must be an integer from 1 to {_MOST_DEVICES:,}, not {value!r}.")
-
-
 def _divisors(number: int) -> list[int]:
     small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
     return sorted({*small, *(number // each for each in small)})
-
-
-def _inputs(model: nn.Module, batch: Any) -> Any:
-    if collect_tensors(dict(batch) if hasattr(batch, "keys") else batch, []):
-        return batch
-    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
-    if not is_pair or getattr(model, "main_input_name", None) != "input_ids":
-        raise ValueError(
-            f"batch must be example inputs for this {type(model).__name__}, given from Python: a "
-            "tensor, or a tuple or dict of them. (sequences, tokens) is for text models of "
-            "transformers."
-        )
-    for name, count in zip(("The number of sequences", "The sequence length"), batch, strict=True):
-        _check_count(name, count)
-    tokens = torch.ones(1, dtype=torch.long, device="cpu").expand(*batch)
-    inputs: dict[str, Any] = {"input_ids": tokens}
-    accepted, kind = inspect.signature(model.forward).parameters, type(model).__name__
-    if "labels" in accepted and not kind.endswith(("SequenceClassification", "MultipleChoice")):
-        inputs["labels"] = tokens
-    elif "decoder_input_ids" in accepted:
-        inputs["decoder_input_ids"] = tokens
-    return inputs | ({"use_cache": False} if "use_cache" in accepted else {})
 
 
 @dataclass(frozen=True)
@@ -168,11 +136,17 @@ class _Search:
     host_limit: int
 
     def choices(self, devices: int, shard_counts: Sequence[int]) -> list[Choice]:
-        return [
-            self._choice(Setup(devices // shard, shard, offload, self.micro_batches))
+        setups = [
+            Setup(devices // shard, shard, offload, self.micro_batches)
             for shard in shard_counts
             for offload in OFFLOADS
         ]
+        return [self._choice(replace(each, narrow=self._travels_narrow(each))) for each in setups]
+
+    def _travels_narrow(self, setup: Setup) -> bool:
+        nodes = math.ceil(setup.shard / self.links.devices_per_node)
+        nodes += nodes == 1 and not self.links.shards_share_a_node(setup)
+        return narrow_wire_wins(setup.shard, nodes)
 
     def _choice(self, setup: Setup) -> Choice:
         sizes = [footprint(g, setup.shard, self.splits_units) for g in self.inventory.groups]
@@ -201,14 +175,14 @@ class _Search:
         devices = choices[0].replicate * choices[0].shard
         ranks = self._ranks_on_a_node(devices)
         least = min(c.device_bytes for c in choices if c.host_bytes * ranks <= self.host_limit)
-        lines = [f"Devices with {_at_least(least / (1 - reserve))} of memory would do."]
+        lines = [f"Devices with {at_least(least / (1 - reserve))} of memory would do."]
         if on_host := [c.host_bytes for c in choices if c.device_bytes <= self.usable]:
-            lines.append(f"{_at_least(min(on_host) * ranks)} of host memory a node would do.")
+            lines.append(f"{at_least(min(on_host) * ranks)} of host memory a node would do.")
         more = devices * 2
-        while more <= _MOST_DEVICES and not any(c.fits for c in self.choices(more, [more])):
+        while more <= LARGEST_COUNT and not any(c.fits for c in self.choices(more, [more])):
             # Past the longest first dimension, more shards only add padding.
-            more = more * 2 if more < self._longest() else _MOST_DEVICES + 1
-        if more <= _MOST_DEVICES:
+            more = more * 2 if more < self._longest() else LARGEST_COUNT + 1
+        if more <= LARGEST_COUNT:
             lines.append(f"{more:,} devices would do.")
         else:
             lines.append("More devices would not: each holds whole units and its own activations.")
@@ -234,9 +208,3 @@ class _Search:
 
 def _bare(load: timeline.Load) -> timeline.Load:
     return load._replace(activations=0)
-
-
-def _at_least(nbytes: float) -> str:
-    """Rounded up, so that typing it back in does fit."""
-    unit, name = (2**30, "GiB") if nbytes >= 2**30 else (2**20, "MiB")
-    return f"{math.ceil((nbytes + 2) / unit * 10) / 10:.1f} {name}"

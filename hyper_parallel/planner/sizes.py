@@ -8,6 +8,9 @@ _SIZE = re.compile(
     r"(?:(?P<prefix>[kmgtp])(?P<binary>i)?)?(?P<unit>b|bytes?|bits?)?(?P<rate>/s|/sec|ps)?",
     re.IGNORECASE | re.ASCII,
 )
+RESERVE = 0.1
+"""The share of a device's memory that is left for the runtime, collectives and fragmentation."""
+LARGEST_COUNT = 1 << 20
 _LEAST_BARE_NUMBER = 1 << 16  # nobody means 80 bytes
 
 
@@ -46,3 +49,14 @@ def parse_size(name: str, given: object, *, rate: bool = False) -> int:
     if not 1 <= value < math.inf:
         raise refuse("is out of range")
     return int(value)
+
+
+def check_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= LARGEST_COUNT:
+        raise ValueError(f"{name} must be an integer from 1 to {LARGEST_COUNT:,}, not {value!r}.")
+
+
+def at_least(nbytes: float) -> str:
+    """Rounded up, so that typing it back in does fit."""
+    unit, name = (2**30, "GiB") if nbytes >= 2**30 else (2**20, "MiB")
+    return f"{math.ceil((nbytes + 2) / unit * 10) / 10:.1f} {name}"

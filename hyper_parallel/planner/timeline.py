@@ -2,8 +2,9 @@
 
 import copy
 import functools
+import inspect
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.distributed import fsdp
 
 from hyper_parallel.planner.inventory import Inventory, compute_dtype
+from hyper_parallel.planner.sizes import check_count
 from hyper_parallel.sharding import cast_floats, collect_tensors, hook_nodes, map_tensors
 from hyper_parallel.torch_internals.meta_run import MetaRun, accelerator_kernels
 
@@ -31,8 +33,10 @@ class Event(NamedTuple):
     now: Load
     complete: tuple[int, ...] = ()
     """At a close, the groups that go to be reduced."""
-    numel: int = 0
+    nbytes: int = 0
     """Of a gradient."""
+    has_loss: bool = False
+    """At an exit, whether the output holds a scalar."""
 
 
 class _Recorder:
@@ -55,8 +59,8 @@ class _Recorder:
         self._peak = Load(0, 0)
         return complete
 
-    def mark_gradient(self, param: torch.Tensor) -> None:
-        self.events.append(Event("gradient", "", self._peak, self._now, numel=param.numel()))
+    def mark_gradient(self, nbytes: int) -> None:
+        self.events.append(Event("gradient", "", self._peak, self._now, nbytes=nbytes))
         self._peak = Load(0, 0)
 
     def mark_backward_of(self, place: int) -> tuple[int, ...]:
@@ -64,7 +68,7 @@ class _Recorder:
         return self.mark("open" if event.action == "exit" else "close", event.unit)
 
 
-def from_structure(
+def _from_structure(
     model: nn.Module, inventory: Inventory, policy: fsdp.MixedPrecisionPolicy
 ) -> list[Event]:
     """Without a batch: modules run in the order of their registration, and make no activations."""
@@ -103,7 +107,7 @@ def from_structure(
             recorder.change(whole_gradients=nbytes)
         uses_to_come[step] -= 1
         if not uses_to_come[step]:
-            recorder.mark_gradient(step)
+            recorder.mark_gradient(nbytes)
     return recorder.events
 
 
@@ -139,6 +143,8 @@ class _Trace:
     def _exit(self, unit: str, _: nn.Module, args: Any, output: Any) -> None:
         if self._cursor is None:
             self._mark_place("exit", unit, output)
+            has_loss = any(t.requires_grad and not t.ndim for t in collect_tensors(output, []))
+            self.recorder.events[-1] = self.recorder.events[-1]._replace(has_loss=has_loss)
 
     def _mark_place(self, action: Action, unit: str, tensors: Any) -> None:
         place = len(self.recorder.events)
@@ -149,7 +155,7 @@ class _Trace:
         if param not in self._with_gradient:
             self._with_gradient.add(param)
             self.recorder.change(-param.nbytes, param.nbytes)
-        self.recorder.mark_gradient(param)
+        self.recorder.mark_gradient(param.nbytes)
 
     def _walk_to(self, place: int) -> None:
         while self._cursor is not None and self._cursor > place:
@@ -182,7 +188,7 @@ class _Trace:
             self._walk_to(0)
 
 
-def from_batch(
+def _from_batch(
     model: nn.Module,
     inventory: Inventory,
     policy: fsdp.MixedPrecisionPolicy,
@@ -203,3 +209,57 @@ def from_batch(
             "computed values, leave the batch out to plan all but the activations."
         ) from error
     return trace.recorder.events
+
+
+def _inputs(model: nn.Module, batch: Any) -> Any:
+    if collect_tensors(dict(batch) if hasattr(batch, "keys") else batch, []):
+        return batch
+    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
+    if not is_pair or getattr(model, "main_input_name", None) != "input_ids":
+        raise ValueError(
+            f"batch must be example inputs for this {type(model).__name__}, given from Python: a "
+            "tensor, or a tuple or dict of them. (sequences, tokens) is for text models of "
+            "transformers."
+        )
+    for name, count in zip(("The number of sequences", "The sequence length"), batch, strict=True):
+        check_count(name, count)
+    tokens = torch.ones(1, dtype=torch.long, device="cpu").expand(*batch)
+    inputs: dict[str, Any] = {"input_ids": tokens}
+    accepted, kind = inspect.signature(model.forward).parameters, type(model).__name__
+    if "labels" in accepted and not kind.endswith(("SequenceClassification", "MultipleChoice")):
+        inputs["labels"] = tokens
+    elif "decoder_input_ids" in accepted:
+        inputs["decoder_input_ids"] = tokens
+    return inputs | ({"use_cache": False} if "use_cache" in accepted else {})
+
+
+def of_model(
+    model: nn.Module,
+    inventory: Inventory,
+    policy: fsdp.MixedPrecisionPolicy,
+    batch: Any,
+    checkpointing: str | None = None,
+) -> list[Event]:
+    if batch is None:
+        return _from_structure(model, inventory, policy)
+    return _from_batch(model, inventory, policy, _inputs(model, batch), checkpointing)
+
+
+def with_offloaded_activations(events: Sequence[Event]) -> list[Event]:
+    """Of what was saved before a unit's entry, only the last unit's part is on the device."""
+    entries = [event.now.activations for event in events if event.action == "enter"]
+    away = [0, *(max(0, level - entries[0]) for level in entries)]
+    result, passed, parked = [], 0, 0
+    for event in events:
+        before = parked
+        if event.action == "enter":
+            parked, passed = away[passed], passed + 1
+        elif event.action == "close":
+            passed -= 1
+            parked = away[max(passed - 1, 0)]
+        loads = (
+            load._replace(activations=max(0, load.activations - gone))
+            for load, gone in ((event.peak, before), (event.now, max(before, parked)))
+        )
+        result.append(event._replace(peak=next(loads), now=next(loads)))
+    return result

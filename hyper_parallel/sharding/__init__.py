@@ -25,7 +25,7 @@ from hyper_parallel.sharding.policies import (
     StoragePolicy,
 )
 from hyper_parallel.sharding.runtime.forward import hook_nodes
-from hyper_parallel.sharding.runtime.reduction import ALL_REDUCES_IN_FLIGHT, OVERLAPPED_SHARE
+from hyper_parallel.sharding.runtime.reduction import ALL_REDUCES_IN_FLIGHT
 from hyper_parallel.sharding.unit.blank_buffers import blank_buffers
 from hyper_parallel.sharding.unit.membership import OWNED
 from hyper_parallel.sharding.unit.offload import units_on_host
@@ -41,7 +41,6 @@ from hyper_parallel.sharding.wrap import check_unit, default_mesh
 
 __all__ = [
     "ALL_REDUCES_IN_FLIGHT",
-    "OVERLAPPED_SHARE",
     "OWNED",
     "AllReduceParamGroup",
     "CPUOffloadPolicy",

@@ -253,7 +253,7 @@ class HSDPModule(fsdp.FSDPModule):
             reshard_after_backward: With `False`, the next forward uses them again.
             recurse: Whether it applies to the units inside this one too.
         """
-        _set(self, recurse, reshard_after_backward=reshard_after_backward)
+        _set(self, recurse, reshard_after_backward=reshard_after_backward, may_stay_gathered=True)
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
         """Choose whether backward gathers this unit.
@@ -400,7 +400,7 @@ class HSDPModule(fsdp.FSDPModule):
         _set(self, recurse, separate_reduce_group=enable)
         if _state_of(self).orders:
             for group in groups_in(_states(self, recurse)):
-                group.make_subgroups(None)
+                group.connect(None)
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Has no effect: every backward ends with its gradients in place.
@@ -484,6 +484,19 @@ class HSDPModule(fsdp.FSDPModule):
                 return _plain(self)._apply(fn, *(() if recurse else (recurse,)))
         finally:
             state.resync(keep_ties=True)
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
+        """As for any module. Where only some units are offloaded, each shard goes to its own place.
+
+        Args:
+            device: Where everything else goes.
+            recurse: Whether it applies to the submodules too.
+        """
+        states = states_in(cast(nn.Module, self))
+        places = {id(p.sharded_param): p.storage_device for s in states for p in s.hsdp_params}
+        if len(set(places.values())) < 2:
+            return _plain(self).to_empty(device=device, recurse=recurse)
+        return self._apply(lambda t: torch.empty_like(t, device=places.get(id(t), device)), recurse)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """As for any module, with the live shards as values. One rank may call it alone.

@@ -198,7 +198,10 @@ class Settings:
     zero_copy: bool
     conditional: bool
     reshard_after_forward: bool | int | None
+    offload_activations: bool = False
     reshard_after_backward: bool = True
+    may_stay_gathered: bool = False
+    """Whether that was ever set. Ranks may then run unequal numbers of micro-batches."""
     unshard_in_backward: bool = True
     sync_gradients: bool = True
     all_reduce: bool = True

@@ -234,9 +234,12 @@ def check_unit(
     source_shard_infos: Any,
     dp_mesh_dims: Any,
     conditional: bool,
+    offload_activations: bool,
 ) -> CheckedUnit:
     """The arguments are `fully_shard`'s."""
     tops = _top_modules(module)
+    if not isinstance(offload_activations, bool):
+        raise TypeError(f"offload_activations must be True or False, not {offload_activations!r}.")
     policy = StoragePolicy.of(mp_policy, offload_policy)
     ignored = _parameter_set("ignored_params", ignored_params)
     replicated = _parameter_set("replicate_params", replicate_params)
@@ -250,6 +253,7 @@ def check_unit(
         zero_copy=comm_fusion_zero_copy is None or comm_fusion_zero_copy,
         conditional=conditional,
         reshard_after_forward=_reshard_policy(reshard_after_forward, mesh_info),
+        offload_activations=offload_activations,
     )
     scan, unit = Scan(tops), CheckedUnit(tops, mesh_info, settings)
     for slot, param in scan.parameters():

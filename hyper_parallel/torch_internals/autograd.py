@@ -81,3 +81,11 @@ def outside_transforms() -> Any:
 
 def profiler_is_on() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
+
+
+def saves_plainly() -> bool:
+    """Whether saved-tensor hooks are allowed here, and none are on, as a checkpoint's would be."""
+    engine: Any = torch._C._autograd
+    return engine._saved_tensors_hooks_is_enabled() and not engine._top_saved_tensors_default_hooks(
+        True
+    )

@@ -7,7 +7,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import hyper_parallel as hp
-from hyper_parallel.auto import find_units
+from hyper_parallel.blocks import find_units
 from tests.ranks import ALL_DEVICES, on_ranks
 from tests.support.oracle import DIM, Net, Twins, batch, mesh_of, mlp, squares
 

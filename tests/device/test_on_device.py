@@ -153,7 +153,7 @@ def test_one_launch_a_unit_and_phase_and_no_host_wait(like_nccl, monkeypatch):
             sum(kind in name.replace("_", "") for name in report.collectives)
             for kind in ("allgather", "reducescatter", "allreduce")
         ]
-        assert kinds == [7, 4, 4] and len(report.collectives) == 15
+        assert kinds == [6, 4, 4] and len(report.collectives) == 14
         assert report.races == [] and report.device_syncs == 0
         assert report.host_waits == offload, report.host_wait_reasons
 

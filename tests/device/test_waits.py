@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import hyper_parallel as hp
-from hyper_parallel.device import worker
 from tests.ranks import on_ranks
+from tests.support.late_worker import LateWorker
 from tests.support.oracle import DIM, Twins, mesh_of, sgd, squares
 from tests.support.record import no_races
 
@@ -42,23 +42,9 @@ def test_the_host_never_writes_to_what_is_being_uploaded():
             halve(shards)
 
 
-class Procrastinator:
-    """A worker as slow as can be: it does a job only when someone waits for it."""
-
-    class Job:
-        def __init__(self, run):
-            self.runs = [run]
-
-        def result(self):
-            while self.runs:
-                self.runs.pop()()
-
-    submit = Job
-
-
 @on_ranks(2, devices=SIM)
 def test_training_does_not_depend_on_the_host_workers_speed(monkeypatch):
-    monkeypatch.setattr(worker, "worker", lambda: Procrastinator)
+    LateWorker(monkeypatch)
     policy = hp.MixedPrecisionPolicy(torch.float64)
     twins = Twins().sharded(mesh_of("sim"), mp_policy=policy, offload_policy=OFFLOAD)
     with no_races("sim"):

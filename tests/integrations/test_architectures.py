@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import hyper_parallel as hp
-from hyper_parallel.auto import find_units
+from hyper_parallel.blocks import find_units
 from hyper_parallel.integrations import common
 from tests.integrations.hub_models import MODELS, build, check_same_files, generate, loss_of
 from tests.ranks import on_ranks

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hyper_parallel as hp
-from hyper_parallel.auto import find_units
+from hyper_parallel.blocks import find_units
 from tests.integrations.hub_models import CLOSE, build, check_same_files, generate, inputs, loss_of
 from tests.ranks import ALL_DEVICES, on_ranks
 from tests.support.oracle import Twins, mesh_of

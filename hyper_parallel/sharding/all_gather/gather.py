@@ -9,6 +9,7 @@ from hyper_parallel.comm.groups import gather_objects
 from hyper_parallel.comm.pool import Buffer
 from hyper_parallel.comm.transport import Issue, Transport
 from hyper_parallel.device.streams import SideStream, Waitable, Work
+from hyper_parallel.diagnostics import traced
 from hyper_parallel.layout.buckets import PIECE_ALIGNMENT, Bucket, FlatLayout, round_up
 from hyper_parallel.sharding.params.flat import Flat, Pairs, matching_parts
 from hyper_parallel.sharding.params.param import HSDPParamV2
@@ -165,11 +166,12 @@ class FlatGather(Gather):
         if sources and sources[0].device == self._device:
             copy_each(targets, sources)
             return self._exchange()
-        for target, source in zip(targets, sources, strict=True):
-            if source.dtype == target.dtype:
-                target.copy_(source, non_blocking=True)
-            else:  # an upload is direct only between equal dtypes
-                target.copy_(source.to(self._device, non_blocking=True))
+        with traced("upload", self._params[0]):
+            for target, source in zip(targets, sources, strict=True):
+                if source.dtype == target.dtype:
+                    target.copy_(source, non_blocking=True)
+                else:  # an upload is direct only between equal dtypes
+                    target.copy_(source.to(self._device, non_blocking=True))
         return self._exchange()
 
     def finish(self) -> None:

@@ -12,6 +12,7 @@ from hyper_parallel.comm.pool import prefer_huge_pages
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import HostLoan
 from hyper_parallel.device.worker import on_host_after, record_event
+from hyper_parallel.diagnostics import OUTSIDE_UNITS, traced
 from hyper_parallel.optim.deferred import guard, guard_of
 from hyper_parallel.optim.host_norm import host_norm
 from hyper_parallel.sharding.grads.hooks import run_accumulation_hooks, run_gradient_hooks
@@ -185,9 +186,10 @@ class GradientAccumulator:
     def wait_for_host(self) -> bool:
         """The current stream must have joined the streams."""
         if (device := self._downloaded_from) is not None:
-            record_event(device).synchronize()
-            for _, added in self._staging:
-                added.result()
+            with traced("wait for download", OUTSIDE_UNITS):
+                record_event(device).synchronize()
+                for _, added in self._staging:
+                    added.result()
             self._downloaded_from = None
         return device is not None
 

@@ -9,6 +9,7 @@ from hyper_parallel.comm.pool import Buffer
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import HostLoan
 from hyper_parallel.layout.buckets import PIECE_ALIGNMENT, Bucket, plan_layout
+from hyper_parallel.layout.sending import Sending, plan_sending
 from hyper_parallel.sharding.params.flat import matching_parts
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
@@ -45,8 +46,9 @@ class GradientPlan:
         self.layout = plan_layout([p.split for p in params], self._world, own_bucket, flags=True)
         transport = first.mesh_info.shards
         self._aligned = transport is not None and transport.wants_alignment
-        if self._aligned:
-            self.layout = self.layout.padded(dtype.itemsize)
+        self.made_dtype = first.dtypes.compute
+        if self._aligned:  # for either wire
+            self.layout = self.layout.padded(min(dtype.itemsize, self.made_dtype.itemsize))
         rank = first.mesh_info.shard_rank
         self.unsent = {pad: self.layout.unsent(rank, padding_travels=pad) for pad in (False, True)}
         """What a reduce-scatter leaves unwritten, by whether its transport sends padding."""
@@ -54,9 +56,18 @@ class GradientPlan:
         self.grad_dtype = first.dtypes.grad
         self.specs = [param.spec(self.grad_dtype) for param in params]
         self.left_out = ", ".join(param.name for param in frozen)
-        self._staged: Buffer | None = None
+        self._staged: dict[torch.dtype, tuple[Buffer, list[torch.Tensor]]] = {}
         self._scratch: Buffer | None = None
-        self._rows: list[torch.Tensor] = []
+        self._sendings: dict[tuple[bool, bool], Sending] = {}
+
+    def sending(self, *, narrow: bool, is_last: bool) -> Sending:
+        if (found := self._sendings.get((narrow, is_last))) is None:
+            found = Sending((self.layout.numel * self._world * self.dtype.itemsize,))
+            if self._device != HOST:
+                sizes = self.made_dtype.itemsize, self.dtype.itemsize
+                found = plan_sending(self.layout, *sizes, narrow=narrow, is_last=is_last)
+            self._sendings[narrow, is_last] = found
+        return found
 
     def is_current(self) -> bool:
         """False once a parameter has been replaced, as by `load_state_dict(assign=True)`."""
@@ -70,12 +81,13 @@ class GradientPlan:
         pieces = self.layout.piece_bytes(self.grad_dtype.itemsize)
         return HostLoan(pieces, self.params[0].policy.pin_memory)
 
-    def _dense(self, index: int, grads: Gradients, dtype: torch.dtype) -> torch.Tensor:
+    def _dense(self, index: int, grads: Gradients, dtype: torch.dtype | None) -> torch.Tensor:
         """Take a gradient out of `grads`, so that it is freed as soon as it has been copied."""
         grad, grads[index] = grads[index], None
         if grad is None:
-            return torch.zeros(self.params[index].split.shape, dtype=dtype, device=self._device)
-        return grad if grad.dtype == dtype else grad.to(dtype)
+            shape = self.params[index].split.shape
+            return torch.zeros(shape, dtype=dtype or self.made_dtype, device=self._device)
+        return grad if dtype is None or grad.dtype == dtype else grad.to(dtype)
 
     def _flags(self, missing: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         width = self.layout.numel - self.layout.flags_start  # with the padding, to save a kernel
@@ -101,7 +113,7 @@ class GradientPlan:
     ) -> None:
         """Copy a bucket's gradients into `rows`, one for each destination."""
         dtypes = {grad.dtype for i in bucket.members if (grad := grads[i]) is not None}
-        dtype = dtypes.pop() if len(dtypes) == 1 else self.dtype
+        dtype = dtypes.pop() if len(dtypes) == 1 else rows.dtype
         splits, pieces = self.layout.splits, []
         for index in bucket.members:
             split, grad = splits[index], self._dense(index, grads, dtype)
@@ -113,20 +125,30 @@ class GradientPlan:
             pieces.append(pieces[0].new_zeros(self._world, bucket.padding))
         interleave_chunks(pieces, rows)
 
-    def _staging(self) -> list[torch.Tensor]:
-        if self._staged is None:
+    def _staging(self, dtype: torch.dtype) -> list[torch.Tensor]:
+        if dtype not in self._staged:
             sizes = [b.size * self._world for b in self.layout.buckets if not b.in_place]
-            self._staged = Buffer(sum(sizes), self.dtype, self._device)
-            self._rows = [part.view(self._world, -1) for part in self._staged.tensor.split(sizes)]
-        self._staged.acquire()
-        return self._rows
+            buffer = Buffer(sum(sizes), dtype, self._device)
+            self._staged[dtype] = (
+                buffer,
+                [p.view(self._world, -1) for p in buffer.tensor.split(sizes)],
+            )
+        buffer, rows = self._staged[dtype]
+        buffer.acquire()
+        return rows
 
-    def inputs(self, grads: Gradients, missing: Sequence[int], pad: bool) -> list[torch.Tensor]:
+    def inputs(
+        self, grads: Gradients, missing: Sequence[int], pad: bool, sending: Sending
+    ) -> list[torch.Tensor]:
         """Each bucket's input. A large gradient is its own. Call `release` when they are sent."""
-        inputs, staging = [], iter(self._staging())
+        dtype = self.made_dtype if sending.narrow else self.dtype
+        inputs, staging = [], iter(self._staging(dtype))
         for bucket in self.layout.buckets:
             if bucket.in_place:
-                whole = self._dense(bucket.members[0], grads, self.dtype).reshape(-1)
+                whole = self._dense(
+                    bucket.members[0], grads, None if sending.casts_beside else dtype
+                )
+                whole = whole.reshape(-1)
                 if pad and (short := bucket.size * self._world - whole.numel()):
                     whole = torch.nn.functional.pad(whole, (0, short))
                 elif self._aligned and whole.storage_offset() * whole.itemsize % PIECE_ALIGNMENT:
@@ -146,6 +168,7 @@ class GradientPlan:
         return self._scratch.tensor
 
     def release(self) -> None:
-        for buffer in self._staged, self._scratch:
-            if buffer is not None:
-                buffer.release()
+        for buffer, _ in self._staged.values():
+            buffer.release()
+        if self._scratch is not None:
+            self._scratch.release()

@@ -13,13 +13,15 @@ from hyper_parallel.comm.order import Order
 from hyper_parallel.comm.transport import CustomTransport, Transport
 from hyper_parallel.diagnostics import traced
 from hyper_parallel.layout.buckets import FlatLayout, own_bucket_size, plan_layout
+from hyper_parallel.layout.sending import Sending
 from hyper_parallel.optim.deferred import jobs_on
 from hyper_parallel.optim.offloaded import OWNERS
 from hyper_parallel.sharding.all_gather.gather import FlatGather, Gather
 from hyper_parallel.sharding.all_gather.subclass_gather import SubclassGather
+from hyper_parallel.sharding.grads import narrow_wire
 from hyper_parallel.sharding.grads.all_reduce import AllReduceParamGroup
 from hyper_parallel.sharding.grads.plan import GradientPlan
-from hyper_parallel.sharding.group.gradient_state import GradientState
+from hyper_parallel.sharding.group.gradient_state import GradientState, Pending
 from hyper_parallel.sharding.group.host_state import RESIDENT, HostState
 from hyper_parallel.sharding.group.residency import GATHERING, Residency
 from hyper_parallel.sharding.params.flat import Shards
@@ -44,7 +46,7 @@ class Label:
 
 
 class GradientListener(Protocol):
-    def on_unsharded_gradient(self, group: "HSDPParamGroup", numel: int) -> None:
+    def on_unsharded_gradient(self, group: "HSDPParamGroup", nbytes: int) -> None:
         """Autograd has accumulated the gradient of one unsharded parameter."""
 
     def before_sharded_gradient(self, param: HSDPParamV2) -> None:
@@ -54,10 +56,10 @@ class GradientListener(Protocol):
 class _Hook(OwnHook):
     """Holds its group weakly: the garbage collector cannot follow a tensor's hooks."""
 
-    __slots__ = ("group", "index", "numel")
+    __slots__ = ("group", "index", "nbytes")
     group: "weakref.ref[HSDPParamGroup]"
     index: int
-    numel: int
+    nbytes: int
 
 
 class _UnshardedHook(_Hook):
@@ -65,7 +67,7 @@ class _UnshardedHook(_Hook):
 
     def __call__(self, unsharded: torch.Tensor) -> None:
         if (group := self.group()) is not None:
-            group.listener.on_unsharded_gradient(group, self.numel)
+            group.listener.on_unsharded_gradient(group, self.nbytes)
 
 
 class _ShardedHook(_Hook):
@@ -130,6 +132,8 @@ class HSDPParamGroup:
         self.residency = Residency(params, settings, make_gather, self.host.forget_cast)
         self.gradients = GradientState(params, own_bucket, on_host=self.is_offloaded)
         self.all_reduce = AllReduceParamGroup(replicas, device) if replicas else None
+        is_widened = self.dtypes.compute.itemsize < self.dtypes.reduce.itemsize
+        self._could_narrow = is_widened and shards is not None and device.type != "cpu"
         self._transports: dict[tuple[Any, bool], Transport] = {}
         self.arbiter: Callable[[HSDPParamGroup, Callable[[], None]], object] | None = None
         """Inside `hp.join`, it says when a gather may start."""
@@ -154,6 +158,10 @@ class HSDPParamGroup:
         first = self.params[0]
         casts = self.is_offloaded and self.dtypes.compute != self.dtypes.shard
         return casts and not (first.policy.cast_on_device or first.has_gather_hooks)
+
+    @functools.cached_property
+    def most_rows(self) -> int:
+        return max((p.split.shape[0] for p in self.params if len(p.split.shape) > 1), default=0)
 
     @property
     def gradient_factor(self) -> float:
@@ -210,7 +218,8 @@ class HSDPParamGroup:
                     hook, trainable = kind(), tensor.requires_grad
                     getattr(tensor.requires_grad_(True), register)(hook)
                     tensor.requires_grad_(trainable)
-                hook.group, hook.index, hook.numel = weakref.ref(self), index, param.split.numel
+                hook.group, hook.index = weakref.ref(self), index
+                hook.nbytes = param.split.numel * self.dtypes.compute.itemsize
 
     def _transport(self, custom: Any, separate: bool = False) -> Transport | None:
         standard = self.mesh_info.shards
@@ -230,8 +239,11 @@ class HSDPParamGroup:
     def _can_keep_on(self, count: int) -> bool:
         return count < self.mesh_info.shard_count and not self.mesh_info.shard_count % count
 
-    def make_subgroups(self, reshard_after_forward: bool | int | None) -> None:
-        """Collective. Those that it needs beyond the mesh's groups, which no step may make."""
+    def connect(self, reshard_after_forward: bool | int | None) -> None:
+        """Collective. Whatever it needs beyond the mesh's groups, which no step may make."""
+        self.mesh_info.connect()
+        if self._could_narrow and (shards := self.mesh_info.shards) is not None:
+            narrow_wire.choose(shards.group, self.mesh_info.device)
         if type(reshard_after_forward) is int and self._can_keep_on(reshard_after_forward):
             self.mesh_info.make_subgroup(reshard_after_forward)
         if self.settings.separate_reduce_group and self.mesh_info.shards is not None:
@@ -340,8 +352,24 @@ class HSDPParamGroup:
     def gradient_plan(self) -> GradientPlan | None:
         return self.gradients.plan(self.residency.registration.trainable())
 
-    def prepare_reduce(self) -> GradientPlan | None:
-        """The plan to reduce by, or `None` if the gradients are to stay here for now."""
+    def _travels_narrow(self, plan: GradientPlan, counts_agree: bool) -> bool:
+        """Not if this rank, or perhaps another, has accumulated its gradients in a wider dtype."""
+        shards, forms = self.mesh_info.shards, self.residency.registration.unsharded
+        return (
+            shards is not None
+            and narrow_wire.is_chosen(shards.group)
+            and self.settings.custom_reduce_scatter is None
+            and Pending.LOCAL not in self.gradients.state
+            and (counts_agree or not self.settings.may_stay_gathered)
+            and not (
+                self.params[0].has_gather_hooks and any(f.dtype != plan.made_dtype for f in forms)
+            )
+        )
+
+    def prepare_reduce(
+        self, counts_agree: bool, is_last: bool
+    ) -> tuple[GradientPlan, Sending] | None:
+        """How to reduce the gradients, or `None` if they are to stay here for now."""
         plan = self.gradients.plan(self.residency.registration.with_gradients())
         if plan is None:
             return None
@@ -351,5 +379,7 @@ class HSDPParamGroup:
         action = f"{'reduces' if self.settings.all_reduce else 'reduce-scatters'} {self.label.name}"
         if len(plan.params) < len(self.params):
             action += f" (without {plan.left_out})"
+        if narrow := self._could_narrow and self._travels_narrow(plan, counts_agree):
+            action += f" (sent as {plan.made_dtype})"
         self._announce(action)
-        return plan
+        return plan, plan.sending(narrow=narrow, is_last=is_last)

@@ -53,6 +53,7 @@ class Backward:
         self._postponed: dict[HSDPParamGroup, None] = {}
         self._used_earlier: set[HSDPParamGroup] = set()
         self._touched: dict[HSDPParamGroup, None] = {}
+        self._has_gathered = False
 
     @property
     def is_threaded(self) -> bool:
@@ -107,6 +108,7 @@ class Backward:
             self._touched[group] = None
             if not group.residency.is_current():
                 group.start_gather(self._forward_id)
+                self._has_gathered = True
 
     def _unshard(self, groups: Sequence[HSDPParamGroup]) -> None:
         self._request(groups)
@@ -167,7 +169,7 @@ class Backward:
         for group in groups:
             self._postponed.pop(group, None)
             self.with_gradients.pop(group, None)
-        self._queue.push(groups)
+        self._queue.push(groups, self._has_gathered, self._cursor == 0 and not self._used_earlier)
 
     def replay(self, unit: Unit) -> Call | None:
         """Ready `unit` for a checkpoint's second forward. Returns the call that it repeats.

@@ -1,6 +1,7 @@
 """One outermost forward: gathers, prefetches, and leaves a tape for backward."""
 
 import functools
+import statistics
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
@@ -74,6 +75,8 @@ class Forward:
         self._key: CallKey | None = None
         self.touched: dict[HSDPParamGroup, None] = {}
         self._prefetched: Sequence[HSDPParamGroup] = ()
+        self._lingering: Sequence[HSDPParamGroup] = ()
+        """Those of the unit that ran last, which backward needs first unless another follows."""
         self._last_hooked = -1
 
     def start_casts(self, first: Unit) -> None:
@@ -92,6 +95,8 @@ class Forward:
 
     def enter(self, call: Call, inputs: Any) -> None:
         unit = call.unit
+        if self._lingering:
+            self._linger(())
         records = torch.is_grad_enabled()
         if not records and self._with_gradients:
             records = call.is_reentrant = autograd.in_custom_function()
@@ -174,15 +179,18 @@ class Forward:
         # The backward of a recomputation follows at once.
         policy = False if self._recomputes and call.entered == 0 else call.unit.reshard_policy()
         with autograd.outside_transforms():
-            if policy is not False:
+            is_last = recorded and not self._recomputes and self._key not in self._last_order
+            if policy is True and is_last and not is_outermost and self._may_linger(call):
+                self._linger(call.groups)
+            elif policy is not False:
                 self._reshard(call, None if policy is True or not recorded else policy)
             elif recorded:
                 for group in call.groups:
                     group.residency.keep_for_backward(self.tape.serial)
-            if recorded and not self._recomputes and self._key not in self._last_order:
+            if is_last:
                 HOST_POOL.clear()  # no unit follows, and the activations are about to peak
             if is_outermost:
-                self._finish(call.unit)
+                self._finish(call, output)
         return output
 
     def leave(self, call: Call) -> None:
@@ -213,10 +221,41 @@ class Forward:
             elif residency.may_reshard(despite_pin=True, despite_backwards=True):
                 residency.registration.use_sharded()
 
-    def _finish(self, outermost: Unit) -> None:
+    def _may_linger(self, call: Call) -> bool:
+        unit, settings = call.unit, call.unit.settings
+        is_wanted = settings.reshard_after_forward is None and settings.unshard_in_backward
+        is_over = not self._counts[unit] % len(unit.modules)
+        return is_wanted and is_over and all(g.residency.may_reshard() for g in call.groups)
+
+    def _linger(self, groups: Sequence[HSDPParamGroup]) -> None:
+        """Nothing keeps them, so whatever would drop a wrong prefetch drops them too."""
+        earlier, self._lingering = self._lingering, groups
+        for group in earlier:
+            if group not in groups:
+                group.residency.reshard_if_free()
+        for group in groups:
+            group.residency.keep_edits()
+            group.residency.registration.use_sharded()
+
+    def _peak_may_follow(self, outermost: Call, output: Any) -> bool:
+        """Whether the caller is likely to compute a loss over a vocabulary, where memory peaks.
+
+        All ranks must say the same, so it goes by the weights' sizes and not by the batch's.
+        """
+        if any(each.requires_grad and not each.ndim for each in collect_tensors(output, [])):
+            return False
+        tail = [*outermost.groups, *self._lingering]
+        body = [group.most_rows for group in self.touched if group not in tail]
+        return max(group.most_rows for group in tail) > statistics.median_low(body or [0])
+
+    def _finish(self, call: Call, output: Any) -> None:
+        outermost = call.unit
+        if self._lingering and self._peak_may_follow(call, output):
+            self._lingering = ()
         for group in self.touched:
             residency = group.residency
-            residency.reshard_if_free()
+            if group not in self._lingering:
+                residency.reshard_if_free()
             residency.keep_edits()
             if not residency.expects_backward(self.tape.serial):
                 residency.register_shards_if_idle()

@@ -1,5 +1,6 @@
 """Gradients on their way from autograd to each shard's `grad`."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from hyper_parallel.comm.transport import Transport
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.streams import SideStream, Waitable, Work, streams_of
 from hyper_parallel.diagnostics import traced
+from hyper_parallel.layout.sending import Sending
+from hyper_parallel.sharding.grads import narrow_wire
 from hyper_parallel.sharding.grads.accumulator import GradientAccumulator
 from hyper_parallel.sharding.grads.hooks import vote_for_hooks
 from hyper_parallel.sharding.grads.plan import GradientPlan
@@ -22,11 +25,12 @@ from hyper_parallel.torch_internals.tensors import no_torch_function
 
 ALL_REDUCES_IN_FLIGHT = 2
 """One on the wire and one behind it keep the slow link full."""
-OVERLAPPED_SHARE = 0.45
-"""How much of a unit's gradients may exist beside the last unit's reduce-scatter inputs.
 
-At a half, the two together would reach FSDP2's peak. This leaves room for the flags and padding.
-"""
+
+class Launch(NamedTuple):
+    issue: Callable[[], Sequence[Waitable]]
+    held: object
+    """What must live until it has been joined."""
 
 
 class Stage(NamedTuple):
@@ -34,9 +38,8 @@ class Stage(NamedTuple):
 
     name: str
     stream: SideStream
-    before: Callable[[], object]
-    """Runs on the compute stream, and returns what must live until the stage has been joined."""
-    issue: Callable[[], Sequence[Waitable]]
+    before: Callable[[], Sequence[Launch]]
+    """Runs on the compute stream."""
     after: Sequence[Callable[[], None]]
 
 
@@ -44,10 +47,14 @@ class Reduction:
     """One group's gradients: pack, scatter, scale, all-reduce, deliver. See `_stages`."""
 
     def __init__(
-        self, group: HSDPParamGroup, plan: GradientPlan, accumulator: GradientAccumulator
+        self,
+        group: HSDPParamGroup,
+        plan: GradientPlan,
+        sending: Sending,
+        accumulator: GradientAccumulator,
     ) -> None:
         self.group, self._plan, self._accumulator = group, plan, accumulator
-        self._factor = group.gradient_factor
+        self.sending, self._factor = sending, group.gradient_factor
         with no_torch_function():
             if has_hooks := plan.has_user_hooks():
                 vote_for_hooks(plan.params, group.label.serial)
@@ -55,30 +62,20 @@ class Reduction:
         self._transport = group.reduce_transport()
         self._flat: torch.Tensor | None = None
         self._missing: set[int] = set()
-        self._scatter_arguments: tuple[list[torch.Tensor], Any, torch.Tensor | None] | None = None
         self._earlier: Scattered | None = None
         self._stages = self._plan_stages()
-        self._running: tuple[str, Work] | None = None
+        self._stage_name = ""
+        self._running: deque[Work] = deque()
 
     def _plan_stages(self) -> deque[Stage]:
         streams = streams_of(self.group.mesh_info.device)
         after_scatter: list[Callable[[], None]] = [self._scale]
-        stages = deque(
-            [Stage("reduce-scatter", streams.reduce, self._pack, self._scatter, after_scatter)]
-        )
+        stages = deque([Stage("reduce-scatter", streams.reduce, self._pack, after_scatter)])
         if self.group.all_reduce is None:
             after_scatter.append(self._deliver)
         elif self.group.settings.all_reduce:
             after_scatter.append(self._add_earlier)
-            stages.append(
-                Stage(
-                    "all-reduce",
-                    streams.all_reduce,
-                    self._output,
-                    self._all_reduce,
-                    [self._deliver],
-                )
-            )
+            stages.append(Stage("all-reduce", streams.all_reduce, self._bucket, [self._deliver]))
         else:
             after_scatter += [self._add_earlier, self._keep_for_later]
         return stages
@@ -94,25 +91,43 @@ class Reduction:
             for step in stage.after:
                 step()
 
+        self._stage_name = stage.name
         with traced(stage.name, self.group.label):
-            self._running = stage.name, stage.stream.run(stage.issue, after, stage.before())
+            launches = stage.before()
+            for launch in launches:
+                then = after if launch is launches[-1] else None
+                self._running.append(stage.stream.run(launch.issue, then, launch.held))
+
+    @property
+    def held_bytes(self) -> int:
+        """Of the reduce-scatter's inputs."""
+        return sum(self.sending.held[len(self.sending.held) - len(self._running) :])
+
+    def _join_one(self) -> None:
+        with traced(f"wait for {self._stage_name}", self.group.label):
+            self._running[0].wait()
+        self._running.popleft()
+
+    def make_room(self) -> int:
+        """Join the oldest launch unless it is the only one. Returns the bytes that this frees."""
+        held = self.held_bytes
+        if len(self._running) > 1:
+            self._join_one()
+        return held - self.held_bytes
 
     def wait(self) -> None:
         """Join the stage that is running."""
-        if self._running is not None:
-            name, work = self._running
-            with traced(f"wait for {name}", self.group.label):
-                work.wait()
-            self._running = None
-            if name == "reduce-scatter":
-                self._plan.release()
+        while self._running:
+            self._join_one()
+        if self._stage_name == "reduce-scatter":
+            self._plan.release()
 
     def abandon(self) -> None:
         """Let what was sent arrive, and do no more with it."""
         self._stages.clear()
-        if self._running is not None:
-            self._running[1].abandon()
-            self._running = None
+        while self._running:
+            self._running[0].abandon()
+            self._running.popleft()
         self._plan.release()
 
     def _output(self) -> torch.Tensor:
@@ -127,7 +142,7 @@ class Reduction:
             prefer_huge_pages(self._flat.untyped_storage())
         return self._flat
 
-    def _pack(self) -> object:
+    def _pack(self) -> list[Launch]:
         plan, transport = self._plan, self._transport
         grads = self.group.gradients.take_local(plan)
         missing = [index for index, grad in enumerate(grads) if grad is None]
@@ -135,15 +150,21 @@ class Reduction:
         if transport is None:
             rows = self._output()[: plan.layout.numel].view(1, -1)
             plan.fuse(plan.layout.buckets[0], grads, missing, rows)
-            return self._flat
-        inputs = plan.inputs(grads, missing, transport.needs_padding)
-        op = self._choose_op(transport, inputs)
+            return [Launch(tuple, self._flat)]
+        inputs = plan.inputs(grads, missing, transport.needs_padding, self.sending)
+        op = None if self.sending.narrow else self._choose_op(transport, inputs)
         size = transport.scratch_size(plan.layout.numel)
-        self._scatter_arguments = inputs, op, plan.scratch(size) if size else None
+        scatter = functools.partial(
+            self._scatter, transport, op, plan.scratch(size) if size else None
+        )
         # An output that becomes the gradient comes from the compute stream's pool. One that is
         # only passed on comes from the side stream's, which can have it back without a join.
         lasts = self.group.gradients.host_loan is None and plan.dtype == plan.grad_dtype
-        return inputs, self._output() if lasts else None
+        output = self._output() if lasts else None
+        return [
+            Launch(functools.partial(scatter, part, inputs[part]), (inputs[part], output))
+            for part in self.sending.launches
+        ]
 
     def _choose_op(self, transport: Transport, inputs: list[torch.Tensor]) -> Any:
         wants_sum = self._factor == 1 or self.group.settings.force_sum
@@ -160,16 +181,24 @@ class Reduction:
                 inputs[index] = whole / headroom if bucket.in_place else whole.div_(headroom)
         return dist.ReduceOp.SUM
 
-    def _scatter(self) -> Sequence[Waitable]:
-        transport, layout = self._transport, self._plan.layout
-        arguments, self._scatter_arguments = self._scatter_arguments, None
-        if transport is None or arguments is None:
-            return ()
-        flat = self._output()
-        for start, stop in self._plan.unsent[transport.needs_padding]:
+    def _scatter(
+        self,
+        transport: Transport,
+        op: Any,
+        scratch: torch.Tensor | None,
+        part: slice,
+        inputs: list[torch.Tensor],
+    ) -> Sequence[Waitable]:
+        plan, flat = self._plan, self._output()
+        for start, stop in () if part.start else plan.unsent[transport.needs_padding]:
             flat[start:stop].zero_()
-        outputs = [flat[bucket.start : bucket.stop] for bucket in layout.buckets]
-        return transport.reduce_scatter(outputs, *arguments)
+        outputs = [flat[bucket.start : bucket.stop] for bucket in plan.layout.buckets[part]]
+        if self.sending.narrow:
+            narrow_wire.reduce_scatter(outputs, inputs, transport.group)
+            return ()
+        if self.sending.casts_beside:
+            inputs = [whole.to(plan.dtype) for whole in inputs]
+        return transport.reduce_scatter(outputs, inputs, op, scratch)
 
     def _scale(self) -> None:
         if self._factor != 1:
@@ -182,6 +211,9 @@ class Reduction:
 
     def _keep_for_later(self) -> None:
         self.group.gradients.keep_scattered(Scattered(self._plan, self._output(), self._missing))
+
+    def _bucket(self) -> list[Launch]:
+        return [Launch(self._all_reduce, self._output())]
 
     def _all_reduce(self) -> Sequence[Waitable]:
         assert self.group.all_reduce is not None
@@ -210,40 +242,54 @@ class ReduceQueue:
     def __init__(self) -> None:
         self._accumulator = GradientAccumulator()
         self.room: float | None = None
-        """How many more elements of gradient may appear before the reduce-scatter is awaited."""
+        """How many more bytes of gradient may appear before the reduce-scatter is awaited."""
         self._scattering: deque[list[Reduction]] = deque()
         self._scattered: list[Reduction] = []
         self._all_reducing: deque[list[Reduction]] = deque()
 
-    def push(self, groups: Sequence[HSDPParamGroup]) -> None:
-        """Reduce one unit's groups."""
-        plans = [(group, plan) for group in groups if (plan := group.prepare_reduce()) is not None]
+    def push(
+        self, groups: Sequence[HSDPParamGroup], counts_agree: bool = False, is_last: bool = False
+    ) -> None:
+        """Reduce one unit's groups. No computation follows the unit that `is_last`.
+
+        `counts_agree` says that all ranks are known to have run equally many micro-batches.
+        """
+        plans = [(g, *how) for g in groups if (how := g.prepare_reduce(counts_agree, is_last))]
         if not plans:
             return
         limit = groups[0].settings.reduces_in_flight
-        if limit > 1 and any(each.group in groups for unit in self._scattering for each in unit):
-            limit = 1  # a group has one staging buffer
-        self._wait_for_scatters(limit - 1)
+        packing = limit + (is_last and 0 < self.held_bytes <= sum(each.slack for *_, each in plans))
+        if packing > 1 and any(each.group in groups for unit in self._scattering for each in unit):
+            limit = packing = 1  # a group has one staging buffer
+        self._wait_for_scatters(packing - 1)
         started: list[Reduction] = []
         self._scattering.append(started)
-        for group, plan in plans:
-            started.append(Reduction(group, plan, self._accumulator))
+        for arguments in plans:
+            started.append(Reduction(*arguments, self._accumulator))
             started[-1].start_next_stage()
         if all(group.mesh_info.shards is None for group in groups):
             self._wait_for_scatters(0)  # nothing was sent, so the all-reduce need not wait its turn
+        elif packing > limit:
+            self._wait_for_scatters(limit)
         self._start_all_reduces()
-        if limit == 1 and groups[0].mesh_info.device != HOST:
-            sent = sum(plan.layout.numel * plan.layout.world for _, plan in plans)
-            self.room = OVERLAPPED_SHARE * sent
+        if limit == 1 and self._scattering and groups[0].mesh_info.device != HOST:
+            self.room = sum(each.sending.room for each in started)
 
-    def note_gradient(self, numel: int) -> None:
-        """Free the last unit's gradients before this one's are all there, to peak below FSDP2.
+    @property
+    def held_bytes(self) -> int:
+        return sum(each.held_bytes for unit in self._scattering for each in unit)
 
-        It costs overlap only on a link that is nearly full, since the link has to carry the next
-        gather too during this same backward. On the CPU the peak is below FSDP2's without it.
+    def note_gradient(self, nbytes: int) -> None:
+        """Free the last unit's gradients as this one's appear, to peak below FSDP2.
+
+        A launch is awaited long after a full link would have carried it, unless it is the only
+        one. On the CPU the peak is below FSDP2's without this.
         """
         assert self.room is not None
-        self.room -= numel
+        self.room -= nbytes
+        for reduction in self._scattering[0]:
+            while self.room < 0 and (freed := reduction.make_room()):
+                self.room += freed
         if self.room < 0:
             self._wait_for_scatters(0)
 
@@ -293,6 +339,7 @@ class ReduceQueue:
         """After a failed backward: let what was sent arrive, and deliver no more."""
         units = [*self._scattering, self._scattered, *self._all_reducing]
         self._scattering, self._scattered, self._all_reducing = deque(), [], deque()
+        self.room = None
         for unit in units:
             for reduction in unit:
                 reduction.abandon()

@@ -13,6 +13,7 @@ from hyper_parallel.comm.direct import wait_for_posted
 from hyper_parallel.comm.order import Order
 from hyper_parallel.device.streams import join_streams
 from hyper_parallel.diagnostics import transition
+from hyper_parallel.optim.offloaded import OWNERS
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.containers import Conversion, cast_floats
 from hyper_parallel.sharding.params.param import HSDPParamV2
@@ -143,6 +144,10 @@ class Scheduler:
     def groups(self) -> list[HSDPParamGroup]:
         return groups_of(self.units)
 
+    @property
+    def reducing_bytes(self) -> int:
+        return self._queue.held_bytes
+
     def absorb(self, other: "Scheduler") -> None:
         for group in other.groups():
             group.residency.reshard()  # its forwards and tapes are numbered differently
@@ -208,7 +213,7 @@ class Scheduler:
         forward = Forward(
             self.forward_id, tape, last_order, self, self.units, recomputes=recomputes
         )
-        if unit.settings.policy.offload:
+        if OWNERS or unit.settings.policy.offload:
             forward.start_casts(unit)
         if not recomputes:
             self._hush()
@@ -393,10 +398,10 @@ class Scheduler:
     def entry_reached(self, tape: Tape, place: int, gradients: Any) -> None:
         self._running_backward().reach(tape, place)
 
-    def on_unsharded_gradient(self, group: HSDPParamGroup, numel: int) -> None:
+    def on_unsharded_gradient(self, group: HSDPParamGroup, nbytes: int) -> None:
         (self._backward or self._begin_backward()).with_gradients[group] = None
         if self._queue.room is not None:
-            self._queue.note_gradient(numel)
+            self._queue.note_gradient(nbytes)
 
     def before_sharded_gradient(self, param: HSDPParamV2) -> None:
         self._queue.before_sharded_gradient(param)

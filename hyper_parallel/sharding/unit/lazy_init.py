@@ -151,8 +151,7 @@ def initialize(tree: Tree) -> list[Order]:
         order.connect()
     for unit in units:
         for group in unit.groups_to_gather():
-            group.mesh_info.connect()
-            group.make_subgroups(unit.settings.reshard_after_forward)
+            group.connect(unit.settings.reshard_after_forward)
     new = [group for group in groups if not all(param.replicas_equal for param in group.params)]
     params = [param for group in new for param in group.params]
     with torch.no_grad():

@@ -17,6 +17,7 @@ from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.group.residency import Pin
 from hyper_parallel.sharding.params.param import HSDPParamV2, Slot
 from hyper_parallel.sharding.policies import Settings
+from hyper_parallel.sharding.runtime.activations import SAVING, run_offloading
 from hyper_parallel.sharding.runtime.scheduler import Scheduler, communicates
 from hyper_parallel.sharding.runtime.tape import Call
 from hyper_parallel.sharding.runtime.unit import Unit, groups_of
@@ -310,7 +311,10 @@ class HSDPStateV2:
         try:
             args, kwargs = self._enter(call, module, args, kwargs)
             call.in_user_code = True
-            output = function(*args, **kwargs)
+            if self.unit.settings.offload_activations or SAVING.unit is not None:
+                output = run_offloading(self.unit, function, args, kwargs)
+            else:
+                output = function(*args, **kwargs)
             call.in_user_code = False
             return self._scheduler.exit(call, output)
         except BaseException as error:

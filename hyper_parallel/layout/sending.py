@@ -1,0 +1,78 @@
+"""How a reduce-scatter on a device is cut into launches, and the memory that it holds."""
+
+from typing import NamedTuple
+
+from hyper_parallel.layout.buckets import FlatLayout
+
+OVERLAPPED_SHARE = 0.45
+"""How much of a unit's gradients may exist beside the last unit's, held in the reduction's dtype.
+
+At a half, the two together would reach FSDP2's peak. This leaves room for the flags and padding.
+"""
+LAUNCHES = 4
+"""A large unit's inputs are let go of in this many parts, so a wait for one stalls no link."""
+LEAST_LAUNCH_BYTES = 32 << 20
+"""At 150 GB/s this takes four times a collective's latency."""
+
+
+class Sending(NamedTuple):
+    """Sizes are in bytes. The defaults are the CPU's: one launch, which nothing waits for early."""
+
+    held: tuple[int, ...]
+    """Each launch's inputs, until the computation has waited for it."""
+    launches: tuple[slice, ...] = (slice(0, None),)
+    """The buckets of each."""
+    narrow: bool = False
+    """Gradients are exchanged in the dtype that they were made in, and summed on arrival."""
+    casts_beside: bool = False
+    """Large gradients are widened on the side stream, one launch at a time."""
+    passing: int = 0
+    """The most that the side stream takes for itself."""
+    room: float = 0
+    """For the next unit's gradients, while all the launches are held."""
+    slack: int = 0
+    """What the last unit may still hold while this one is packed."""
+
+
+def _launches(sizes: list[int]) -> tuple[slice, ...]:
+    target = max(sum(sizes) / LAUNCHES, LEAST_LAUNCH_BYTES)
+    starts, size, rest = [0], 0, sum(sizes)
+    for index, coming in enumerate(sizes):
+        if size + coming > 1.25 * target and min(size, rest) >= target / 2:
+            starts.append(index)
+            size = 0
+        size, rest = size + coming, rest - coming
+    return tuple(map(slice, starts, [*starts[1:], None]))
+
+
+def plan_sending(
+    layout: FlatLayout, made: int, reduced: int, *, narrow: bool, is_last: bool
+) -> Sending:
+    """`made` and `reduced` are item sizes. No computation follows the reduction that `is_last`."""
+    counts = [bucket.size * layout.world for bucket in layout.buckets]
+    large = [n * bucket.in_place for n, bucket in zip(counts, layout.buckets, strict=True)]
+    total, launches = sum(counts), _launches([count * reduced for count in counts])
+    widest = max(sum(large[part]) for part in launches)
+    # The side stream's copy lasts beside all the inputs, so it must be a small part of them.
+    casts_beside = made < reduced and not (narrow or is_last) and 0 < widest <= total / 2
+    if narrow:
+        sizes, passing = [count * made for count in counts], max(counts) * made
+    elif casts_beside:
+        sizes = [n * (made if own else reduced) for n, own in zip(counts, large, strict=True)]
+        passing = widest * reduced
+    else:
+        sizes, passing = [count * reduced for count in counts], 0
+    return Sending(
+        tuple(sum(sizes[part]) for part in launches),
+        launches,
+        narrow,
+        casts_beside,
+        passing,
+        room=total * (reduced + OVERLAPPED_SHARE * made) - sum(sizes) - passing,
+        slack=(sum(large) - max(large)) * made * is_last,
+    )
+
+
+def narrow_wire_wins(ranks: int, nodes: int) -> bool:
+    """Across nodes of several devices, an all-to-all loads the network more than a ring does."""
+    return nodes in (1, ranks)

@@ -1,0 +1,84 @@
+"""Who holds a device's memory, looked at before and after each action of the library."""
+
+import mmap
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from hyper_parallel.device.discovery import HOST
+from hyper_parallel.optim.deferred import peek
+from hyper_parallel.sharding import HSDPStateV2, collect_tensors
+from hyper_parallel.torch_internals.tensors import no_torch_function
+
+_GATHERED, _STATE = "gathered parameters", "optimizer state"
+_PAGES = Path("/proc/self/statm")
+
+
+class Holders:
+    def __init__(self, states: Sequence[HSDPStateV2], device: torch.device) -> None:
+        self._states, self._device = states, device
+        self._schedulers = list({state.scheduler: None for state in states})
+        self._optimizers: list[Optimizer] = []
+        self._state_bytes = 0
+        self._last = self._peak = self._held()
+        self._most = 0
+        if device != HOST:
+            torch.get_device_module(device.type).reset_peak_memory_stats(device)
+
+    def _bytes(self, tensors: Iterable[Any]) -> int:
+        # Looking past the guards, so as not to wait for an update that runs beside the step.
+        plain = (peek(t) if isinstance(t, DTensor) else t for t in tensors if t is not None)
+        return sum(each.numel() * each.itemsize for each in plain if each.device == self._device)
+
+    def _held(self) -> dict[str, int]:
+        groups = {group: None for state in self._states for group in state.unit.groups}
+        shards = [param.sharded_param for group in groups for param in group.params]
+        gathered = [g for g in groups if g.residency.has_values and g.residency.storage]
+        with no_torch_function():
+            return {
+                "parameter shards": self._bytes(shards),
+                "gradient shards": self._bytes(shard.grad for shard in shards),
+                _STATE: self._state_bytes,
+                _GATHERED: sum(
+                    g.layout.unsharded_offsets[-1] * g.dtypes.compute.itemsize for g in gathered
+                ),
+                "unsharded gradients": sum(self._bytes(g.gradients.tensors()) for g in groups)
+                + sum(scheduler.reducing_bytes for scheduler in self._schedulers),
+            }
+
+    def _most_so_far(self, ours: int) -> int:
+        if self._device != HOST:
+            return torch.get_device_module(self._device.type).max_memory_allocated(self._device)
+        return int(_PAGES.read_text().split()[1]) * mmap.PAGESIZE if _PAGES.exists() else ours
+
+    def sample(self) -> None:
+        before, self._last = self._last, self._held()
+        if (most := self._most_so_far(sum(self._last.values()))) > self._most:
+            # The peak lay between the two samples. A unit reshards before we see its reduction.
+            gathered = max(before[_GATHERED], self._last[_GATHERED])
+            self._most, self._peak = most, self._last | {_GATHERED: gathered}
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        """The state that it has before its first step here has been there all along."""
+        if not any(optimizer is known for known in self._optimizers):
+            before = self._state_bytes
+            self._optimizers.append(optimizer)
+            self.count_optimizer_state()
+            self._peak[_STATE] += self._state_bytes - before
+
+    def count_optimizer_state(self) -> None:
+        states = [list(optimizer.state.values()) for optimizer in self._optimizers]
+        with no_torch_function():
+            self._state_bytes = self._bytes(
+                {id(t): t for t in collect_tensors(states, [])}.values()
+            )
+
+    def at_peak(self) -> dict[str, int]:
+        rest = "the rest of the process" if self._device == HOST else "the rest"
+        return self._peak | {
+            f"activations and {rest}": max(0, self._most - sum(self._peak.values()))
+        }

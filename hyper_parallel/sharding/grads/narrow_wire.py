@@ -1,0 +1,48 @@
+"""An fp32 reduction of 16-bit gradients, in half the bytes: exchange them, then sum locally."""
+
+import os
+import socket
+import weakref
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from hyper_parallel.comm.groups import backend_name, gather_objects
+from hyper_parallel.layout.sending import narrow_wire_wins
+
+SWITCH = "HYPER_PARALLEL_NARROW_WIRE"
+
+_is_chosen: weakref.WeakKeyDictionary[dist.ProcessGroup, bool] = weakref.WeakKeyDictionary()
+
+
+def choose(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Collective, the first time."""
+    if group in _is_chosen or backend_name(group, device.type) == "gloo":
+        return
+    # One machine may stand in for several nodes, which torchrun's count then tells apart.
+    mine = socket.gethostname(), int(os.environ.get("LOCAL_WORLD_SIZE") or dist.get_world_size())
+    places, switches = zip(
+        *gather_objects((mine, os.environ.get(SWITCH, "")), [group]), strict=True
+    )
+    if unknown := set(switches) - {"", "0", "1"}:
+        raise ValueError(f"{SWITCH} is {min(unknown)!r}. Set it to 0 or 1, or leave it unset.")
+    ranks = dist.get_process_group_ranks(group)
+    nodes = {(host, rank // local) for rank, (host, local) in zip(ranks, places, strict=True)}
+    wanted = "1" in switches or narrow_wire_wins(len(ranks), len(nodes))
+    _is_chosen[group] = wanted and "0" not in switches
+
+
+def is_chosen(group: dist.ProcessGroup) -> bool:
+    return _is_chosen.get(group, False)
+
+
+def reduce_scatter(
+    outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], group: dist.ProcessGroup
+) -> None:
+    """Sums, in the outputs' dtype. It is complete in the order of the current stream."""
+    for output, whole in zip(outputs, inputs, strict=True):
+        pieces = torch.empty_like(whole)
+        dist.all_to_all_single(pieces, whole, group=group)
+        torch.sum(pieces.view(group.size(), -1), 0, dtype=output.dtype, out=output)
+        del pieces  # before the next is allocated
