@@ -22,7 +22,7 @@ from hyper_parallel.sharding.unit.membership import STATE
 from hyper_parallel.sharding.unit.state import HSDPStateV2, get_hsdp_state
 from hyper_parallel.sharding.unit.tree import groups_in, shards_on_this_rank, states_in
 from hyper_parallel.torch_internals.autograd import in_backward
-from hyper_parallel.torch_internals.fsdp import ReductionHandle
+from hyper_parallel.torch_internals.fsdp import ReductionHandle, fsdp_state
 from hyper_parallel.torch_internals.modules import frame_not_compiled
 from hyper_parallel.torch_internals.tensors import no_torch_function
 
@@ -127,6 +127,8 @@ class HSDPModule(fsdp.FSDPModule):
 
     def set_manual_backward_finalization(self, enabled: bool) -> None:
         """Allow `finalize_backward`. Call it on the root.
+
+        Until that call, what one forward keeps for its backward serves the next forwards too.
 
         Args:
             enabled: Whether the caller will finalize each backward.
@@ -470,7 +472,7 @@ class HSDPModule(fsdp.FSDPModule):
         offload.onload_shards(_states(self, True), Away.CLEARED)
 
     def _get_fsdp_state(self) -> Any:
-        return _state_of(self)
+        return fsdp_state(cast(nn.Module, self))
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         state = _state_of(self)

@@ -24,8 +24,10 @@ from hyper_parallel.sharding.policies import (
     StoragePolicy,
 )
 from hyper_parallel.sharding.unit.averaging import Listing
+from hyper_parallel.sharding.unit.fsdp2_view import FSDPStateView
 from hyper_parallel.sharding.unit.membership import OWNED, STATE, Scan, owners_of, slot_name
 from hyper_parallel.sharding.unit.state import HSDPStateV2
+from hyper_parallel.torch_internals.fsdp import set_fsdp_state
 from hyper_parallel.torch_internals.modules import running_statistics
 
 
@@ -214,7 +216,9 @@ class CheckedUnit:
         state.members.move_buffers()
         state.members.listings = self.listings
         _allow_wide_buffers(state.members.modules, self.settings.policy.param_dtype)
+        view = FSDPStateView(state)
         for top, sharded in zip(self.tops, classes, strict=True):
+            set_fsdp_state(top, view)
             top.__class__ = sharded
             top.register_load_state_dict_post_hook(after_load)
 

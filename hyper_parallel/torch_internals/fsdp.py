@@ -4,11 +4,32 @@ from typing import Any
 
 import torch
 from torch.distributed import fsdp
+from torch.distributed._composable.contract import STATE_KEY
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, HSDPMeshInfo
 
 FOLLOWS_GRAD_DTYPE = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 15)
 """Whether FSDP2 honours a parameter's `grad_dtype`, and `reduce_dtype=None` follows it."""
 
 ReductionHandle: Any = getattr(fsdp, "GradientReductionHandle", object)
+
+_FULLY_SHARD = fsdp.fully_shard.__wrapped__  # type: ignore[attr-defined]
+
+
+def set_fsdp_state(module: torch.nn.Module, state: object) -> None:
+    """Make it what torch's `fully_shard.state(module)` returns."""
+    vars(module).setdefault(STATE_KEY, {})[_FULLY_SHARD] = state
+
+
+def fsdp_state(module: torch.nn.Module) -> Any:
+    return vars(module)[STATE_KEY][_FULLY_SHARD]
+
+
+def fsdp_mesh_info(mesh: DeviceMesh) -> FSDPMeshInfo:
+    """FSDP2's description of a 1D or a `(replicate, shard)` mesh."""
+    if mesh.ndim == 1:
+        return FSDPMeshInfo(mesh, shard_mesh_dim=0)
+    return HSDPMeshInfo(mesh, shard_mesh_dim=1, replicate_mesh_dim=0)
 
 
 def has_own_grad_dtype(param: torch.Tensor) -> bool:

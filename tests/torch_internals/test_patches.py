@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.pipelining
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
@@ -20,6 +21,7 @@ LISTED = re.findall(r"^\| `(.+?)`", PAGE.partition("## Hugging Face")[0], re.MUL
 @on_ranks(1)
 def test_each_is_listed_and_missed_when_it_is_removed():
     model = shard(Net(), mesh_of("cpu"))
+    squares(model, 0, 0).backward()
     assert sorted(patches._applied) == sorted(LISTED)
     for name, patch in patches._applied.items():
         ours = patch.find()

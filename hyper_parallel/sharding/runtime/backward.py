@@ -8,6 +8,10 @@ does is to move the cursor there. The cursor gathers a unit when it passes the u
 reduces it when it passes its first entry, whether or not this rank's graph went through the unit.
 So every rank issues the same collectives in the same order.
 
+Where units are on different meshes, as experts are, the model's own collectives run between ours.
+Every event must then come before all older nodes, even on a rank whose graph bypasses the unit, so
+the first node after each call is hooked too.
+
 "Newest first" holds only within one of the engine's threads, and it has one for the host and one
 for each device. So a backward that may enter a unit runs all its nodes on the caller's thread.
 """
@@ -62,6 +66,9 @@ class Backward:
 
     def is_on_its_thread(self) -> bool:
         return self._thread is None or self._thread == threading.get_ident()
+
+    def outermost_units(self) -> Iterable[Unit]:
+        return (tape.events[0].unit for tape in self.walked)
 
     def adopt(self, groups: Iterable[HSDPParamGroup]) -> None:
         """Reshard these too at the end, unless something else needs them."""

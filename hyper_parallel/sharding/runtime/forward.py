@@ -10,6 +10,7 @@ import torch
 from hyper_parallel.comm.order import Order
 from hyper_parallel.comm.pool import HOST_POOL
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
+from hyper_parallel.sharding.group.residency import Pin
 from hyper_parallel.sharding.params.containers import collect_tensors, map_tensors
 from hyper_parallel.sharding.runtime.tape import Call, Tape, Ticket
 from hyper_parallel.sharding.runtime.unit import Unit
@@ -63,8 +64,13 @@ class Forward:
         units: Collection[Unit],
         *,
         recomputes: bool,
+        is_micro_batch: bool,
     ) -> None:
-        """`units` are those of its scheduler. With `recomputes`, a backward has called it."""
+        """`units` are those of its scheduler. With `recomputes`, a backward has called it.
+
+        With `is_micro_batch`, it is one of many in a step that `finalize_backward` will end.
+        """
+        self.is_micro_batch = is_micro_batch
         self._id, self.tape, self._last_order = forward_id, tape, last_order
         self._listener, self._units, self._recomputes = listener, units, recomputes
         self._ticket = Ticket(tape, listener.graph_dropped)
@@ -83,7 +89,8 @@ class Forward:
         """In the order of use, so that the worker stays ahead of the uploads."""
         for unit, _ in ((first, 0), *self._last_order.values()):
             for group in unit.groups_to_gather():
-                group.start_cast(self._id)
+                if not group.residency.is_fresh_for(self._id):
+                    group.start_cast(self._id)
 
     def _request(self, groups: Sequence[HSDPParamGroup], mentioned_on: Order | None = None) -> None:
         for group in groups:
@@ -187,6 +194,8 @@ class Forward:
             elif recorded:
                 for group in call.groups:
                     group.residency.keep_for_backward(self.tape.serial)
+                    if self.is_micro_batch:
+                        group.residency.pin(Pin.NEXT_FORWARD)
             if is_last:
                 HOST_POOL.clear()  # no unit follows, and the activations are about to peak
             if is_outermost:

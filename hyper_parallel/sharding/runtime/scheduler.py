@@ -1,10 +1,12 @@
 """The order of work in one module tree: which forward and backward are running."""
 
+import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum, auto
+from itertools import chain
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
@@ -18,10 +20,12 @@ from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.containers import Conversion, cast_floats
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.sharding.runtime.backward import Backward
+from hyper_parallel.sharding.runtime.experts import ExpertSlices, find_experts
 from hyper_parallel.sharding.runtime.forward import Forward, RecordedOrder, hook_nodes
 from hyper_parallel.sharding.runtime.reduction import ReduceQueue
 from hyper_parallel.sharding.runtime.tape import Call, Graph, Tape, Tapes, Ticket, thread_token
 from hyper_parallel.sharding.runtime.unit import Unit, groups_of
+from hyper_parallel.sharding.runtime.weight_backward import WeightBackward
 from hyper_parallel.torch_internals import autograd
 from hyper_parallel.torch_internals.modules import compiler_is_on, frame_not_compiled
 
@@ -116,6 +120,7 @@ class Scheduler:
         self.units = {unit: None}
         self.orders: Sequence[Order] = ()
         """Those of its meshes. There are none until lazy init."""
+        self._experts: Sequence[ExpertSlices] = ()
         self.phase = IDLE
         self.forward_id = 0
         self.tapes = Tapes()
@@ -157,7 +162,7 @@ class Scheduler:
         self.orders = ()
 
     def set_orders(self, orders: Sequence[Order]) -> None:
-        self.orders = orders
+        self.orders, self._experts = orders, find_experts(self.units)
 
     def distrust_gathered(self) -> None:
         """The user's code has run since the last forward, and may have changed any shard."""
@@ -211,7 +216,13 @@ class Scheduler:
         unit, recomputes = call.unit, self._backward is not None
         tape, last_order = self.tapes.new(unit.name), self._recorded_orders.get(id(module), {})
         forward = Forward(
-            self.forward_id, tape, last_order, self, self.units, recomputes=recomputes
+            self.forward_id,
+            tape,
+            last_order,
+            self,
+            self.units,
+            recomputes=recomputes,
+            is_micro_batch=unit.settings.manual_finalization and not recomputes,
         )
         if OWNERS or unit.settings.policy.offload:
             forward.start_casts(unit)
@@ -260,7 +271,9 @@ class Scheduler:
             self._backward.recomputed.append(tape)
         else:
             if tape.events:
-                self.tapes.open(tape, holds_inputs=forward.holds_inputs)
+                self.tapes.open(
+                    tape, holds_inputs=forward.holds_inputs, is_micro_batch=forward.is_micro_batch
+                )
             self._hush(ends_cycle=not tape.events)
         if self.phase is FORWARD:
             self._enter_phase(IDLE)
@@ -309,6 +322,8 @@ class Scheduler:
         """Those that a backward which is about to start may enter."""
         if autograd.in_backward():
             return [] if self._backward is None else self._backward.recomputed
+        if type(self._backward) is WeightBackward:
+            return []
         self._expected = ()
         tapes = self.tapes.in_reach()
         return tapes if self._forward is None else [*tapes, self._forward.tape]
@@ -326,9 +341,12 @@ class Scheduler:
         if not autograd.in_backward():
             self.recovered()._expected = reached
         if self.leaf_ids is None and any(unit.mesh_info.size > 1 for unit in self.units):
-            self.leaf_ids = set(map(id, graph.leaves()))
+            self.leaf_ids = set(graph.leaves())
         for tape in reached:
-            for place, node in graph.entry_nodes(tape):
+            nodes = graph.entry_nodes(tape)
+            if len(self.orders) > 1:  # see Note [The cursor]
+                nodes = chain(nodes, graph.nodes_after_calls(tape))
+            for place, node in nodes:
                 node.register_prehook(functools.partial(self.entry_reached, tape, place))
         return True
 
@@ -414,12 +432,41 @@ class Scheduler:
             if self._exposed:
                 self._release_held(backward)
             backward.finish()
+            for experts in self._experts if backward.reduces else ():
+                if not experts.holders.isdisjoint(backward.outermost_units()):
+                    experts.complete_gradients()
         if self._exposed and not self.tapes.any_open:
             self._exposed.clear()
         if self._forward is None:
             self._hush(ends_cycle=next(iter(self.units)).settings.sync_gradients)
         self._enter_phase(IDLE if self._forward is None else FORWARD)
         self._backward = None
+
+    @contextlib.contextmanager
+    def weight_backward(
+        self, groups: Sequence[HSDPParamGroup], conversions: Sequence[Conversion]
+    ) -> Iterator[None]:
+        """Inside, the caller computes and assigns the gradients of the unsharded parameters."""
+        self.recovered().refuse_if_finalizing()
+        backward = WeightBackward(
+            self.forward_id, self.tapes, self._queue, self.units, groups, conversions
+        )
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                self._begin_weight_backward(backward)
+                yield
+            self.finish_backward()
+        except BaseException:
+            backward.restore_inputs()
+            self.interrupt(backward)
+            raise
+
+    @communicates
+    def _begin_weight_backward(self, backward: WeightBackward) -> None:
+        self._hush()
+        self._backward, self._end_of_backward = backward, weakref.ref(backward)
+        self._enter_phase(BACKWARD)
+        backward.begin()
 
     @communicates
     def finalize(self, root: Unit) -> Callable[[], None]:
@@ -435,10 +482,13 @@ class Scheduler:
         self._hush()
         try:
             with torch.no_grad():
-                for unit in reversed(root.subtree()):
-                    for group in unit.groups if unit.settings.reshard_after_backward else ():
-                        group.residency.unpin()
-                        group.residency.reshard_if_free()
+                units = root.subtree()
+                for group in groups_of(u for u in units if u.settings.reshard_after_backward):
+                    if group.residency.is_unsharded and self.tapes.any_open:
+                        self.expose([group])
+                    group.residency.reshard_unless_running()
+                self.tapes.drop_oldest_inputs()
+                for unit in reversed(units):
                     self._queue.push([group for group in unit.groups if group.is_due_for_sync()])
                 self._queue.issue_all()
         except BaseException:
@@ -453,6 +503,8 @@ class Scheduler:
         self._enter_phase(BACKWARD_FAILED)  # unless it gets to the end
         with torch.no_grad():
             self._queue.drain()
+            for experts in self._experts:
+                experts.complete_gradients()
         self._hush(ends_cycle=True)
         self._enter_phase(IDLE)
 

@@ -17,8 +17,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
-
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.containers import Conversion
 from hyper_parallel.sharding.runtime.unit import Unit
@@ -137,13 +135,17 @@ class Tapes:
         """Even a failed forward uses up its serial, which groups may remember."""
         self.count += bool(tape.events)
 
-    def open(self, tape: Tape, *, holds_inputs: bool) -> None:
+    def open(self, tape: Tape, *, holds_inputs: bool, is_micro_batch: bool) -> None:
         self._open[tape] = None
         self.last = tape
         if holds_inputs:
             self._with_inputs.append(tape)
-            if len(self._with_inputs) > _MOST_TAPES_WITH_INPUTS:
-                self._drop_inputs(self._with_inputs[0])
+            if not is_micro_batch:  # a pipeline may have any number outstanding
+                self.drop_oldest_inputs()
+
+    def drop_oldest_inputs(self) -> None:
+        while len(self._with_inputs) > _MOST_TAPES_WITH_INPUTS:
+            self._drop_inputs(self._with_inputs[0])
 
     def _drop_inputs(self, tape: Tape) -> None:
         self._with_inputs.remove(tape)
@@ -181,8 +183,9 @@ class Graph:
         self._nodes = dict(zip(map(node_id, self._found), self._found, strict=True))
         self._numbers = sorted(self._nodes)
 
-    def leaves(self) -> list[torch.Tensor]:
-        return [node.variable for node in self._found if hasattr(node, "variable")]
+    def leaves(self) -> dict[int, Any]:
+        """The node of each leaf, by the tensor's id."""
+        return {id(node.variable): node for node in self._found if hasattr(node, "variable")}
 
     def groups_used_outside(
         self, groups: Iterable[HSDPParamGroup], tapes: Sequence[Tape]
@@ -257,3 +260,9 @@ class Graph:
                 yield from ((call.exited, node) for node in self._found if node_id(node) == last)
             elif last != call.hooked_node:
                 yield call.exited, self._nodes[last]
+
+    def nodes_after_calls(self, tape: Tape) -> Iterator[tuple[int, Any]]:
+        """Each entry on `tape`, and the first node to run once that call's backward is over."""
+        for call in tape.exits():
+            if (last := self._highest_in(range(tape.nodes.start, call.nodes.start))) is not None:
+                yield call.entered, self._nodes[last]

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,10 +22,11 @@ from hyper_parallel.sharding.runtime.activations import SAVING, run_offloading
 from hyper_parallel.sharding.runtime.scheduler import Scheduler, communicates
 from hyper_parallel.sharding.runtime.tape import Call
 from hyper_parallel.sharding.runtime.unit import Unit, groups_of
-from hyper_parallel.sharding.unit import lazy_init
+from hyper_parallel.sharding.unit import lazy_init, stages
 from hyper_parallel.sharding.unit.membership import STATE, Membership, owners_of
 from hyper_parallel.torch_internals import autograd, patches
 from hyper_parallel.torch_internals.modules import call_with_hooks, frame_not_compiled
+from hyper_parallel.torch_internals.pipelining import STAGE_MODULE
 
 
 def get_hsdp_state(module: nn.Module) -> "HSDPStateV2 | None":
@@ -158,6 +160,8 @@ class HSDPStateV2:
         if scheduler.is_inside_a_pass():
             return
         scheduler.distrust_gathered()
+        if STAGE_MODULE in sys.modules:
+            stages.install()
         patches.check_all()
         watch_again()
         if scheduler.orders:

@@ -1,0 +1,127 @@
+"""A unit, under the names of FSDP2's private state, for the libraries that reach into that.
+
+The views hold nothing of their own. Reading or writing a name that they lack raises.
+"""
+
+import copy
+from typing import Any, NoReturn
+
+from hyper_parallel.sharding.unit.state import HSDPStateV2, state_of
+from hyper_parallel.sharding.unit.tree import root_of
+from hyper_parallel.torch_internals.fsdp import fsdp_mesh_info, fsdp_state
+
+
+class _View:
+    """Named after the class of FSDP2's that it stands for."""
+
+    _state: HSDPStateV2
+
+    def __init__(self, state: HSDPStateV2) -> None:
+        vars(self)["_state"] = state
+
+    def _refuse(self, verb: str, name: str) -> NoReturn:
+        # Not an AttributeError, which `getattr` with a default would take for "there is none".
+        raise NotImplementedError(
+            f"This code {verb} {type(self).__name__.removesuffix('View')}.{name}, which is private "
+            f"to FSDP2, but {self._state.unit.name} is sharded by hyper_parallel, which has no "
+            "such thing. Use the module's public methods, or get_hsdp_state."
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self._refuse("reads", name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if getattr(getattr(type(self), name, None), "fset", None) is None:
+            self._refuse("sets", name)
+        object.__setattr__(self, name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_View":
+        twin = memo[id(self)] = type(self)(self._state)
+        vars(twin)["_state"] = copy.deepcopy(self._state, memo)
+        return twin
+
+
+class FSDPParamGroupView(_View):
+    """All the unit's groups as one."""
+
+    def post_backward(self) -> None:
+        """The gradients follow in the root's final callback, until which FSDP2's are not ready."""
+        if self._state.unit.settings.reshard_after_backward:
+            self._state.shard()
+
+    @property
+    def mesh_info(self) -> Any:
+        return fsdp_mesh_info(self._state.mesh_info.mesh)
+
+    def _set_post_forward_mesh_info(self, mesh_info: Any) -> None:
+        own = self._state.mesh_info
+        if mesh_info is not None and mesh_info.shard_mesh_size != own.shard_count:
+            self._refuse("sets another mesh as", "post_forward_mesh_info")
+        self._state.unit.settings.reshard_after_forward = mesh_info is not None
+
+    post_forward_mesh_info = property(fset=_set_post_forward_mesh_info)
+
+    def _set_training_state(self, value: Any) -> None:
+        """verl forces it to idle before it reshards, which we can do at any time."""
+        if value.name != "IDLE":
+            self._refuse(f"sets {value.name} as", "_training_state")
+
+    _training_state = property(fset=_set_training_state)
+
+    @property
+    def _all_reduce_hook(self) -> Any:
+        return self._state.unit.settings.all_reduce_hook
+
+    @_all_reduce_hook.setter
+    def _all_reduce_hook(self, hook: Any) -> None:
+        self._state.unit.settings.all_reduce_hook = hook
+
+
+class FSDPStateContextView(_View):
+    @property
+    def all_states(self) -> list["FSDPStateView"]:
+        return [fsdp_state(unit.modules[0]) for unit in root_of(self._state.unit).subtree()]
+
+
+class FSDPStateView(_View):
+    """What `fully_shard.state(module)` and `module._get_fsdp_state()` return."""
+
+    @property
+    def _state_ctx(self) -> FSDPStateContextView:
+        return FSDPStateContextView(self._state)
+
+    @property
+    def _comm_ctx(self) -> object:
+        """Only to be compared: it is the same for models that `share_comm_ctx` has joined."""
+        return self._state.scheduler
+
+    @property
+    def _fsdp_param_group(self) -> FSDPParamGroupView | None:
+        return FSDPParamGroupView(self._state) if self._state.hsdp_params else None
+
+    @property
+    def _fsdp_param_groups(self) -> list[FSDPParamGroupView]:
+        return list(filter(None, [self._fsdp_param_group]))
+
+    @property
+    def _modules_to_run_forward(self) -> frozenset[Any]:
+        """Empty, since each module of a list may be called alone."""
+        return frozenset()
+
+    @property
+    def _auto_reshard_after_forward(self) -> bool:
+        return self._state.unit.settings.reshard_after_forward is None
+
+    @_auto_reshard_after_forward.setter
+    def _auto_reshard_after_forward(self, is_auto: bool) -> None:
+        unit = self._state.unit
+        unit.settings.reshard_after_forward = None if is_auto else unit.reshard_policy()
+
+    def _root_post_backward_final_callback(self) -> None:
+        """How pipeline stages end a step on a torch that has no `finalize_backward`."""
+        root = state_of(root_of(self._state.unit))
+        self._state.unit.settings.manual_finalization = False
+        if root.orders:
+            root.scheduler.finalize(root.unit)()

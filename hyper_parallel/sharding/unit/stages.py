@@ -1,0 +1,86 @@
+"""What a sharded module must learn from the pipeline stage that runs it."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import nn
+
+from hyper_parallel.sharding.group.param_group import HSDPParamGroup, group_of
+from hyper_parallel.sharding.params.containers import Conversion
+from hyper_parallel.sharding.params.param import param_of
+from hyper_parallel.sharding.runtime.scheduler import Scheduler
+from hyper_parallel.sharding.runtime.tape import Graph
+from hyper_parallel.sharding.unit.membership import STATE
+from hyper_parallel.torch_internals import pipelining
+
+
+class _Deferred(NamedTuple):
+    """What one scheduler needs for one micro-batch's weight gradients."""
+
+    scheduler: Scheduler
+    groups: list[HSDPParamGroup]
+    conversions: list[Conversion]
+
+
+def _widen(group: HSDPParamGroup | None) -> None:
+    """At each weight, or a whole stage's 16-bit gradients would stand beside their 32-bit sums."""
+    if group is None or group.dtypes.compute == group.dtypes.reduce:
+        return
+    if not group.settings.sync_gradients and (plan := group.gradient_plan()) is not None:
+        group.gradients.keep_local(plan)
+
+
+def _before_inputs(
+    roots: list[Any], tensors: list[torch.Tensor]
+) -> tuple[Sequence[Any], list[_Deferred]]:
+    """The module holds one form of each parameter, but the graph may have the other, or both."""
+    params = [param_of(tensor) for tensor in tensors]
+    groups = list(dict.fromkeys(filter(None, map(group_of, filter(None, params)))))
+    if not groups:
+        return tensors, []
+    graph = Graph(roots)
+    leaves = graph.leaves()
+    weights: list[Any] = []
+    for tensor, param in zip(tensors, params, strict=True):
+        if param is None:
+            weights.append(tensor)
+        else:
+            forms = id(param.unsharded), id(param.sharded_param)
+            widen = functools.partial(_widen, group_of(param))
+            weights += [pipelining.Leaf(leaves[form], widen) for form in forms if form in leaves]
+    deferred = []
+    for scheduler in dict.fromkeys(cast(Scheduler, group.listener) for group in groups):
+        tapes = graph.tapes_reached(scheduler.tapes.in_reach())
+        calls = dict.fromkeys(call for tape in tapes for call in tape.events)
+        conversions = [call.conversion for call in calls if call.conversion is not None]
+        own = [group for group in groups if group.listener is scheduler]
+        deferred.append(_Deferred(scheduler, own, conversions))
+    return weights, deferred
+
+
+@contextlib.contextmanager
+def _around_weights(deferred: list[_Deferred]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for scheduler, groups, conversions in deferred:
+            stack.enter_context(scheduler.weight_backward(groups, conversions))
+        yield
+
+
+def _before_micro_batch(module: nn.Module) -> None:
+    if (state := vars(module).get(STATE)) is not None:
+        state.unit.settings.manual_finalization = True
+
+
+def _holds_a_unit(module: nn.Module) -> bool:
+    return any(STATE in vars(each) for each in module.modules())
+
+
+@functools.cache
+def install() -> None:
+    """Once a process, at the first forward after `torch.distributed.pipelining` is imported."""
+    pipelining.on_training_forward(_before_micro_batch)
+    pipelining.on_split_backward(_before_inputs, _around_weights)
+    pipelining.let_neighbours_evaluate(_holds_a_unit)
