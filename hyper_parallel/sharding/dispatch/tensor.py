@@ -60,6 +60,14 @@ class WatchedTensor(DTensor):
         with no_torch_function():
             assign_data(self, value)
 
+    def __getattr__(self, name: str) -> Any:
+        """A shard has the properties of the user's class of parameter, as it has its attributes."""
+        param = param_of(self)
+        member = None if param is None else getattr(param.own_class, name, None)
+        if isinstance(member, property):
+            return member.__get__(self)
+        return object.__getattribute__(self, name)
+
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
         """DTensor would take each rank's own gradient for that of all."""
         with no_torch_function():

@@ -14,11 +14,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.sharding.params.spec import ShardingSpec
+from hyper_parallel.sharding.params.subclasses import chunk_of, copy_of, has_hooks_and_parts
 from hyper_parallel.sharding.policies import Dtypes, StoragePolicy
 from hyper_parallel.torch_internals import dtensor
 from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
@@ -173,11 +175,11 @@ class HSDPParamV2:
         self._attributes = {
             k: v for k, v in vars(original).items() if k not in ("_is_param", ORIGIN)
         }
-        self._class: type = nn.Parameter
+        self.own_class: type = nn.Parameter
         values: torch.Tensor = original
         if not (is_wrapper(type(original)) or hasattr(original, "fsdp_pre_all_gather")):
             with no_torch_function():  # the class comes back with each gather
-                self._class, values = type(original), original.detach()
+                self.own_class, values = type(original), original.detach()
         self.note_grad_dtype(original)
         self.adopt(nn.Parameter(self.shard_of(values), original.requires_grad))
         for hook in (gradient_hooks(original) or {}).values():
@@ -206,11 +208,11 @@ class HSDPParamV2:
         twin = memo[id(self)] = object.__new__(HSDPParamV2)
         twin._describe(self.name, self.sharding_spec, self.policy, self.color)
         sharded = self.sharded_param
-        twin._class = self._class
+        twin.own_class = self.own_class
         twin._attributes = {k: v for k, v in vars(sharded).items() if k != "main_grad"}
         twin.note_grad_dtype(sharded)
         if id(sharded) not in memo:  # torch would copy the whole flat buffer, and the mesh
-            local = dtensor.wrap(self.local.clone(), dtensor.spec_of(sharded))
+            local = dtensor.wrap(copy_of(self.local), dtensor.spec_of(sharded))
             memo[id(sharded)] = nn.Parameter(local, sharded.requires_grad)
         twin.adopt(memo[id(sharded)])
         return twin
@@ -274,13 +276,18 @@ class HSDPParamV2:
     def own_part(self, whole: torch.Tensor) -> torch.Tensor:
         if self.split.world == 1:
             return whole
+        if has_hooks_and_parts(whole):
+            return chunk_of(self.name, whole, self.split, self.mesh_info.shard_rank)
         return whole.narrow(self.split.dim, *self.split.span(self.mesh_info.shard_rank))
 
     def shard_of(self, whole: torch.Tensor) -> DTensor:
         """A copy of this rank's part of `whole`, on the storage device."""
         part = self.own_part(dtensor.local_or_self(whole).detach())
         device = part.device if part.is_meta else self.storage_device
-        local = part.to(device, copy=True, memory_format=torch.contiguous_format)
+        if has_hooks_and_parts(part):
+            local = copy_of(part).to(device)
+        else:
+            local = part.to(device, copy=True, memory_format=torch.contiguous_format)
         return dtensor.wrap(local, self.spec(local.dtype))
 
     def fits(self, tensor: Any) -> bool:
@@ -358,7 +365,7 @@ class HSDPParamV2:
                 return
         trainable = self.sharded_param.requires_grad
         if type(whole) is torch.Tensor:
-            unsharded = as_class(_unsharded_class(self._class), whole, trainable)
+            unsharded = as_class(_unsharded_class(self.own_class), whole, trainable)
             _by_address[_address(whole)] = self
         else:
             unsharded = nn.Parameter(whole, trainable)
@@ -381,6 +388,9 @@ class HSDPParamV2:
         if unsharded is None or (grad := unsharded.grad) is None:
             return None
         unsharded.grad = None
+        for mesh, dim in self.sharding_spec.partial_dims:
+            grad = grad.detach().to_dense().to(self.dtypes.reduce).contiguous()
+            dist.all_reduce(grad, group=mesh.get_group(dim))
         if type(grad) is torch.Tensor and not (grad.is_sparse or grad.requires_grad):
             return grad
         grad = grad.detach()

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from hyper_parallel.comm.groups import gather_objects
 from hyper_parallel.comm.mesh import MeshInfo
 from hyper_parallel.layout.splits import Split
+from hyper_parallel.sharding.params.annotations import annotated_layout
 from hyper_parallel.sharding.policies import SourceShardMetaInfo, refuse_unknown_fields
 from hyper_parallel.torch_internals import dtensor
 from hyper_parallel.torch_internals.distributed import concatenate_meshes, flatten_mesh
@@ -39,6 +40,8 @@ class ShardingSpec:
     """The dimensions of the source mesh over which we do the summing of gradients."""
     undeclared_dims: tuple[tuple[DeviceMesh, int], ...] = ()
     """Those of a larger mesh along which a plain parameter is taken to be the same."""
+    partial_dims: tuple[tuple[DeviceMesh, int], ...] = ()
+    """Those along which the ranks' gradients of a plain parameter must be added up."""
 
     def __post_init__(self) -> None:
         _our_meshes.add(hash(self.mesh))
@@ -157,6 +160,12 @@ def plan_sharding(
     mesh_info, dim = _chosen(name, param.ndim, choice, default)
     if replicate:
         mesh_info = mesh_info.unsharded
+    if getattr(getattr(choice, "mesh_info", None), "dp_mesh_dims", None) is not None:
+        given_mesh, dims = choice.mesh_info.spmd_mesh, choice.mesh_info.dp_mesh_dims
+        dp_names = (*dims.replicate_names, *dims.shard_names)
+    partial: tuple[tuple[DeviceMesh, int], ...] = ()
+    if info is None:
+        info, partial = annotated_layout(name, param, given_mesh, dp_names)
     local = dtensor.local_or_self(param)
     split = Split(tuple(local.shape), dim, mesh_info.shard_count)
     source = (param.device_mesh, param.placements) if isinstance(param, DTensor) else None
@@ -184,4 +193,4 @@ def plan_sharding(
     else:
         beneath = mesh[tuple(names[index] for index in rest)] if summed else mesh
         mesh = _joined(name, mesh_info.mesh, beneath)
-    return ShardingSpec(mesh_info, split, mesh, placements, shape, source, summed)
+    return ShardingSpec(mesh_info, split, mesh, placements, shape, source, summed, (), partial)
