@@ -37,6 +37,8 @@ _EXPORTS = {
     "hyper_parallel.checkpoint.load": ("load_checkpoint",),
     "hyper_parallel.checkpoint.export": ("export_safetensors",),
     "hyper_parallel.checkpoint.pretrained": ("load_pretrained",),
+    "hyper_parallel.integrations.fsdp2": ("replace_fsdp2",),
+    "hyper_parallel.integrations.whole_parameters": ("whole_parameters",),
     "hyper_parallel.auto": ("auto_shard",),
     "hyper_parallel.profiling": ("profile",),
     "hyper_parallel.report": ("summary",),

@@ -25,6 +25,8 @@ from hyper_parallel.checkpoint.state_dict import (
     set_optimizer_state_dict as set_optimizer_state_dict,
 )
 from hyper_parallel.checkpoint.state_dict import set_state_dict as set_state_dict
+from hyper_parallel.integrations.fsdp2 import replace_fsdp2 as replace_fsdp2
+from hyper_parallel.integrations.whole_parameters import whole_parameters as whole_parameters
 from hyper_parallel.offload.optimizer import offload_optimizer_states as offload_optimizer_states
 from hyper_parallel.offload.optimizer import onload_optimizer_states as onload_optimizer_states
 from hyper_parallel.offload.phase import offloaded as offloaded

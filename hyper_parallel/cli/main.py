@@ -7,16 +7,16 @@ import warnings
 from collections.abc import Sequence
 from importlib import metadata
 
-from hyper_parallel.cli import consolidate, inspect, plan, verify
+from hyper_parallel.cli import consolidate, inspect, plan, run, verify
 from hyper_parallel.text import printable
 
-SUBCOMMANDS = (plan, inspect, verify, consolidate)
+SUBCOMMANDS = (run, plan, inspect, verify, consolidate)
 """Each has `add_parser(subparsers)`, and sets `run`: a function of the arguments, to a status."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="hyper-parallel", description="Tools that run in one process, with no torchrun."
+        prog="hyper-parallel", description="Runs FSDP2 scripts, plans a job, and reads checkpoints."
     )
     parser.add_argument("--version", action="version", version=_version())
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -5,6 +5,7 @@ import inspect
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +23,7 @@ from hyper_parallel.checkpoint.state_dict import (
     set_model_state_dict,
 )
 from hyper_parallel.comm.agreement import raise_on_all_ranks
+from hyper_parallel.integrations import fsdp2_files
 from hyper_parallel.integrations.common import (
     among_arguments,
     any_sharded,
@@ -29,6 +31,7 @@ from hyper_parallel.integrations.common import (
     params_of,
     roll_call,
 )
+from hyper_parallel.integrations.fsdp2_files import MODEL, OPTIMIZER
 from hyper_parallel.integrations.patching import check_module, check_patches, patch
 from hyper_parallel.optim.clip import clip_grad_norm_
 from hyper_parallel.sharding import OWNED, param_of, root_of, states_in, states_owning
@@ -39,15 +42,22 @@ _MODULE = "accelerate.accelerator"
 _PLUGINS = ("DEEPSPEED", "FSDP", "MEGATRON_LM")
 
 
+def uses_fsdp2(accelerator: Any) -> bool:
+    """Whether accelerate itself shards, so that it knows the meshes and how to save."""
+    return accelerator.distributed_type.name == "FSDP" and accelerator.is_fsdp2
+
+
 def check_setup(accelerator: Any, model: nn.Module) -> None:
     """Refuse what would train or save wrongly. Every rank comes to the same verdict."""
     check_module(_MODULE)
     check_patches(model)
+    if uses_fsdp2(accelerator):
+        return
     if accelerator.distributed_type.name in _PLUGINS:
         raise ValueError(
             f"The model is already sharded, but accelerate is set to shard it with "
             f"{accelerator.distributed_type.name}. Turn that off: launch with torchrun, and pass "
-            "no fsdp or deepspeed argument."
+            "no fsdp or deepspeed argument. Or, for FSDP, set fsdp_version to 2."
         )
     for unit in (state.unit for state in states_in(model)):
         if unit.parent is None and unit.mesh_info.size != accelerator.num_processes:
@@ -175,9 +185,27 @@ def _save_state(original: Method, *args: Any, **kwargs: Any) -> Any:
         return original(*call.args, **call.kwargs)
 
 
+def _load_from_fsdp2(folder: str, models: list[nn.Module], optimizers: list[Any]) -> None:
+    def located(stem: str, index: int) -> Path:
+        if (path := fsdp2_files.find(models[0], folder, stem, index)) is None:
+            raise FileNotFoundError(f"{folder} holds no state for {stem} number {index}.")
+        return path
+
+    weights = [located(MODEL, index) for index in range(len(models))]
+    states = [located(OPTIMIZER, index) for index in range(len(optimizers))]
+    for model, path in zip(models, weights, strict=True):
+        fsdp2_files.load_model(model, path)
+    for index, (optimizer, path) in enumerate(zip(optimizers, states, strict=True)):
+        fsdp2_files.load_optimizer(models[index], bare(optimizer), path)  # as accelerate pairs them
+
+
 def _load_state(original: Method, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     models, optimizers = call.arguments["models"], call.arguments["optimizers"]
+    folder = call.arguments["input_dir"]
+    if models and all(map(is_sharded, models)) and fsdp2_files.find(models[0], folder, MODEL):
+        _load_from_fsdp2(folder, models, optimizers)
+        models, optimizers = [], []
     load_model = functools.partial(_load_model, strict=kwargs.get("strict", True))
     call.arguments["models"] = [
         _StandIn({}, functools.partial(load_model, m)) if is_sharded(m) else m for m in models

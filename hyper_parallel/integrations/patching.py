@@ -9,11 +9,12 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from hyper_parallel.integrations.import_hook import when_imported
 
 _ADAPTERS = {
     "accelerate.accelerator": ("accelerator", "adapt"),
@@ -125,34 +126,7 @@ def _adapt(module: ModuleType) -> None:
     getattr(importlib.import_module(f"{__package__}.{file}"), function)(module)
 
 
-class _AdaptOnImport:
-    """transformers imports lazily, so `Trainer` often arrives after the model is sharded."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in _ADAPTERS:
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        later = [finder for finder in later if hasattr(finder, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        if spec is None or spec.loader is None:
-            return spec
-        execute = spec.loader.exec_module
-
-        def execute_and_adapt(module: ModuleType) -> None:
-            execute(module)
-            if module.__name__ == name:  # a loader may serve many modules
-                _adapt(module)
-
-        spec.loader.exec_module = execute_and_adapt  # type: ignore[method-assign]
-        return spec
-
-
 @functools.cache
 def install() -> None:
-    """Adapt the libraries that are imported now, and the others if they ever are."""
-    sys.meta_path.insert(0, _AdaptOnImport())
-    for module in [sys.modules.get(name) for name in _ADAPTERS]:
-        if module is not None:
-            _adapt(module)
+    """transformers imports lazily, so `Trainer` often arrives after the model is sharded."""
+    when_imported(_ADAPTERS, _adapt)

@@ -1,5 +1,6 @@
 """transformers' `Trainer`: the checkpoints of a plain run, written from and read into shards."""
 
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -7,15 +8,13 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.checkpoint.consolidate import (
-    consolidate_optimizer_state,
-    load_consolidated_optimizer_state,
-)
+from hyper_parallel.checkpoint.consolidate import consolidate_optimizer_state
 from hyper_parallel.checkpoint.huggingface.hub_files import INDEX_FILE, SINGLE_FILE
 from hyper_parallel.checkpoint.model.ties import repeats, ties_of
 from hyper_parallel.checkpoint.pretrained import load_pretrained
 from hyper_parallel.comm.agreement import check_same, raise_on_all_ranks
-from hyper_parallel.integrations.accelerator import bare, check_setup
+from hyper_parallel.integrations import fsdp2_files
+from hyper_parallel.integrations.accelerator import bare, check_setup, uses_fsdp2
 from hyper_parallel.integrations.common import among_arguments, is_sharded, rank_set_of, roll_call
 from hyper_parallel.integrations.patching import check_module, patch
 from hyper_parallel.integrations.pretrained import prepare_to_save
@@ -44,7 +43,7 @@ def _check_arguments(self: Any) -> None:
             "Trainer would copy the sharded model to several devices with DataParallel. Launch "
             "one process a device with torchrun."
         )
-    if self.args.save_on_each_node:
+    if self.args.save_on_each_node and not uses_fsdp2(self.accelerator):
         raise ValueError(
             "save_on_each_node is not supported for a sharded model, which only the first rank "
             "gathers. Make output_dir a folder that all hosts share."
@@ -88,23 +87,46 @@ def _present(self: Any, folder: str, *files: str) -> list[bool]:
     return list(found.values())
 
 
+def _reads_by_itself(self: Any, path: Path | None) -> bool:
+    """With an FSDP2 configuration, `Trainer` reads the one kind of file that it is set to write."""
+    if path is None or not uses_fsdp2(self.accelerator):
+        return False
+    kind = self.accelerator.state.fsdp_plugin.state_dict_type.name
+    return path.is_dir() == (kind == "SHARDED_STATE_DICT")
+
+
 def _load_optimizer(original: Method, self: Any, checkpoint: str | None) -> None:
-    if checkpoint is None or not all(_present(self, checkpoint, OPTIMIZER_FILE, SCHEDULER_FILE)):
+    if checkpoint is None:
         return
-    state = None
+    is_plain, has_schedule = _present(self, checkpoint, OPTIMIZER_FILE, SCHEDULER_FILE)
+    path = fsdp2_files.find(self.model, checkpoint, fsdp2_files.OPTIMIZER)
+    path = Path(checkpoint, OPTIMIZER_FILE) if is_plain else path
+    if path is None or not has_schedule:
+        lacking = "optimizer state" if path is None else SCHEDULER_FILE
+        warnings.warn(
+            f"{checkpoint} holds no {lacking}, so training goes on with a fresh optimizer and "
+            "learning-rate schedule. To resume those too, save with save_only_model=False.",
+            stacklevel=1,
+        )
+        return
+    if not is_plain and _reads_by_itself(self, path):
+        original(self, checkpoint)
+        return
     with raise_on_all_ranks(rank_set_of(self.model).groups):
         schedule = torch.load(Path(checkpoint, SCHEDULER_FILE), weights_only=True)
-        if self.args.process_index == 0:
-            path = Path(checkpoint, OPTIMIZER_FILE)
-            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    load_consolidated_optimizer_state(self.model, bare(self.optimizer), state)
+    fsdp2_files.load_optimizer(self.model, bare(self.optimizer), path)
     self.lr_scheduler.load_state_dict(schedule)
 
 
 def _load_weights(self: Any, folder: str, otherwise: Callable[[], None]) -> None:
     """Each rank reads its own slices. Adapters are left to peft."""
-    if any(_present(self, folder, SINGLE_FILE, INDEX_FILE)):
+    path = fsdp2_files.find(self.model, folder, fsdp2_files.MODEL)
+    if _reads_by_itself(self, path):
+        otherwise()
+    elif any(_present(self, folder, SINGLE_FILE, INDEX_FILE)):
         load_pretrained(self.model, folder)
+    elif path is not None:
+        fsdp2_files.load_model(self.model, path)
     else:
         otherwise()
 
@@ -121,13 +143,18 @@ def _has_sharded_model(self: Any, /, *args: Any, **kwargs: Any) -> bool:
     return is_sharded(self.model)
 
 
+def _is_ours_to_save(self: Any, /, *args: Any, **kwargs: Any) -> bool:
+    """With an FSDP2 configuration, `Trainer` writes the files that it always has."""
+    return is_sharded(self.model) and not uses_fsdp2(self.accelerator)
+
+
 def adapt(module: ModuleType) -> None:
     patch(module, "Trainer.__init__", _init, None)  # `model_init` makes the model only in there
     patch(module, "Trainer._move_model_to_device", _stay_in_place, among_arguments(is_sharded))
+    patch(module, "Trainer.save_model", _save_model, _is_ours_to_save)
+    patch(module, "Trainer._save_optimizer_and_scheduler", _save_optimizer, _is_ours_to_save)
     methods: dict[str, Method] = {
         "train": _train,
-        "save_model": _save_model,
-        "_save_optimizer_and_scheduler": _save_optimizer,
         "_load_optimizer_and_scheduler": _load_optimizer,
         "_load_from_checkpoint": _load_checkpoint,
         "_load_best_model": _load_best_model,

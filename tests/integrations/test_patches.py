@@ -52,6 +52,7 @@ def copy_of_library(name, without=None):
 
 @on_ranks(1)
 def test_the_table_lists_exactly_the_patches_and_all_are_in_force():
+    hp.replace_fsdp2()
     hp.fully_shard(nn.Linear(2, 2))
     assert sorted({OPTIONAL, *(patch.path for patch in installed())}) == sorted(LISTED)
     assert [patch.fault() for patch in installed()] == [None] * len(installed())

@@ -1,0 +1,49 @@
+"""`hyper-parallel run`: a script written for FSDP2, with our sharding in its place.
+
+This process becomes a fresh `python SCRIPT ARGS`, so the script finds everything as Python leaves
+it, with torch not yet imported. The switch travels in PYTHONPATH, and so reaches the ranks that
+the script starts itself, as Lightning and `torch.multiprocessing.spawn` do.
+"""
+
+import argparse
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from hyper_parallel.integrations.fsdp2 import announce
+
+_STARTUP = str(Path(__file__).resolve().with_name("startup"))
+
+
+def add_parser(subparsers: Any) -> None:
+    about = "run a script, or a module, in which torch's fully_shard is hyper_parallel's"
+    usage = "%(prog)s [-h] [-m] SCRIPT [ARGS ...]"
+    parser = subparsers.add_parser("run", help=about, description=about, usage=usage)
+    parser.add_argument("-m", "--module", action="store_true", help="SCRIPT names a module")
+    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> NoReturn:
+    script = args.script[1:] if args.script[:1] == ["--"] else args.script
+    if not script:
+        raise ValueError("run needs a script, as in: hyper-parallel run train.py --epochs 3")
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise ValueError(
+            "With -E, -I or -S, Python would run the script on FSDP2. Drop that option, or call "
+            "hyper_parallel.replace_fsdp2() in the script."
+        )
+    announce()
+    path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, *_python_options(), *(["-m"] if args.module else []), *script]
+    os.execve(sys.executable, command, {**os.environ, "PYTHONPATH": path})
+
+
+def _python_options() -> list[str]:
+    """Those that this interpreter was given, such as torchrun's -u, without the closing -m."""
+    options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+    if options and re.fullmatch(r"-[a-zA-Z]*[cm]", options[-1]):
+        options[-1] = options[-1][:-1]
+    return [option for option in options if option != "-"]

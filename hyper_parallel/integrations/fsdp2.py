@@ -1,0 +1,100 @@
+"""Puts our sharding behind FSDP2's names.
+
+`hyper-parallel run` imports this as Python starts, so it must not import torch: a script may set
+variables that torch reads once.
+"""
+
+import functools
+import gc
+import inspect
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from hyper_parallel.integrations.import_hook import when_imported
+from hyper_parallel.integrations.patching import patch
+from hyper_parallel.torch_internals.diverting import (
+    FSDP2_MODULE,
+    divert,
+    divert_state_lookup,
+    sharded_by_fsdp2,
+)
+
+REPLACED = ("fully_shard", "register_fsdp_forward_method", "share_comm_ctx")
+_ACCELERATE_STATE = "accelerate.state"
+_is_on = False
+
+
+def replace_fsdp2() -> None:
+    """From now on, whoever calls torch's `fully_shard` in this process gets ours.
+
+    That holds under every import path, for code that imported it earlier too, and likewise for
+    `register_fsdp_forward_method` and `share_comm_ctx`. Call it on every rank, before anything is
+    sharded and before an `Accelerator` is made. A second call does nothing.
+
+    Raises:
+        RuntimeError: If FSDP2 has already sharded a model that is still alive.
+    """
+    if _is_on:
+        return
+    if sharded_by_fsdp2():
+        gc.collect()  # FSDP2's state and its modules refer to each other
+    if theirs := sharded_by_fsdp2():
+        raise RuntimeError(
+            f"FSDP2 has already sharded a {theirs[-1].removeprefix('FSDP')}, and one job must not "
+            "run half on each. Call replace_fsdp2() before anything is sharded."
+        )
+    announce()
+    switch_on()
+
+
+def announce() -> None:
+    dist = sys.modules.get("torch.distributed")
+    rank = dist.get_rank() if dist and dist.is_initialized() else os.environ.get("RANK", 0)
+    if str(rank) == "0" and not _is_on:  # as a warning, which shows where logging is not set up
+        logging.getLogger("hyper_parallel").warning("hyper_parallel replaces FSDP2 in this job.")
+
+
+def switch_on() -> None:
+    global _is_on
+    _is_on = True
+    when_imported([FSDP2_MODULE], _divert)
+    when_imported([_ACCELERATE_STATE], adapt_accelerate)
+
+
+def _divert(module: ModuleType) -> None:
+    for name in REPLACED:
+        divert(getattr(module, name), functools.partial(_call_ours, name))
+    divert_state_lookup()
+
+
+def _call_ours(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    # Looked up only now: our sharding cannot be imported while FSDP2 is still being imported.
+    return getattr(sys.modules["hyper_parallel"], name)(*args, **kwargs)
+
+
+def adapt_accelerate(module: ModuleType) -> None:
+    patch(module, "AcceleratorState.__init__", _honour_plugin, None)
+
+
+def _honour_plugin(original: Callable[..., None], state: Any, *args: Any, **kwargs: Any) -> None:
+    """accelerate drops an FSDP configuration on the CPU, and would train under DDP in silence."""
+    original(state, *args, **kwargs)
+    plugin = inspect.signature(original).bind(state, *args, **kwargs).arguments.get("fsdp_plugin")
+    if plugin is None:
+        return
+    if plugin.fsdp_version != 2:
+        warnings.warn(
+            "accelerate is set to use FSDP1, which hyper_parallel does not replace. Set "
+            "fsdp_version to 2.",
+            stacklevel=1,
+        )
+    elif state.distributed_type.name == "MULTI_CPU":
+        state.distributed_type, state.fsdp_plugin = type(state.distributed_type).FSDP, plugin
+        sys.modules[_ACCELERATE_STATE].PartialState().distributed_type = state.distributed_type
+        if state.mixed_precision != "no":
+            plugin.set_mixed_precision(state.mixed_precision)
