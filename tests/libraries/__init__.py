@@ -1,0 +1,1 @@
+"""Runs against libraries that only `scripts/test-integrations` installs."""
