@@ -1,8 +1,10 @@
 """The ways of training that are compared. Each takes the same step on the same batches."""
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -14,6 +16,7 @@ import hyper_parallel as hp
 from benchmarks.cases import Case
 from benchmarks.models import build_model, make_batch, next_token_loss
 from benchmarks.products import multiply_in_fp32
+from hyper_parallel.comm.shared.connect import SWITCH
 
 ADAMW: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
 MAX_NORM = 1.0
@@ -27,6 +30,14 @@ def mesh_of(case: Case) -> DeviceMesh:
 @functools.cache
 def _mesh(device: str, shape: tuple[int, ...]) -> DeviceMesh:
     return init_device_mesh(device, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+
+
+@functools.cache
+def _second_mesh(device: str, shape: tuple[int, ...]) -> DeviceMesh:
+    """On groups of its own, since a group has one transport."""
+    if len(shape) == 1:  # `init_device_mesh` would take the default group again
+        return DeviceMesh.from_group(dist.new_group(), device)
+    return _mesh.__wrapped__(device, shape)
 
 
 def shard(library: Any, model: Any, mesh: DeviceMesh, **options: Any) -> None:
@@ -125,8 +136,11 @@ class FSDP2(Trainer):
         if self.case.bf16_offload:
             options["mp_policy"] = self.library.MixedPrecisionPolicy(param_dtype=torch.bfloat16)
             options["offload_policy"] = self.offload_policy(pin_memory=self.case.device != "cpu")
-        shard(self.library, model, mesh_of(self.case), **options)
+        shard(self.library, model, self.mesh(), **options)
         return model
+
+    def mesh(self) -> DeviceMesh:
+        return mesh_of(self.case)
 
     def offload_policy(self, **options: Any) -> Any:
         return self.library.CPUOffloadPolicy(**options)
@@ -142,6 +156,20 @@ class Ours(FSDP2):
 class OursWithFlatAdamW(Ours):
     def make_optimizer(self) -> torch.optim.Optimizer:
         return hp.optim.AdamW(self.parameters, **ADAMW)
+
+
+class OursOnGloo(OursWithFlatAdamW):
+    """What a job across hosts gets."""
+
+    def mesh(self) -> DeviceMesh:
+        return _second_mesh(self.case.device, self.case.mesh)
+
+    def wrap(self, model: nn.Module) -> Any:
+        with mock.patch.dict(os.environ, {SWITCH: "0"}):
+            model = super().wrap(model)
+            state: Any = hp.get_hsdp_state(model)
+            state.lazy_init()
+        return model
 
 
 class OursCastingOnDevice(Ours):
@@ -180,6 +208,7 @@ class DeepSpeed(Trainer):
 ARMS: dict[str, Callable[[Case], Trainer]] = {
     "ours": Ours,
     "ours-adamw": OursWithFlatAdamW,
+    "ours-gloo": OursOnGloo,
     "ours-host-cast": OursCastingOnHost,
     "ours-device-cast": OursCastingOnDevice,
     "fsdp2": FSDP2,

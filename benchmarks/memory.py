@@ -11,6 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from hyper_parallel.comm.pool import HOST_POOL
+from hyper_parallel.comm.shared.memory import ARENA
 
 T = TypeVar("T")
 _MARK = "peak counts from here"
@@ -21,7 +22,8 @@ def peak_bytes(build: Callable[[], T], use: Callable[[T], object], device: str) 
 
     What stays from `build` counts, and so does our pool of host buffers, which starts empty. The
     whole model that `build` holds for a moment does not. On the CPU, the profiler sees this thread
-    and gloo's, but no other.
+    and gloo's, but no other. It does not see shared memory, so all of this rank's own is added if
+    `build` made any. What it only reads is counted by the peer that owns it.
     """
     gc.collect()
     HOST_POOL.clear()
@@ -33,15 +35,17 @@ def peak_bytes(build: Callable[[], T], use: Callable[[T], object], device: str) 
         use(built)
         return torch.accelerator.max_memory_allocated() - before
 
+    shared_before = ARENA.nbytes
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         built = build()
         gc.collect()
         with record_function(_MARK):
             use(built)
+    shared = ARENA.nbytes if ARENA.nbytes != shared_before else 0
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace.json")
         profiler.export_chrome_trace(str(trace))
-        return _replay(json.loads(trace.read_text())["traceEvents"])
+        return shared + _replay(json.loads(trace.read_text())["traceEvents"])
 
 
 def _replay(events: list[dict]) -> int:

@@ -62,7 +62,7 @@ SUITES = {
     "step": Suite(
         "a training step, with fused AdamW",
         arms=("ours", "fsdp2", "ddp", "limit"),
-        extra_arms=("ours-adamw", "deepspeed"),
+        extra_arms=("ours-adamw", "ours-gloo", "deepspeed"),
         workloads=("wide", "deep", "busy"),
     ),
     "hsdp": Suite("a step on two replicas of two shards", meshes=((2, 2),)),

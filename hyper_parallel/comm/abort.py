@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from hyper_parallel.comm.direct import connections_of
 from hyper_parallel.comm.groups import backend_name
+from hyper_parallel.comm.shared.connect import links
 from hyper_parallel.device.discovery import adopt_device
 from hyper_parallel.torch_internals.distributed import aborting_together, backend_of
 
@@ -28,6 +29,8 @@ def break_connections(groups: Sequence[dist.ProcessGroup], device: torch.device)
     # In torch's order, which is the same on every rank.
     for group in sorted(set(groups), key=lambda group: group.group_name, reverse=True):
         if backend_name(group, device.type) == "gloo":
+            if (link := links.get(group)) is not None:
+                link.sever("The ranks have diverged.")
             _time_out(group)
         else:
             with contextlib.suppress(RuntimeError):

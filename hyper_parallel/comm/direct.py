@@ -182,8 +182,3 @@ def gather_small(mine: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
     else:
         all_gather_flat(everyone.view(-1).view(torch.uint8), mine.view(-1).view(torch.uint8), group)
     return everyone
-
-
-def transport_for(group: dist.ProcessGroup, device: torch.device) -> Transport:
-    standard = Transport(group, device)
-    return DirectTransport(group, device) if standard.capabilities.direct_exchange else standard

@@ -8,14 +8,19 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.comm.direct import transport_for
 from hyper_parallel.comm.order import order_of
+from hyper_parallel.comm.shared.transport import SharedTransport
 from hyper_parallel.comm.transport import Transport
 from hyper_parallel.device.discovery import current_device
 from hyper_parallel.torch_internals.distributed import new_groups_split_the_world, timeout_of
 
 _subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, dist.ProcessGroup]]
 _subgroups = weakref.WeakKeyDictionary()
+
+
+def transport_for(group: dist.ProcessGroup, device: torch.device) -> Transport:
+    standard = Transport(group, device)
+    return SharedTransport(group, device) if standard.capabilities.direct_exchange else standard
 
 
 class MeshInfo:

@@ -38,6 +38,7 @@ import torch.distributed as dist
 from hyper_parallel.comm.abort import break_connections
 from hyper_parallel.comm.direct import disconnect, gather_small
 from hyper_parallel.comm.groups import carrier, gather_objects, is_fake, private_store
+from hyper_parallel.comm.shared.connect import links
 from hyper_parallel.comm.watchdog import POLL_SECONDS, SLOWEST_POLL_SECONDS, Watchdog, join_hint
 from hyper_parallel.device.streams import streams_of
 from hyper_parallel.torch_internals.distributed import is_destroyed, timeout_of
@@ -131,6 +132,7 @@ class Order:
         self._store = None
         for group in filter(is_destroyed, groups):
             disconnect(group)
+            links.pop(group, None)
         return True
 
     @property

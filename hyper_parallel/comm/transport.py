@@ -13,6 +13,9 @@ from hyper_parallel.torch_internals import distributed
 
 Tensors = Sequence[torch.Tensor]
 Issue = Callable[[], Sequence[Waitable]]
+PairUp = Callable[[Tensors], tuple[list[torch.Tensor], list[torch.Tensor]]]
+"""From each rank's flat shards to the targets and sources of a gather's copies."""
+Read = Callable[[torch.Tensor], bool]
 
 _UNIVERSAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -38,6 +41,22 @@ class Transport:
 
     def connect(self) -> None:
         """Collective. Make whatever connections it needs beyond the group's."""
+
+    @property
+    def blocks(self) -> bool:
+        """Whether each call waits for the other ranks, and is complete when it returns."""
+        return False
+
+    def allocate_shards(self, like: torch.Tensor, numel: int) -> torch.Tensor:
+        """A flat buffer of zeros, from which `plan_read` can read."""
+        return like.new_zeros(numel)
+
+    def plan_read(self, numel: int, pair_up: PairUp) -> Read:
+        """A call that takes this rank's flat shards, and copies from every rank's.
+
+        Where that cannot be done it returns `False` on all ranks, which then use `plan_gather`.
+        """
+        return lambda shards: False
 
     def _launch(
         self,

@@ -23,7 +23,10 @@ ASK_SECONDS = 5.0
 EXPLAIN_SECONDS = 10.0
 _MOST_RANKS_NAMED = 8
 _PACKAGE, _TORCH = Path(__file__).parents[1], Path(torch.__file__).parent
-_WAITING = [_PACKAGE / name for name in ("comm", "device", "sharding/grads", "sharding/dispatch")]
+_WAITING = [
+    _PACKAGE / name
+    for name in ("comm", "comm/shared", "device", "sharding/grads", "sharding/dispatch")
+]
 _running: "weakref.WeakSet[Watchdog]" = weakref.WeakSet()
 
 

@@ -22,6 +22,7 @@ from benchmarks.report import as_record
 from benchmarks.slow_link import hidden_share
 from benchmarks.suites import SUITES
 from benchmarks.training import measure_steps
+from hyper_parallel.comm.shared.memory import ARENA
 from tests import simdevice
 
 MIB = 2**20
@@ -38,6 +39,12 @@ def test_peak_memory_counts_what_building_keeps_but_not_what_it_drops():
         return mebibytes(3)
 
     assert peak_bytes(build, lambda kept: mebibytes(4), "cpu") == 7 * MIB
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
+def test_peak_memory_counts_shared_memory():
+    peak = peak_bytes(lambda: ARENA.zeros(3 * MIB, torch.uint8), lambda _: mebibytes(4), "cpu")
+    assert peak == 7 * MIB
 
 
 def test_peak_memory_follows_resized_storages_and_ignores_older_ones():

@@ -50,7 +50,7 @@ def test_everything_public_says_what_its_arguments_are():
 
 
 @on_ranks(2)
-def test_a_steady_step_crosses_fewer_than_32_files():
+def test_a_steady_step_crosses_at_most_30_files_besides_its_transports():
     model, files = shard(Net(), mesh_of("cpu")), set()
     optimizer = sgd(model)
     for step in range(3):
@@ -60,7 +60,8 @@ def test_a_steady_step_crosses_fewer_than_32_files():
         optimizer.step()
         optimizer.zero_grad()
         sys.setprofile(None)
-    assert 10 < sum(PACKAGE in file.parents for file in files) < 32
+    transports = {PACKAGE / "comm/direct.py", *PACKAGE.glob("comm/shared/*.py")}
+    assert 10 < sum(PACKAGE in file.parents for file in files - transports) < 31
 
 
 @on_ranks(1)

@@ -14,7 +14,7 @@ import hyper_parallel as hp
 from hyper_parallel.comm import direct, order, pool
 from hyper_parallel.torch_internals.tensors import CAN_SWAP_MEMORY
 from tests.ranks import ALL_DEVICES, on_ranks
-from tests.support.oracle import DIM, Net, Twins, mesh_of, mlp, squares
+from tests.support.oracle import DIM, Net, Twins, mesh_of, mlp, squares, use_transport
 from tests.support.record import logged, units
 
 STEADY_STEP = """
@@ -86,6 +86,8 @@ def steady_step(twins):
 
 @on_ranks(2)
 def test_a_steady_step_on_gloo_moves_each_byte_once():
+    use_transport("gloo")
+
     def block():
         return nn.Sequential(nn.Linear(DIM, 20000), nn.Tanh(), nn.Linear(20000, DIM))
 
@@ -102,6 +104,7 @@ def test_a_steady_step_on_gloo_moves_each_byte_once():
 
 @on_ranks(2)
 def test_gloo_sums_and_averages_in_one_pass():
+    use_transport("gloo")
     operators = steady_step(Twins().sharded(mesh_of("cpu")))
     assert len(operators.named("addr_")) == 4  # a bucket for each unit
     assert not operators.named("add_", "mul_", "div_")
@@ -109,6 +112,7 @@ def test_gloo_sums_and_averages_in_one_pass():
 
 @on_ranks(2)
 def test_our_operators_do_not_grow_with_the_parameters_of_a_unit():
+    use_transport("gloo")
     ours = ("send", "recv_", "_chunk_cat", "split_with_sizes_copy", "_foreach_copy_", "empty")
     counts = [
         len(steady_step(Twins(make).sharded(mesh_of("cpu"))).named(*ours))
@@ -166,6 +170,7 @@ def test_the_host_pool_holds_nothing_idle_when_the_activations_peak():
 
 @on_ranks(2)
 def test_fusion_decides_the_messages():
+    use_transport("gloo")
     for fusion, buckets in (True, 1), (False, 4):
         with mock.patch.object(direct.DirectTransport, "plan_gather", autospec=True) as plan_gather:
             plan_gather.return_value = list

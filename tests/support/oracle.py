@@ -1,6 +1,7 @@
 """Small uneven models, and the plain model in one process that sharded training must equal."""
 
 import copy
+import os
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import hyper_parallel as hp
+from hyper_parallel.comm.shared.connect import SWITCH
 from hyper_parallel.torch_internals import dtensor
 
 DIM = 7
@@ -17,6 +19,11 @@ def mesh_of(device, shape=None):
     shape = shape or (dist.get_world_size(),)
     names = ("replicate", "shard")[-len(shape) :]
     return hp.init_device_mesh(device, shape, mesh_dim_names=names)
+
+
+def use_transport(name):
+    """For this rank's CPU groups that have not been used yet: "shared memory" or "gloo"."""
+    os.environ[SWITCH] = {"shared memory": "1", "gloo": "0"}[name]
 
 
 def whole(tensor):

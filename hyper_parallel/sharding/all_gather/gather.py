@@ -1,5 +1,6 @@
 """From a group's shards to its unsharded parameters, and back for in-place changes."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 
@@ -7,11 +8,11 @@ import torch
 
 from hyper_parallel.comm.groups import gather_objects
 from hyper_parallel.comm.pool import Buffer
-from hyper_parallel.comm.transport import Issue, Transport
+from hyper_parallel.comm.transport import Issue, Read, Transport
 from hyper_parallel.device.streams import SideStream, Waitable, Work
 from hyper_parallel.diagnostics import traced
 from hyper_parallel.layout.buckets import PIECE_ALIGNMENT, Bucket, FlatLayout, round_up
-from hyper_parallel.sharding.params.flat import Flat, Pairs, matching_parts
+from hyper_parallel.sharding.params.flat import Flat, Pairs, matching_parts, shards_in_wholes
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.dtensor import contiguous_strides, local_or_self
 from hyper_parallel.torch_internals.tensors import copy_each, storage_id
@@ -112,6 +113,7 @@ class FlatGather(Gather):
             self._outputs.append(output)
             own.append((bucket.start, output.view(world, -1)[mesh_info.shard_rank]))
         self._own = Flat(own)
+        self._read: Read | None = None
         self._fill: Pairs = ([], [])
         self._transport: Transport | None = None
         self._exchange: Issue = list
@@ -148,18 +150,33 @@ class FlatGather(Gather):
     def views_of(self, source: Flat | None) -> Sequence[torch.Tensor]:
         return self._fill[1] if source is self._source else ()
 
-    def start(self, source: Flat, transport: Transport | None, stream: SideStream) -> Work:
+    def start(self, source: Flat, transport: Transport | None, stream: SideStream) -> Work | None:
         if self._share is not None:
             return self._start_from_share(*self._share, stream)
-        self._staged.acquire()
-        if self._receives_in_place:
-            self._unsharded.acquire()
         if source is not self._source:
+            self._acquire_outputs()
             self._source, self._fill = source, self._own.overlap(source)
+        if transport is not None and transport.blocks and self._read_peers(source, transport):
+            self.release(keep_storage=True)
+            return None
+        self._acquire_outputs()
         if transport is not self._transport and transport is not None and self._outputs:
             self._transport, self._exchange = transport, transport.plan_gather(self._outputs)
         self._copy_out_due = True
         return stream.run(self._issue, hold=source)
+
+    def _read_peers(self, source: Flat, transport: Transport) -> bool:
+        """Copy, and cast, each rank's shards straight to their places. That needs no bucket."""
+        if self._read is None:
+            pair_up = functools.partial(shards_in_wholes, self._layout, self._unsharded.tensor)
+            self._read = transport.plan_read(self._layout.numel, pair_up)
+        self._unsharded.acquire()
+        return bool(self._outputs) and self._read(source.segments[0][1])
+
+    def _acquire_outputs(self) -> None:
+        self._staged.acquire()
+        if self._receives_in_place:
+            self._unsharded.acquire()
 
     def _issue(self) -> Sequence[Waitable]:
         targets, sources = self._fill

@@ -12,7 +12,7 @@ from hyper_parallel.layout.buckets import FlatLayout
 from hyper_parallel.layout.splits import Split
 from hyper_parallel.optim.deferred import is_private, peek
 from hyper_parallel.sharding.params.param import HSDPParamV2
-from hyper_parallel.torch_internals.dtensor import local_tensor
+from hyper_parallel.torch_internals.dtensor import contiguous_strides, local_tensor
 
 Pairs = tuple[list[torch.Tensor], list[torch.Tensor]]
 
@@ -75,6 +75,24 @@ def matching_parts(whole: torch.Tensor, slots: torch.Tensor, split: Split) -> Pa
     return of_whole, of_slots
 
 
+@torch.inference_mode(False)
+def shards_in_wholes(
+    layout: FlatLayout, unsharded: torch.Tensor, flats: Sequence[torch.Tensor]
+) -> Pairs:
+    """Each shard's place in the gathered buffer, and the shard in its rank's flat buffer."""
+    places, shards = [], []
+    starts = zip(layout.splits, layout.offsets, layout.unsharded_offsets, strict=False)
+    for split, offset, start in starts:
+        whole = unsharded.as_strided(split.shape, contiguous_strides(split.shape), start)
+        for rank, flat in enumerate(flats):
+            if split.in_rank_order:  # with the padding, for which there is room
+                places.append(unsharded.narrow(0, start + rank * split.slot, split.slot))
+            else:
+                places.append(whole.narrow(split.dim, *split.span(rank)))
+            shards.append(flat.narrow(0, offset, places[-1].numel()).view_as(places[-1]))
+    return places, shards
+
+
 class Shards:
     """Keeps the parameters' local tensors views of one flat buffer, and notices when they leave."""
 
@@ -133,10 +151,16 @@ class Shards:
             return
         if self.shared and not self.in_place():
             self.pinned = False
-            self.move_into(Flat([(0, self._params[0].local.new_zeros(self._layout.numel))]))
+            self.move_into(Flat([(0, self._allocate())]))
         elif not self.in_place():
             self._use_in_place()
         self._remember()
+
+    def _allocate(self) -> torch.Tensor:
+        like, transport = self._params[0].local, self._params[0].mesh_info.shards
+        if transport is None:
+            return like.new_zeros(self._layout.numel)
+        return transport.allocate_shards(like, self._layout.numel)
 
     def note_moved(self) -> None:
         self._is_scattered = True

@@ -1,0 +1,1 @@
+"""Exchanges through shared memory, for CPU ranks on one host."""
