@@ -28,7 +28,7 @@ import threading
 import time
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -364,6 +364,17 @@ def announce_call(
             if None in groups and dist.group.WORLD is not None:
                 order.add_group(dist.group.WORLD)
             order.announce_call(action, patience)
+
+
+@contextlib.contextmanager
+def explaining_divergence() -> Iterator[None]:
+    """Around an announced call's collectives, which a watchdog ends if a rank has departed."""
+    try:
+        yield
+    except RuntimeError as error:
+        for order in [order for reference in _connected if (order := reference()) is not None]:
+            order.raise_if_diverged(error)
+        raise
 
 
 def order_of(groups: Sequence[dist.ProcessGroup], device: torch.device) -> Order:

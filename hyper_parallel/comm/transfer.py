@@ -10,6 +10,8 @@ connect each pair, with buffers of their own, and HCCL has no gather. A rank tha
 others that way runs out of device memory in a large job. So only gloo sends and receives. Other
 backends all-gather and broadcast on the groups that exist, which connect only neighbours in a ring
 or a tree. The rank that has or gets everything moves no more bytes that way, and it sets the pace.
+The whole-tensor optimizers do use all-to-all, within one mesh dimension: there every rank needs a
+different tensor, and an all-gather would multiply each step's traffic by the number of ranks.
 """
 
 import itertools

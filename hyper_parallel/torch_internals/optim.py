@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
 fused_adamw_ = torch._fused_adamw_
+newton_schulz = _zeropower_via_newtonschulz
+adjusted_muon_lr = _adjust_lr
 
 _HOOK_TABLES = [
     f"_optimizer_{call}_{moment}_hooks"

@@ -12,17 +12,19 @@ import copy
 import inspect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from hyper_parallel.checkpoint.tensors.nesting import leaves, map_leaves
-from hyper_parallel.comm.regions import sharded_like
+from hyper_parallel.comm.regions import region_of, sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim.state import LOW_PRECISION, layers_of
 from hyper_parallel.optim.trial import sandbox, trial_step
+from hyper_parallel.optim.whole.optimizer import WholeTensorOptimizer
+from hyper_parallel.optim.whole.state import empty_spread
 from hyper_parallel.swapping import is_swap_optimizer
 from hyper_parallel.swapping.config import MASTER
 from hyper_parallel.torch_internals.dtensor import local_or_self, make_spec, wrap
@@ -46,6 +48,10 @@ class _Recipe:
     is_dtensor: bool
     fill: complex | None
     """None for a copy of the parameter."""
+    diagonal: complex | None = None
+    """Set for a multiple of the identity, with which preconditioners start."""
+    is_spread: bool = False
+    """As a `WholeTensorOptimizer`'s state dict has it."""
 
     def follows(self, param: torch.Tensor) -> bool:
         """Whether the tensor has an element for each of the parameter's."""
@@ -56,16 +62,26 @@ class _Recipe:
         shard = local_or_self(param).detach()
         if self.fill is None:
             local = shard.to(device, self.dtype, copy=True)
+        elif self.is_spread and isinstance(param, DTensor):
+            whole = tuple(1 if dim is None else param.shape[dim] for dim in self.dims)
+            return self._filled(empty_spread(param.device_mesh, whole, self.dtype, device))
         else:
             sizes = shard.shape if self.follows(param) else param.shape
             shape = [1 if dim is None else sizes[dim] for dim in self.dims]
             is_counter = not self.dims and not self.is_dtensor and device.type != "meta"
-            local = torch.full(
-                shape, self.fill, dtype=self.dtype, device=HOST if is_counter else device
-            )
+            device = HOST if is_counter else device
+            local = self._filled(torch.empty(shape, dtype=self.dtype, device=device))
         if not self.is_dtensor:
             return local
         return sharded_like(param, local) if self.follows(param) else _replicated(local, param)
+
+    def _filled(self, tensor: torch.Tensor) -> torch.Tensor:
+        local: Any = local_or_self(tensor)
+        local.fill_(self.fill)
+        if self.diagonal is not None:
+            first_row, first_column = region_of(tensor).offsets
+            local.diagonal(first_row - first_column).fill_(self.diagonal)
+        return tensor
 
     def describes(self, value: Any, param: torch.Tensor) -> bool:
         if not isinstance(value, torch.Tensor):
@@ -74,6 +90,9 @@ class _Recipe:
         if self.fill is None:
             shard = local_or_self(param).detach()
             return not shard.is_meta and torch.equal(local, shard.to(local.device, local.dtype))
+        if self.diagonal is not None:
+            blank = sharded_like(value, torch.empty_like(local))
+            return value.ndim == 2 and torch.equal(local, local_or_self(self._filled(blank)))
         if str(self.fill) == "-0.0":
             return is_negative_zero(local)
         return bool(local.eq(torch.tensor(self.fill, dtype=local.dtype, device=HOST)).all())
@@ -148,28 +167,40 @@ class InitialState:
     ) -> dict[str, Any]:
         has_master = self._has_masters and param.dtype in LOW_PRECISION
         dtypes = (torch.float32, torch.float32) if has_master else (param.dtype, grad_dtype)
-        entry = _first_state(self._optimizer, self._groups[group], param, *dtypes)
+        entry = _first_state(self._optimizer, group, self._groups[group], param, *dtypes)
         zero = 0.0 if "step" in entry else -0.0  # see Note [Negative zero]
         recipes = map_leaves(
             lambda _, x: _recipe(x, param.ndim, zero) if isinstance(x, torch.Tensor) else x, entry
         )
+        if isinstance(self._optimizer, WholeTensorOptimizer) and isinstance(param, DTensor):
+            recipes = map_leaves(_for_owners, recipes)
         if has_master:
             dims = tuple(range(param.ndim))
             recipes[MASTER] = _Recipe(dims, torch.float32, isinstance(param, DTensor), None)
         return recipes
 
 
+def _for_owners(_: Any, recipe: Any) -> Any:
+    if isinstance(recipe, _Recipe) and recipe.dims:
+        return replace(recipe, is_dtensor=True, is_spread=True)
+    return recipe
+
+
 def _recipe(tensor: torch.Tensor, param_ndim: int, zero: float) -> _Recipe:
     local = local_or_self(tensor)
     dims = tuple(None if size == 1 else size - 2 for size in local.shape)
-    values = set(local.flatten().tolist())
+    values, diagonal = set(local.flatten().tolist()), None
+    is_square = len(dims) == len(values) == 2 and dims[0] == dims[1]
+    if is_square and torch.equal(local, local[0, 0].expand(len(local)).diag()):
+        values, diagonal = {0}, local[0, 0].item()
     if len(values) != 1 or any(dim is not None and not 0 <= dim < param_ndim for dim in dims):
         raise ValueError(f"it makes a {tuple(local.shape)} tensor that follows no simple rule")
     fill = values.pop()
     if fill == 0 and local.is_floating_point():
         fill = zero
     is_copy = fill == _STAND_IN_VALUE and dims == tuple(range(param_ndim))
-    return _Recipe(dims, tensor.dtype, isinstance(tensor, DTensor), None if is_copy else fill)
+    is_dtensor = isinstance(tensor, DTensor)
+    return _Recipe(dims, tensor.dtype, is_dtensor, None if is_copy else fill, diagonal)
 
 
 class _FirstValues(dict[str, Any]):
@@ -208,6 +239,7 @@ class _Recorder(defaultdict[Any, Any]):
 
 def _first_state(
     optimizer: torch.optim.Optimizer,
+    index: int,
     group: Mapping[str, Any],
     param: torch.Tensor,
     dtype: torch.dtype,
@@ -221,6 +253,8 @@ def _first_state(
         }
 
     shape = range(2, 2 + param.ndim)  # each size tells which dimension it came from
+    make = optimizer.maker_of(index) if isinstance(optimizer, WholeTensorOptimizer) else None
+    param = param if make is None else local_or_self(param)  # an owner steps a plain tensor
     with sandbox():
         local = torch.full(tuple(shape), _STAND_IN_VALUE, dtype=dtype)
         stand_in: Any = torch.nn.Parameter(_replicated(local, param))
@@ -228,14 +262,20 @@ def _first_state(
         if grad_dtype != dtype:
             stand_in.main_grad = grad
         # A new one rather than a copy, because the state to be found is that before any step.
-        accepted = inspect.signature(type(optimizer)).parameters
-        arguments = {k: v for k, v in plain(optimizer.defaults).items() if k in accepted}
-        twin = type(optimizer)([{**plain(group), "params": [stand_in]}], **arguments)
+        if make is None:
+            accepted = inspect.signature(type(optimizer)).parameters
+            arguments = {k: v for k, v in plain(optimizer.defaults).items() if k in accepted}
+            twin = type(optimizer)([{**plain(group), "params": [stand_in]}], **arguments)
+        else:
+            twin = make([stand_in])
+            twin.param_groups[0].update(plain(group))
         recorder = _Recorder(_FirstValues)
         for key, entry in twin.state.items():  # Adagrad makes its state up front
             recorder[key] = entry
         trial_step(twin, twin.param_groups[0], {stand_in: grad}, recorder)
     last = recorder[stand_in]
+    if make is not None and leaves(last.first).keys() != leaves(dict(last)).keys():
+        raise ValueError("its state gains entries during the first step")
     # A counter may begin as a number and be made a tensor within the step.
     return {
         key: torch.full_like(last[key], value)

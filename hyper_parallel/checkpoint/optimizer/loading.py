@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from hyper_parallel.comm.groups import max_over
 from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim.state import LOW_PRECISION, layers_of
+from hyper_parallel.optim.whole.optimizer import WholeTensorOptimizer
+from hyper_parallel.optim.whole.state import empty_spread
 from hyper_parallel.swapping.config import MASTER
 from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import local_or_self
@@ -90,6 +93,8 @@ class OptimizerLoad:
             initial = self._initial.make(member.param, member.group, _META)
         except UnknownInitialState:
             initial = {}
+        if isinstance(layers_of(self._optimizer)[-1], WholeTensorOptimizer):
+            return map_leaves(partial(self._spread, member, leaves(initial)), dict(entry))
         needed = [key for key in initial if key not in entry and key != MASTER]
         if entry and needed:
             raise ValueError(
@@ -106,6 +111,21 @@ class OptimizerLoad:
             ),
             dict(entry),
         )
+
+    def _spread(self, member: Member, examples: Mapping[Path, Any], path: Path, value: Any) -> Any:
+        """For an optimizer that collects it on an owner.
+
+        Its keys and shapes are not checked: those of a tiny stand-in need not hold for real sizes.
+        """
+        if not isinstance(value, Saved):
+            return copy.deepcopy(value)
+        param, like = member.param, value if isinstance(value, DTensor) else None
+        if like is None and value.shape and isinstance(param, DTensor):
+            like = empty_spread(param.device_mesh, tuple(value.shape), value.dtype, _META)
+        if isinstance(example := examples.get(path), torch.Tensor):
+            self._dtypes[member.index, path] = example.dtype
+        device = state_device(self._optimizer, param) if value.shape else HOST
+        return self._source.part(describe(member, path), value, like, device)
 
     def _place(self, member: Member, path: Path, value: Saved, example: Any) -> torch.Tensor:
         param = member.param

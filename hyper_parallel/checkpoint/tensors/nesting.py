@@ -1,36 +1,14 @@
-"""Walks the dicts, lists and tuples in which state is kept."""
+"""Gathers state that is kept in nested dicts, lists and tuples."""
 
-import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from hyper_parallel.comm.agreement import RankSet
 from hyper_parallel.comm.gather_scatter import gather
+from hyper_parallel.layout.nesting import Path, dotted, leaves, map_leaves
 
-Path = tuple[Any, ...]
-
-
-def map_leaves(change: Callable[[Path, Any], Any], value: Any, path: Path = ()) -> Any:
-    """`value` in new containers, with `change(path, leaf)` in place of each leaf."""
-    if isinstance(value, dict):
-        changed = copy.copy(value)
-        changed.update({key: map_leaves(change, item, (*path, key)) for key, item in value.items()})
-        return changed
-    if type(value) in (list, tuple):
-        return type(value)(map_leaves(change, item, (*path, i)) for i, item in enumerate(value))
-    return change(path, value)
-
-
-def leaves(value: Any) -> dict[Path, Any]:
-    found: dict[Path, Any] = {}
-    map_leaves(found.setdefault, value)
-    return found
-
-
-def dotted(path: Path) -> str:
-    return ".".join(map(str, path))
+__all__ = ["Path", "dotted", "gather_nested", "leaves", "map_leaves"]
 
 
 def gather_nested(

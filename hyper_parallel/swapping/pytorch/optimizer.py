@@ -17,6 +17,7 @@ from hyper_parallel.optim.state import (
     moved,
     placing_state,
 )
+from hyper_parallel.optim.whole.optimizer import WholeTensorOptimizer
 from hyper_parallel.swapping.batches import StateSize, plan_batches
 from hyper_parallel.swapping.config import MASTER, SwapOptimizerConfig, resolve_config
 from hyper_parallel.swapping.marker import SwapOptimizerBase
@@ -273,6 +274,11 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
             raise ValueError(f"swap_optimizer takes a torch.optim.Optimizer, got {name}.")
         if isinstance(optimizer, SwapOptimizer):
             raise ValueError("This optimizer is swapped already. Wrap it only once.")
+        if isinstance(optimizer, WholeTensorOptimizer):
+            raise ValueError(
+                "A WholeTensorOptimizer cannot be swapped: only a tensor's owner has its state. "
+                "Shard with CPUOffloadPolicy, which keeps that state on the host."
+            )
         if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
             raise ValueError(
                 f"{name} wraps another optimizer, whose state cannot be reached through it. Swap "

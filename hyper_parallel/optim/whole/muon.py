@@ -1,0 +1,136 @@
+"""Muon with sharded momentum, whose Newton-Schulz iteration runs once for each matrix."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_parallel.comm.regions import sharded_like
+from hyper_parallel.device.discovery import current_device
+from hyper_parallel.optim.state import local_gradients
+from hyper_parallel.optim.whole.route import Cargo
+from hyper_parallel.optim.whole.team import Team, Teams, cargo_like, mesh_of
+from hyper_parallel.optim.whole.transit import Errand
+from hyper_parallel.torch_internals.dtensor import local_or_self
+from hyper_parallel.torch_internals.optim import adjusted_muon_lr, gradients, newton_schulz
+
+_MOMENTUM = "momentum_buffer"
+_MOST_STEPS = 99  # torch's limit
+
+
+class Muon(torch.optim.Muon):
+    """`torch.optim.Muon` for sharded matrices, with the numbers of the unsharded model.
+
+    Each matrix is orthogonalised on one rank. The momentum stays sharded, in torch's state-dict
+    layout. Each rank builds its own, after `fully_shard`.
+
+    Args:
+        *args: Those of `torch.optim.Muon`: the matrices or their groups, `lr`, and so on.
+        **kwargs: Likewise.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+    __init__.__signature__ = inspect.signature(torch.optim.Muon.__init__)  # type: ignore[attr-defined]
+
+    @functools.cached_property
+    def _teams(self) -> Teams:
+        return Teams("Muon")
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the matrices that have a gradient. All ranks of their meshes must call this.
+
+        Args:
+            closure: If given, it is called first, with gradients enabled.
+
+        Returns:
+            The closure's result, or `None`.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        params = [param for group in self.param_groups for param in group["params"]]
+        groups = [group for group in self.param_groups for _ in group["params"]]
+        grads = gradients(params)
+        for param, grad, group in zip(params, grads, groups, strict=True):
+            if grad is not None:
+                _check(param, grad, group)
+        with torch.no_grad():
+            for team, positions in self._teams.of(params):
+                self._step_team(
+                    team, [n for n in positions if grads[n] is not None], params, groups
+                )
+        return loss
+
+    def _step_team(
+        self,
+        team: Team,
+        stepped: list[int],
+        params: Sequence[Tensor],
+        groups: Sequence[dict[str, Any]],
+    ) -> None:
+        action = f"steps Muon with {len(stepped)} gradients"
+        trip = team.prepare(action, {n: _cargo(params[n]) for n in stepped})
+        chosen = [params[n] for n in stepped]
+        grads = dict(zip(stepped, local_gradients(chosen, gradients(chosen)), strict=True))
+        momenta = {n: self._momentum(params[n]) for n in stepped}
+        for n in stepped:  # on every replica, though only the owner's reads it
+            momenta[n].lerp_(grads[n], 1 - groups[n]["momentum"])
+
+        def direction(n: int) -> Tensor:
+            group, momentum = groups[n], momenta[n]
+            mixed = grads[n].lerp(momentum, group["momentum"]) if group["nesterov"] else momentum
+            return mixed.bfloat16()
+
+        def orthogonalise(n: int, whole: Tensor) -> Tensor:
+            group = groups[n]
+            return newton_schulz(whole, group["ns_coefficients"], group["ns_steps"], group["eps"])
+
+        def update(n: int, change: Tensor) -> None:
+            group, shard = groups[n], local_or_self(params[n])
+            lr = group["lr"].squeeze() if isinstance(group["lr"], Tensor) else group["lr"]
+            shard.mul_(1 - lr * group["weight_decay"])
+            rate = adjusted_muon_lr(lr, group["adjust_lr_fn"], params[n].shape)
+            shard.add_(change.to(shard.device), alpha=-rate)
+
+        trip(Errand([direction], orthogonalise, update))
+
+    def _momentum(self, param: Tensor) -> Tensor:
+        state = self.state[param]
+        if _MOMENTUM not in state:
+            state[_MOMENTUM] = sharded_like(param, torch.zeros_like(local_or_self(param)))
+        return local_or_self(state[_MOMENTUM])
+
+
+def _cargo(param: Tensor) -> Cargo:
+    """The iteration begins by rounding to bf16, so sending that loses nothing.
+
+    It runs on the mesh's device even if the shards are offloaded.
+    """
+    mesh = mesh_of(param)
+    device = param.device if mesh is None else current_device(mesh.device_type)
+    return cargo_like(param, torch.bfloat16, device)
+
+
+def _check(param: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
+    """torch finds these halfway through the step, which here only an owner would reach."""
+    if param.is_complex() or grad.is_sparse:
+        raise RuntimeError(
+            f"Muon takes neither complex parameters nor sparse gradients, as that of shape "
+            f"{tuple(param.shape)} has. Give it to another optimizer."
+        )
+    if param.ndim != 2:
+        raise ValueError(
+            f"Muon steps matrices, but has a parameter of shape {tuple(param.shape)}. Give it to "
+            "another optimizer, such as AdamW."
+        )
+    if len(group["ns_coefficients"]) != 3 or group["ns_steps"] > _MOST_STEPS:
+        raise ValueError(
+            f"Muon needs three ns_coefficients and at most {_MOST_STEPS} ns_steps, but has "
+            f"{group['ns_coefficients']} and {group['ns_steps']}."
+        )

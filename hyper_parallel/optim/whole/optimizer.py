@@ -1,0 +1,284 @@
+"""Runs any per-parameter optimizer on whole tensors, each on one rank."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hyper_parallel.comm.agreement import Failure, RankSet, run_on_all_ranks, this_rank
+from hyper_parallel.comm.groups import gather_objects, max_over
+from hyper_parallel.comm.order import explaining_divergence
+from hyper_parallel.device.discovery import HOST
+from hyper_parallel.layout.nesting import map_leaves
+from hyper_parallel.optim.state import local_gradients
+from hyper_parallel.optim.trial import sandbox
+from hyper_parallel.optim.whole import state as owned_state
+from hyper_parallel.optim.whole.route import Cargo
+from hyper_parallel.optim.whole.solo import (
+    Maker,
+    Settings,
+    Solo,
+    common_changes,
+    settings_of,
+    stand_in,
+    tiny_stand_in,
+    try_out,
+)
+from hyper_parallel.optim.whole.team import Team, Teams, cargo_like
+from hyper_parallel.optim.whole.transit import Errand
+from hyper_parallel.torch_internals.dtensor import local_or_self
+from hyper_parallel.torch_internals.optim import gradients
+
+
+class WholeTensorOptimizer(Optimizer):
+    """Steps each sharded parameter whole, on one rank, with an unchanged optimizer class.
+
+    For optimizers whose update is not element by element, such as Adafactor and Shampoo. Only a
+    tensor's owner has its entry in `state`. Each rank builds its own, after `fully_shard`.
+
+    Args:
+        params: The parameters or their groups, in the same order on all ranks.
+        optimizer_class: Called as `optimizer_class(params, **defaults)`, once for each tensor.
+        **defaults: Its other arguments.
+
+    Raises:
+        ValueError: Its update of one parameter depends on the others.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        optimizer_class: Callable[..., Optimizer],
+        **defaults: Any,
+    ) -> None:
+        if not callable(optimizer_class):
+            raise TypeError(
+                "WholeTensorOptimizer takes the parameters, then an optimizer's class, as in "
+                "WholeTensorOptimizer(model.parameters(), torch.optim.Adafactor, lr=0.01). Its "
+                f"second argument was a {type(optimizer_class).__name__}."
+            )
+        self._class, self._arguments = optimizer_class, defaults
+        self._makers: list[Maker] = []
+        self._owners: dict[Tensor, int] = {}
+        self._solos: dict[Tensor, Solo] = {}
+        super().__init__(params, {})
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = ("_class", "_arguments", "_makers", "_owners")
+        return {**super().__getstate__(), **{name: vars(self)[name] for name in kept}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also called by `load_state_dict`."""
+        super().__setstate__(state)
+        self._solos = {}
+
+    @functools.cached_property
+    def _teams(self) -> Teams:
+        return Teams("WholeTensorOptimizer")
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group. All ranks must add the same.
+
+        Args:
+            param_group: The parameters and their settings, as in torch.
+        """
+        make = Maker(self._class, self._arguments, settings_of(param_group))
+        super().add_param_group(param_group)
+        group = self.param_groups.pop()  # until it has passed
+        sample = try_out(make, _examples(group))
+        group.update(settings_of(sample.param_groups[0]))
+        self.defaults = sample.defaults
+        self.param_groups.append(group)
+        self._makers.append(make)
+
+    def maker_of(self, group: int) -> Maker:
+        """Private. What makes the optimizers of a group's tensors."""
+        return self._makers[group]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters that have a gradient. All ranks of their meshes must call this.
+
+        If the optimizer raises on an owner, the other tensors are stepped and then all ranks raise.
+
+        Args:
+            closure: If given, it is called first, with gradients enabled.
+
+        Returns:
+            The closure's result, or `None`.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        params = self._params()
+        grads = gradients(params)
+        step = _Step(self)
+        with torch.no_grad():
+            for team, positions in self._teams.of(params):
+                stepped = [n for n in positions if grads[n] is not None]
+                self._owners.update(_owners_for(team, params, positions, stepped, self._owners))
+                step.run(team, {n: params[n] for n in stepped})
+            step.finish(RankSet.holding(params))
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state, whose tensors are DTensors. All ranks must call this."""
+
+        def spread(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            state = {}
+            for team, positions in self._teams.of(self._params()):
+                owned = {n: saved["state"][n] for n in positions if saved["state"].get(n)}
+                state.update(owned if team.mesh is None else owned_state.spread(team, owned))
+            return {**saved, "state": dict(sorted(state.items()))}
+
+        with self.register_state_dict_post_hook(spread, prepend=True), torch.no_grad():
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Give each owner a copy of its state, in the saved dtype. All ranks must call this.
+
+        Args:
+            state_dict: This rank's own, as `state_dict` returned it, or an unsharded optimizer's.
+        """
+        params = self._params()
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        entries = {n: state_dict["state"].get(key) for n, key in enumerate(keys)}
+        owners: dict[Tensor, int] = {}
+        owned = {}
+        with torch.no_grad():
+            for team, positions in self._teams.of(params):
+                saved = {n: entries[n] for n in positions if entries.get(n)}
+                owners.update(_owners_for(team, params, positions, list(saved), {}))
+                owned.update(
+                    owned_state.collect(team, saved, {n: owners[params[n]] for n in saved})
+                )
+
+        def withhold(_: Optimizer, given: dict[str, Any]) -> dict[str, Any]:
+            """torch would cast it. It moves to its parameter's device at the next step."""
+            owned.update({n: given["state"][key] for n, key in enumerate(keys) if n in owned})
+            return {**given, "state": {}}
+
+        def restore(_: Optimizer) -> None:
+            self._owners = owners
+            self.state.update({param: {} for param in owners})
+            self.state.update({params[n]: entry for n, entry in owned.items()})
+
+        with (
+            self.register_load_state_dict_pre_hook(withhold),
+            self.register_load_state_dict_post_hook(restore, prepend=True),
+        ):
+            super().load_state_dict({**state_dict, "state": {keys[n]: owned[n] for n in owned}})
+
+
+def _examples(group: dict[str, Any]) -> list[Tensor]:
+    return group["params"] or [torch.empty(2, 2, device="meta")]
+
+
+def _cargo(param: Tensor) -> Cargo:
+    """An offloaded parameter is stepped on the host, where its state belongs."""
+    return cargo_like(param, param.dtype, local_or_self(param).device)
+
+
+def _owners_for(
+    team: Team,
+    params: Sequence[Tensor],
+    positions: list[int],
+    needed: list[int],
+    known: dict[Tensor, int],
+) -> dict[Tensor, int]:
+    """A tensor gets an owner when it first needs one, so frozen ones do not upset the balance."""
+    if all(params[n] in known for n in needed):
+        return {}
+    chosen = [params[n] for n in sorted({*needed, *(n for n in positions if params[n] in known)})]
+    owners = team.choose_owners(list(map(_cargo, chosen)), list(map(known.get, chosen)))
+    return dict(zip(chosen, owners, strict=True))
+
+
+class _Step:
+    """One step. Every tensor starts from the settings that its group had before it."""
+
+    def __init__(self, optimizer: WholeTensorOptimizer) -> None:
+        self._optimizer = optimizer
+        groups = optimizer.param_groups
+        self._settings = list(map(settings_of, groups))
+        self._places = [
+            (g, i) for g, group in enumerate(groups) for i in range(len(group["params"]))
+        ]
+        self._changes: dict[int, list[Settings]] = defaultdict(list)
+        self._idle = set(range(len(groups)))
+        self._error: Exception | None = None
+
+    def run(self, team: Team, params: dict[int, Tensor]) -> None:
+        owners, state = self._optimizer._owners, self._optimizer.state
+        trip = team.prepare(
+            f"steps a WholeTensorOptimizer with {len(params)} gradients",
+            {n: _cargo(param) for n, param in params.items()},
+            [owners[param] for param in params.values()],
+        )
+        chosen = list(params.values())
+        grads = dict(zip(params, local_gradients(chosen, gradients(chosen)), strict=True))
+        for n, param in params.items():
+            # torch's helpers step an optimizer whose state is empty, which all must do or none.
+            state.setdefault(param, {})
+            self._idle.discard(self._places[n][0])
+
+        def work(n: int, weight: Tensor, grad: Tensor) -> Tensor:
+            try:
+                return self._step_whole(n, params[n], weight, grad)
+            except Exception as error:  # the other ranks are waiting for this tensor
+                self._error = self._error or error
+                return weight
+
+        trip(
+            Errand(
+                read=[lambda n: local_or_self(params[n]), lambda n: grads[n].to_dense()],
+                work=work,
+                write=lambda n, shard: local_or_self(params[n]).copy_(shard),
+            )
+        )
+
+    def _step_whole(self, n: int, param: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
+        optimizer, (group, index) = self._optimizer, self._places[n]
+        solo = optimizer._solos.get(param)
+        if solo is None or not solo.suits(weight):
+            names = optimizer.param_groups[group].get("param_names")
+            solo = Solo(optimizer.maker_of(group), stand_in(param, weight), names and names[index])
+            optimizer._solos[param] = solo
+        weight, changed = solo.step(weight, grad, optimizer.state[param], self._settings[group])
+        self._changes[group].append(changed)
+        return weight
+
+    def finish(self, ranks: RankSet) -> None:
+        """Tell all ranks of an owner's error, and of what the step has done to the groups."""
+        groups = self._optimizer.param_groups
+        has_news = self._error is not None or any(map(any, self._changes.values()))
+        with explaining_divergence():
+            if max_over([has_news], ranks.groups)[0]:
+                gather = functools.partial(gather_objects, groups=ranks.groups)
+                reports = run_on_all_ranks(self._report, gather, this_rank(), Failure.error)
+                for index in sorted({index for report in reports for index in report}):
+                    changes = (report[index] for report in reports if index in report)
+                    groups[index].update(common_changes(self._optimizer.maker_of(index), changes))
+        for index in sorted(self._idle):
+            groups[index].update(self._changes_without_gradients(index))
+
+    def _report(self) -> dict[int, Settings]:
+        if self._error is not None:
+            raise self._error
+        make = self._optimizer.maker_of
+        common = {index: common_changes(make(index), each) for index, each in self._changes.items()}
+        return map_leaves(lambda _, x: x.to(HOST) if isinstance(x, Tensor) else x, common)
+
+    def _changes_without_gradients(self, index: int) -> Settings:
+        """Some optimizers count a group's steps even so."""
+        with sandbox():
+            param = tiny_stand_in(_examples(self._optimizer.param_groups[index])[0])
+            solo = Solo(self._optimizer.maker_of(index), param)
+            return solo.step(param.data, None, {}, self._settings[index])[1]
