@@ -38,6 +38,8 @@ def add_parser(subparsers: Any) -> None:
     add("--batch-size", type=count, metavar="N", help="sequences a device a micro-batch (1)")
     add("--micro-batches", type=count, metavar="N", help="accumulated in a step (1)")
     add("--gradient-checkpointing", action="store_true", help="recompute each block in backward")
+    add("--offload-activations", action="store_true", help="keep saved tensors on the host")
+    add("--lora-rank", type=count, metavar="N", help="freeze the model and train adapters")
     dtypes = {"type": _dtype, "choices": list(_DTYPES.values())}
     add("--param-dtype", **dtypes, default="bfloat16", help="to compute in (bfloat16)")
     add("--reduce-dtype", **dtypes, default="float32", help="to reduce gradients in (float32)")

@@ -27,11 +27,16 @@ def _build(source: Source) -> list[str]:
         config += f".from_pretrained({source.name!r})"
     else:
         config += f".from_dict(json.loads(Path({str(source.config_file)!r}).read_bytes()))"
-    return [
-        f"config = {config}",
-        'with torch.device("meta"):',
-        f"    model = transformers.{source.model_class}(config).float()",
-    ]
+    lines, kind = [f"config = {config}"], f"transformers.{source.model_class}"
+    if source.lora is None:
+        return [*lines, 'with torch.device("meta"):', f"    model = {kind}(config).float()"]
+    rank, dtype = source.lora  # adapters come after the weights, and before sharding
+    if source.weights is None:
+        lines.append(f"model = {kind}(config).to({dtype})")
+    else:
+        lines.append(f"model = {kind}.from_pretrained({source.weights!r}, dtype={dtype})")
+    adapters = f'peft.LoraConfig(r={rank}, target_modules="all-linear")'
+    return [*lines, "torch.manual_seed(0)", f"model = peft.get_peft_model(model, {adapters})"]
 
 
 def lines_to_paste(
@@ -39,11 +44,13 @@ def lines_to_paste(
     source: Source | None,
     policy: fsdp.MixedPrecisionPolicy,
     checkpointing: str | None,
+    offload_activations: bool = False,
 ) -> str:
     """Without a `source`, they start from a module named `model`."""
     lines = []
     if source is not None and source.config_file is not None:
         lines += ["import json", "from pathlib import Path", ""]
+    lines += ["import peft"] if source is not None and source.lora else []
     lines += ["import torch", *(["import transformers"] if source else [])]
     lines += ["import hyper_parallel as hp", ""]
     lines += _build(source) if source else []
@@ -60,13 +67,17 @@ def lines_to_paste(
         arguments.insert(1, "mesh")
     if choice.offload == "all":
         arguments.append("offload_policy=hp.CPUOffloadPolicy()")
+    if offload_activations:
+        arguments.append("offload_activations=True")
     lines += [f"precision = {_policy(policy)}", f"hp.auto_shard({', '.join(arguments)})"]
-    if source is not None and source.weights is not None:
+    is_on_meta = source is not None and source.lora is None
+    if is_on_meta and source is not None and source.weights is not None:
         lines.append(f"hp.load_pretrained(model, {source.weights!r})")
-    elif source is not None:
+    elif is_on_meta:
         storage_device = '"cpu"' if choice.offload == "all" else "device"
         lines += [f"model.to_empty(device={storage_device})", "model.init_weights()"]
-    optimizer = "hp.optim.AdamW(model.parameters())"
+    overlap = ", overlap=True" if choice.offload == "all" else ""
+    optimizer = f"hp.optim.AdamW(model.parameters(){overlap})"
     if choice.offload == "optimizer":
         optimizer = f"hp.swap_optimizer({optimizer})"
     return "\n".join([*lines, f"optimizer = {optimizer}"])

@@ -33,7 +33,9 @@ class Traffic:
     seconds: float
 
 
-def traffic(step: Step, sizes: Sequence[Footprint], setup: Setup, links: Links) -> Traffic:
+def traffic(
+    step: Step, sizes: Sequence[Footprint], setup: Setup, links: Links, parked: int
+) -> Traffic:
     shard, replicate, repeats = setup.shard, setup.replicate, setup.micro_batches
     pieces = repeats * sum(size.piece for size in step.gathers)
     reduced = repeats * sum(size.reduced for size in step.reductions)
@@ -47,6 +49,7 @@ def traffic(step: Step, sizes: Sequence[Footprint], setup: Setup, links: Links) 
         host_copies = pieces + repeats * sum(size.gradient for size in step.reductions)
         # AdamW reads the gradient, and reads and writes the weight and both moments.
         host_work = 7 * sum(size.gradient for size in sizes)
+    host_copies += 2 * repeats * parked
 
     one_node = shard * replicate <= links.devices_per_node
     seconds = (

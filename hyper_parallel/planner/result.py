@@ -74,6 +74,8 @@ class Plan:
             return "\n".join([*lines, "", "Nothing fits.", *self.advice])
         mesh, offload = _mesh(self.best), _OFFLOAD_NAMES[self.best.offload]
         verdict = f"The fastest that fits is mesh {mesh} (replicate x shard), offload {offload}."
+        if self.counts_activations:
+            lines.append("auto_shard(memory=, batch=) can also spend what is left over on speed.")
         if self.devices > 1:
             verdict += " Under torchrun:"
         return "\n".join([*lines, "", verdict, "", self.code or ""])

@@ -43,6 +43,8 @@ def plan(
     node_link: int | str = "200GB/s",
     network_link: int | str = "25GB/s",
     host_link: int | str = "20GB/s",
+    lora_rank: int | None = None,
+    offload_activations: bool = False,
 ) -> Plan:
     """Predict memory and traffic for each mesh and offload choice.
 
@@ -66,6 +68,9 @@ def plan(
         node_link: The bus bandwidth of a collective inside a node.
         network_link: The same across nodes.
         host_link: The speed between a device and its host.
+        lora_rank: For a name or a config.json: freeze the model in `param_dtype`, and train peft's
+            LoRA of this rank on its linear layers. A module is planned with the adapters it has.
+        offload_activations: As for `fully_shard`.
 
     Returns:
         Every choice, and the fastest that fits. Print it to see them.
@@ -87,8 +92,14 @@ def plan(
     origin = None
     if isinstance(model, str | os.PathLike):
         model, origin = source.build(model)
+        if lora_rank is not None:
+            check_count("lora_rank", lora_rank)
+            dtype = mp_policy.param_dtype or torch.float32
+            model, origin = source.with_lora(model, origin, lora_rank, dtype)
     elif not isinstance(model, nn.Module):
         raise TypeError(f"plan takes a module, a name or a path, not a {type(model).__name__}.")
+    elif lora_rank is not None:
+        raise ValueError("lora_rank is for a name or a config.json. Plan get_peft_model's result.")
     switch = source.checkpointing_switch(model)
     checkpointing = switch if gradient_checkpointing else None
     if gradient_checkpointing and switch is None:
@@ -101,6 +112,8 @@ def plan(
 
     splits_units = capabilities_of(backend, _BACKENDS[backend]).splits_units
     search = _Search(inventory, events, splits_units, links, micro_batches, usable, host_limit)
+    if offload_activations:
+        search = search.offloading_activations()
     choices = search.choices(devices, _divisors(devices))
     fitting = [choice for choice in choices if choice.fits]
     best = min(fitting, key=lambda each: (each.transfer_seconds, each.device_bytes), default=None)
@@ -115,7 +128,9 @@ def plan(
         | asdict(links),
         choices=tuple(choices),
         best=best,
-        code=lines_to_paste(best, origin, mp_policy, checkpointing) if best else None,
+        code=lines_to_paste(best, origin, mp_policy, checkpointing, offload_activations)
+        if best
+        else None,
         advice=() if best else search.advice(choices, reserve, suggest_checkpointing),
     )
 
@@ -134,6 +149,14 @@ class _Search:
     micro_batches: int
     usable: int
     host_limit: int
+    parked: int = 0
+    """The activations of a micro-batch that wait on the host."""
+
+    def offloading_activations(self) -> "_Search":
+        events = timeline.with_offloaded_activations(self.events)
+        pairs = zip(self.events, events, strict=True)
+        parked = max(whole.now.activations - rest.now.activations for whole, rest in pairs)
+        return replace(self, events=events, parked=parked)
 
     def choices(self, devices: int, shard_counts: Sequence[int]) -> list[Choice]:
         setups = [
@@ -151,8 +174,9 @@ class _Search:
     def _choice(self, setup: Setup) -> Choice:
         sizes = [footprint(g, setup.shard, self.splits_units) for g in self.inventory.groups]
         step = Step(self.inventory, sizes, self.events, setup)
-        device, host = sum(step.peak.values()), host_bytes(sizes, setup, step.swapped)
-        moved = traffic(step, sizes, setup, self.links)
+        device, host = sum(step.peak.values()), self.parked
+        host += host_bytes(sizes, setup, step.swapped)
+        moved = traffic(step, sizes, setup, self.links, self.parked)
         on_node = host * self._ranks_on_a_node(setup.replicate * setup.shard)
         return Choice(
             setup.replicate,
@@ -174,8 +198,9 @@ class _Search:
         """Each of these would make something fit."""
         devices = choices[0].replicate * choices[0].shard
         ranks = self._ranks_on_a_node(devices)
-        least = min(c.device_bytes for c in choices if c.host_bytes * ranks <= self.host_limit)
-        lines = [f"Devices with {at_least(least / (1 - reserve))} of memory would do."]
+        lines = []
+        if sizes := [c.device_bytes for c in choices if c.host_bytes * ranks <= self.host_limit]:
+            lines.append(f"Devices with {at_least(min(sizes) / (1 - reserve))} of memory would do.")
         if on_host := [c.host_bytes for c in choices if c.device_bytes <= self.usable]:
             lines.append(f"{at_least(min(on_host) * ranks)} of host memory a node would do.")
         more = devices * 2
@@ -192,6 +217,11 @@ class _Search:
             narrower = replace(self, inventory=replace(self.inventory, groups=narrow))
             if any(choice.fits for choice in narrower.choices(devices, shard_counts)):
                 lines.append("Reducing gradients in the dtype of the computation would do.")
+        offloading = (
+            () if self.parked else self.offloading_activations().choices(devices, shard_counts)
+        )
+        if any(choice.fits for choice in offloading):
+            lines.append("offload_activations=True (--offload-activations) would do.")
         bare = [e._replace(peak=_bare(e.peak), now=_bare(e.now)) for e in self.events]
         if bare != self.events:
             without = replace(self, events=bare).choices(devices, shard_counts)

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,8 @@ class Source:
     """What to give `load_pretrained`, if there are weights."""
     model_class: str
     config_class: str
+    lora: tuple[int, torch.dtype] | None = None
+    """The adapters' rank, and the dtype of the frozen weights."""
 
 
 def build(name_or_path: str | os.PathLike[str]) -> tuple[nn.Module, Source]:
@@ -72,6 +74,19 @@ def build(name_or_path: str | os.PathLike[str]) -> tuple[nn.Module, Source]:
     except Exception as error:  # each architecture fails in its own way
         raise ValueError(f"transformers cannot build {name}: {error}") from error
     return model, Source(name, local, weights, model_class.__name__, type(config).__name__)
+
+
+def with_lora(
+    model: nn.Module, origin: Source, rank: int, dtype: torch.dtype
+) -> tuple[nn.Module, Source]:
+    try:
+        import peft
+    except ImportError:
+        raise ImportError("lora_rank needs peft: pip install peft") from None
+    frozen: Any = model.to(dtype)
+    with torch.device("meta"):
+        adapted = peft.get_peft_model(frozen, peft.LoraConfig(r=rank, target_modules="all-linear"))
+    return adapted, replace(origin, lora=(rank, dtype))
 
 
 def checkpointing_switch(model: nn.Module) -> str | None:

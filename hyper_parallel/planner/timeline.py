@@ -89,6 +89,8 @@ def _from_structure(
             recorder.mark("exit", paths[module])
 
     forward(model)
+    has_loss = "labels" in inspect.signature(model.forward).parameters
+    recorder.events[-1] = recorder.events[-1]._replace(has_loss=has_loss)
     params = dict(model.named_parameters())
     held: dict[nn.Parameter, int] = {}
     uses_to_come = Counter(step for step in steps if not isinstance(step, int))

@@ -70,8 +70,11 @@ def test_traffic_is_the_rings():
     count = 8 * 4096**2
     choices = hp.plan(stack(), devices=16, memory="80GB").choices
     sent = {choice.shard: choice.sent_bytes / count for choice in choices}
-    # Two gathers in bf16 and a reduce-scatter in fp32; then the shard's all-reduce.
-    assert sent == pytest.approx({k: 8 * (k - 1) / k + 8 / k * (1 - k / 16) for k in sent}, 1e-4)
+    # Two gathers in bf16, but one of the last unit. The reduce-scatter is in bf16 inside a node,
+    # and else in fp32. Then the shard's all-reduce.
+    each = {k: 2 * (2 - 1 / 8) + (2 if k <= 8 else 4) for k in sent}
+    expected = {k: each[k] * (k - 1) / k + 8 / k * (1 - k / 16) for k in sent}
+    assert sent == pytest.approx(expected, 1e-4)
 
 
 def test_the_links_decide_the_mesh():

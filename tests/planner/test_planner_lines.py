@@ -73,6 +73,41 @@ def test_lines_for_a_module_train():
     assert plan.best.offload == "all" and model.lm_head.weight.to_local().is_cpu
 
 
+@on_ranks(2, devices=("sim",))
+def test_lines_for_lora_train_only_the_adapters(tmp_path):
+    if dist.get_rank() == 0:
+        tiny_llama(tied=False).save_pretrained(tmp_path)
+    dist.barrier()
+    options = {"devices": 2, "memory": "1GB", "batch": (2, 6), "gradient_checkpointing": True}
+    plan = hp.plan(tmp_path, lora_rank=2, **options)
+    exec(plan.code, made := {})
+    losses = three_losses(model := made["model"], made["optimizer"], "sim")
+    assert losses[2] < losses[0]
+    local = {param: param.to_local().nbytes for param in model.parameters()}
+    trained = sum(nbytes for param, nbytes in local.items() if param.requires_grad)
+    assert plan.parameters == sum(param.numel() for param in local)
+    if dist.get_rank() == 0:  # whose shards the plan gives
+        assert plan.best.optimizer == 2 * trained < sum(local.values())
+        assert plan.best.shards == pytest.approx(sum(local.values()), rel=0.02)
+
+
+@on_ranks(2, devices=("sim",))
+def test_the_advice_to_offload_activations_can_be_followed():
+    def plan_for(memory, **options):
+        return hp.plan(model, devices=2, memory=memory, reserve=0, batch=x, **options)
+
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.Tanh()) for _ in range(24)))
+    x = torch.ones(4096, 32)
+    memory = min(choice.device_bytes for choice in plan_for("1GB").choices) // 2
+    assert any("offload_activations=True" in line for line in plan_for(f"{memory}B").advice)
+    plan = plan_for(f"{memory}B", offload_activations=True)
+    assert plan.best.host_bytes > memory
+    exec(plan.code, made := {"model": model})
+    model(x.to("sim")).sum().backward()
+    made["optimizer"].step()
+    assert torch.sim.max_memory_allocated() <= memory
+
+
 @on_ranks(2)
 def test_summary_counts_this_ranks_bytes_and_ties_once():
     model = nn.Sequential(nn.Linear(4, 3), nn.Linear(4, 3, bias=False), nn.Linear(600, 300))
@@ -84,11 +119,11 @@ def test_summary_counts_this_ranks_bytes_and_ties_once():
         for line in hp.summary(model).split(os.linesep)
     )
     last = dist.get_rank() == 1
-    assert headings[4:8] == ["tensors", "parameters", "trainable", "buckets"]
+    assert headings[5:9] == ["tensors", "parameters", "trainable", "buckets"]
     assert [row[0] for row in rows] == ["(root)", "0", "0", "1", "2", "total"]
     assert rows[1][1:4] == ["1 x 2", "float32", "cpu"]
-    assert rows[1][4:10] == ["1", "12", "12", "1", "32 B", "16 B" if last else "0 B"]
-    assert rows[4][4:8] == ["2", "180,300", "180,000", "2"]
+    assert rows[1][5:11] == ["1", "12", "12", "1", "32 B", "16 B" if last else "0 B"]
+    assert rows[4][5:9] == ["2", "180,300", "180,000", "2"]
     assert rows[5][1:7] == ["4", "180,315", "180,015", "4", "352.2 KiB", "20 B" if last else "0 B"]
     with pytest.raises(ValueError, match="sharded already"):
         hp.plan(model, devices=2, memory="1GB")
