@@ -34,6 +34,14 @@ def storage_id(tensor: torch.Tensor) -> int | None:
         return None
 
 
+def storage_key(tensor: torch.Tensor) -> object:
+    """Like `storage_id`, but to keep: no later storage gets it. It keeps no memory alive.
+
+    A weak reference to the tensor itself would stop `Module.to` from swapping it.
+    """
+    return None if storage_id(tensor) is None else StorageWeakRef(tensor.untyped_storage())
+
+
 def tensors_on(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` itself counts too
 

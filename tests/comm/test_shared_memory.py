@@ -6,6 +6,7 @@ import os
 import resource
 import socket
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -13,7 +14,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import strategies as st
-from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
@@ -24,7 +24,7 @@ from hyper_parallel.comm.shared import link, transport
 from hyper_parallel.comm.shared.connect import SWITCH, links
 from hyper_parallel.comm.shared.memory import ARENA
 from tests.ranks import given_on_ranks, on_ranks
-from tests.support.oracle import DIM, Net, Twins, mesh_of, mlp, shard, squares
+from tests.support.oracle import Net, Twins, mesh_of, mlp, shard, squares
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 
@@ -126,9 +126,9 @@ def test_a_gather_is_one_copy_from_where_the_shards_lie_and_gloo_carries_nothing
     ):
         twins.backward()
     twins.step()
-    blocks = sum(-(-len(p) // 2) * 2 * p[0].nbytes for p in twins.plain.blocks.parameters())
+    blocks = sum(-(-len(p) // 2) * 2 * p[0].nbytes for p in twins.plain.blocks[:2].parameters())
     whole = sum(-(-len(p) // 2) * 2 * p[0].nbytes for p in twins.plain.parameters())
-    assert copies.call_count == 7
+    assert copies.call_count == 6
     assert sum(each.nbytes for call in copies.call_args_list for each in call.args[1]) == (
         whole + blocks
     )
@@ -227,5 +227,7 @@ def test_memory_goes_with_its_model_and_descriptors_with_their_group():
     peer = links[mesh.get_group()]._peers[0]
     dist.barrier()
     dist.destroy_process_group(mesh.get_group())
-    hp.fully_shard(nn.Linear(DIM, DIM), mesh_of("cpu")).unshard()  # any later call notices
+    for thread in threading.enumerate():
+        if thread.name == "hyper_parallel-watchdog":
+            thread.join(30)
     assert peer.outgoing.fileno() == peer.incoming.fileno() == -1

@@ -10,6 +10,7 @@ from hyper_parallel.comm.transport import Transport
 from hyper_parallel.device.streams import SideStream
 from hyper_parallel.layout.buckets import plan_layout
 from hyper_parallel.layout.pinning import pack
+from hyper_parallel.layout.sending import Sending
 from hyper_parallel.layout.splits import Split
 from hyper_parallel.sharding.all_gather.gather import FlatGather
 from hyper_parallel.sharding.grads.plan import GradientPlan
@@ -49,7 +50,7 @@ def stand_ins(splits, rank, aligned):
     params = [SimpleNamespace(split=split, spec=id, **shared) for split in splits]
     for param in params:
         param.dtypes, param.policy = (
-            SimpleNamespace(grad=torch.float32),
+            SimpleNamespace(grad=torch.float32, compute=torch.float32),
             SimpleNamespace(main_grad=False),
         )
         param.set_unsharded = lambda full, param=param: setattr(param, "full", full)
@@ -131,7 +132,7 @@ def test_each_destination_gets_its_shard_of_every_gradient_and_all_flags(model, 
         plan.fuse(plan.layout.buckets[0], grads, missing, received)
     else:
         for bucket, sent in zip(
-            plan.layout.buckets, plan.inputs(grads, missing, True), strict=True
+            plan.layout.buckets, plan.inputs(grads, missing, True, Sending(())), strict=True
         ):
             received[:, bucket.start : bucket.stop] = sent.view(world, -1)
             assert not aligned or (is_aligned(sent.view(world, -1)) and bucket.start % 4 == 0)
@@ -149,7 +150,7 @@ def test_a_large_gradient_is_copied_only_if_its_pieces_are_unaligned():
             GradientPlan(stand_ins(splits, 0, aligned), 1, torch.float32),
             [torch.ones(split.shape) for split in splits],
         )
-        sent = plan.inputs(list(grads), [], True)
+        sent = plan.inputs(list(grads), [], True, Sending(()))
         assert [a.data_ptr() != b.data_ptr() for a, b in zip(grads, sent, strict=False)] == copied
 
 

@@ -205,7 +205,7 @@ def test_activation_checkpointing_costs_no_gather(device):
                 twins.sharded(mesh_of(device)).train(steps=2)
             with logged() as lines:
                 twins.backward()
-            assert len(units(lines, "gather")) == 7, (where, reentrant)
+            assert len(units(lines, "gather")) == 6, (where, reentrant)
             assert len(units(lines, "reduce-scatter")) == 4, (where, reentrant)
 
 

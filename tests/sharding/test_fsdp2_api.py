@@ -117,7 +117,7 @@ def test_no_gather_in_backward():
     twins.model.blocks[1].set_unshard_in_backward(False)
     with logged() as lines:
         twins.train(steps=1)
-    assert units(lines, "gather")[4:] == ["blocks.2", "blocks.0"]
+    assert units(lines, "gather")[4:] == ["blocks.0"]
 
     model = shard(Net(), mesh_of("cpu"))
     model.blocks[1].set_unshard_in_backward(False)

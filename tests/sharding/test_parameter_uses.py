@@ -302,3 +302,14 @@ def test_ranks_that_read_different_weights_are_told():
     with pytest.raises(RuntimeError, match=r"reads blocks\.0\.0\.weight outside its unit"):
         batch(0, 0, model) @ layer.weight.t()
     assert whole(model.stem.weight.grad).any()
+
+
+@on_ranks(2)
+def test_a_loss_that_is_added_into_a_penalty_in_place():
+    def loss(net, step, rank):
+        penalty = alias = net.head.weight.square().sum()
+        penalty.add_(squares(net, step, rank))
+        alias.mul_(0.5)
+        return penalty
+
+    Twins().sharded(mesh_of("cpu")).train(loss, steps=2)

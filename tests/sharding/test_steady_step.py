@@ -22,8 +22,7 @@ gather Net / wait for gather Net / gather blocks.0
 wait for gather blocks.0 / gather blocks.1
 wait for gather blocks.1 / gather blocks.2
 wait for gather blocks.2
-gather blocks.2
-wait for gather blocks.2 / gather blocks.1
+gather blocks.1
 reduce-scatter blocks.2
 wait for gather blocks.1 / gather blocks.0
 wait for reduce-scatter blocks.2 / reduce-scatter blocks.1 / all-reduce blocks.2
@@ -60,7 +59,7 @@ def test_explicit_prefetch_replaces_the_default():
     with logged() as lines:
         twins.train(steps=1)
     assert lines.index("gather blocks.2") < lines.index("wait for gather blocks.1")
-    assert units(lines, "gather")[4:] == ["blocks.2", "blocks.0", "blocks.1"]
+    assert units(lines, "gather")[4:] == ["blocks.0", "blocks.1"]
 
 
 class Operators(TorchDispatchMode):
@@ -93,11 +92,12 @@ def test_a_steady_step_on_gloo_moves_each_byte_once():
 
     operators = steady_step(Twins(lambda: Net(block), tolerance=1e-3).sharded(mesh_of("cpu")))
     # A block has two large weights and one fused bucket; it is gathered twice and reduced once.
-    assert len(operators.named("send")) == len(operators.named("recv_")) == 3 * 3 * 3 + 2
+    # The last is gathered only once.
+    assert len(operators.named("send")) == len(operators.named("recv_")) == 3 * (3 * 3 - 1) + 2
     assert not [name for name, *_ in operators.calls if "allgather" in name or "reduce_sc" in name]
     fused = [tensor for args in operators.named("_chunk_cat") for tensor in args[0]]
     copied_out = [args[0] for args in operators.named("split_with_sizes_copy")]
-    assert len(copied_out) == 7 and max(t.numel() for t in fused + copied_out) < 2 * 20000
+    assert len(copied_out) == 6 and max(t.numel() for t in fused + copied_out) < 2 * 20000
     assert not [name for name, types, _ in operators.calls if DTensor in types]
     assert not operators.named("_local_scalar_dense")
 

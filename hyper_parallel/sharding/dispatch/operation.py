@@ -86,6 +86,9 @@ class Operation:
             if self._name == "detach":  # or `nn.Parameter` would refuse it
                 result.__class__ = type(self._tensors[0])
             return result
+        if any(_SUCCESSOR in vars(each) for each in self._tensors):
+            current = map_tensors(lambda t: vars(t).get(_SUCCESSOR, t), self._arguments)
+            return Operation(self._func, self._name, *current).run()
         if LOCAL_ONLY.get():
             return self._with(_own_part_as_whole)
         for param in dict.fromkeys(self._params.values()):
@@ -255,7 +258,7 @@ class Operation:
             elif any(each.ndim for each in self._plain) and name not in _UNSCALING:
                 self._write_as_whole(target, param, reads_other_parts=name not in _BY_POSITION)
             elif torch.is_grad_enabled() and self._takes_loss_for_constant():
-                return self._out_of_place()
+                return self._out_of_place(target)
             else:
                 return self._write_as_dtensors(target, param)
         return None if name == "__setitem__" else target
@@ -281,11 +284,14 @@ class Operation:
         self._write_as_whole(target, param, reads_other_parts=True)
         return target
 
-    def _out_of_place(self) -> Any:
-        """For `penalty += loss`, whose result cannot be a DTensor."""
+    def _out_of_place(self, target: DTensor) -> Any:
+        """For `penalty += loss`. The result cannot be a DTensor, so it stands in for `target`."""
         if self._name not in _ARITHMETIC:
             return self._with()
-        return self._with(lambda t: self._whole(t).clone() if isinstance(t, DTensor) else t)
+        result = self._with(lambda t: self._whole(t).clone() if isinstance(t, DTensor) else t)
+        if target.grad_fn is not None or not target.ndim:
+            vars(target)[_SUCCESSOR] = result
+        return result
 
     def _write_as_whole(self, target: DTensor, param: HSDPParamV2, reads_other_parts: bool) -> None:
         device = dtensor.local_tensor(target).device
@@ -322,6 +328,7 @@ class Operation:
             return self._with()
 
 
+_SUCCESSOR = "_hyper_parallel_successor"
 _HERE = torch.empty(0, device="meta")
 """Marks an argument's place in a call that is to be made again."""
 _REFUSALS = RuntimeError, AssertionError, TypeError

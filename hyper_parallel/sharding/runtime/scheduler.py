@@ -28,6 +28,7 @@ from hyper_parallel.sharding.runtime.unit import Unit, groups_of
 from hyper_parallel.sharding.runtime.weight_backward import WeightBackward
 from hyper_parallel.torch_internals import autograd
 from hyper_parallel.torch_internals.modules import compiler_is_on, frame_not_compiled
+from hyper_parallel.torch_internals.tensors import storage_key
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _with_tapes: "weakref.WeakSet[Scheduler]" = weakref.WeakSet()
@@ -89,7 +90,7 @@ def hook_entry_nodes(roots: Sequence[Any], builds_graph: bool) -> bool:
 
 def trains_beside_a_unit(tensor: torch.Tensor) -> bool:
     """Whether it was a leaf in the first backward through some model that spans ranks."""
-    return any(id(tensor) in (each.leaf_ids or ()) for each in _with_tapes)
+    return any(storage_key(tensor) in (each.leaf_storages or ()) for each in _with_tapes)
 
 
 def _refuse_backward_in_join(*_: Any) -> NoReturn:
@@ -127,15 +128,16 @@ class Scheduler:
         self._queue = ReduceQueue()
         self._forward: Forward | None = None
         self._backward: Backward | None = None
-        self._recorded_orders: dict[int, RecordedOrder] = {}
-        """By the id of the module that an outermost forward was called on."""
-        self._outermost: tuple[Call | None, int] = None, 0
-        """The call that began the running forward, and its module's id."""
+        self._recorded_orders: weakref.WeakKeyDictionary[torch.nn.Module, RecordedOrder]
+        self._recorded_orders = weakref.WeakKeyDictionary()
+        """By the module that an outermost forward was called on."""
+        self._outermost: tuple[Call | None, Any] = None, None
+        """The call that began the running forward, and its module."""
         self._calls: list[Call] = []
         """Those whose forward is running, outermost first. Each is added first and removed last."""
         self._end_of_backward: Callable[[], object] = object
         self._expected: Sequence[Tape] = ()
-        self.leaf_ids: set[int] | None = None
+        self.leaf_storages: set[object] | None = None
         self._exposed: weakref.WeakSet[HSDPParamGroup] = weakref.WeakSet()
         self._held: list[HSDPParamGroup] = []
         self._finalizations = 0
@@ -214,7 +216,7 @@ class Scheduler:
             self._wait_before_forward = None
         _with_tapes.add(self)
         unit, recomputes = call.unit, self._backward is not None
-        tape, last_order = self.tapes.new(unit.name), self._recorded_orders.get(id(module), {})
+        tape, last_order = self.tapes.new(unit.name), self._recorded_orders.get(module, {})
         forward = Forward(
             self.forward_id,
             tape,
@@ -229,7 +231,7 @@ class Scheduler:
         if not recomputes:
             self._hush()
             self._enter_phase(FORWARD)
-        self._forward, self._outermost = forward, (call, id(module))
+        self._forward, self._outermost = forward, (call, module)
         return forward
 
     @communicates
@@ -260,12 +262,12 @@ class Scheduler:
         return output
 
     def _end_forward(self, forward: Forward, output: Any) -> None:
-        tape, (call, module_id) = forward.tape, self._outermost
+        tape, (call, module) = forward.tape, self._outermost
         assert call is not None
         if call.unit.mesh_info.order.is_suspended:  # what happens here differs between ranks
             hook_nodes(output, _refuse_backward_in_join)
         else:
-            self._recorded_orders[module_id] = forward.order
+            self._recorded_orders[module] = forward.order
         self.tapes.note_ended(tape)
         if self._backward is not None:
             self._backward.recomputed.append(tape)
@@ -277,7 +279,7 @@ class Scheduler:
             self._hush(ends_cycle=not tape.events)
         if self.phase is FORWARD:
             self._enter_phase(IDLE)
-        self._forward, self._outermost = None, (None, 0)
+        self._forward, self._outermost = None, (None, None)
 
     @torch.compiler.disable
     def unwind(self) -> None:
@@ -307,7 +309,7 @@ class Scheduler:
             group.residency.register_shards_if_idle()
         if self._backward is not None:  # a checkpoint ends its recomputation early by raising
             self._backward.adopt(forward.touched)
-        self._forward, self._outermost = None, (None, 0)
+        self._forward, self._outermost = None, (None, None)
 
     def _hush(self, *, ends_cycle: bool = False) -> None:
         for order in self.orders:
@@ -340,8 +342,8 @@ class Scheduler:
             return False
         if not autograd.in_backward():
             self.recovered()._expected = reached
-        if self.leaf_ids is None and any(unit.mesh_info.size > 1 for unit in self.units):
-            self.leaf_ids = set(graph.leaves())
+        if self.leaf_storages is None and any(unit.mesh_info.size > 1 for unit in self.units):
+            self.leaf_storages = {storage_key(node.variable) for node in graph.leaves().values()}
         for tape in reached:
             nodes = graph.entry_nodes(tape)
             if len(self.orders) > 1:  # see Note [The cursor]

@@ -4,7 +4,7 @@ import gc
 import re
 import warnings
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -34,15 +34,21 @@ class Listing:
     """
 
     def __init__(self, argument: str, listed: Collection[torch.Tensor], matches: bool) -> None:
-        self.argument, self._ids, self._matches = argument, frozenset(map(id, listed)), matches
-        # Held so that their ids stay theirs. Most are let go at lazy init.
+        self.argument, self._matches = argument, matches
         self._unmatched = [] if matches else list(listed)
-        for other in _listings:
-            if other.argument == argument and other._ids & self._ids:
-                other._settle(matches)
-        if any(o.argument == argument and o._matches and o._ids & self._ids for o in _listings):
+        # Ignored ones stay in the model, where a weak reference would stop `Module.to` swapping
+        # them. The others are replaced by shards, and must be free to go.
+        table = dict if argument == "ignored_params" else weakref.WeakValueDictionary
+        self._ids: Mapping[int, torch.Tensor] = table({id(each): each for each in listed})
+        alike = [o for o in _listings if o.argument == argument and o._lists_any(self._ids)]
+        for other in alike:
+            other._settle(matches)
+        if any(other._matches for other in alike):
             self._settle(True)
         _listings.add(self)
+
+    def _lists_any(self, ids: Iterable[int]) -> bool:
+        return any(each in self._ids for each in ids)
 
     def _settle(self, matches: bool) -> None:
         if matches:
@@ -60,7 +66,7 @@ class Listing:
                 is_used = any(t.grad is not None or not t.requires_grad for t in self._unmatched)
             else:
                 held = {id(t) for m in _live_modules() for t in own_parameters(m).values()}
-                is_used = bool(held & self._ids)
+                is_used = self._lists_any(held)
             if is_used:
                 return None
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in self._unmatched[:4])

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from hyper_parallel.torch_internals.modules import own_buffers
-from hyper_parallel.torch_internals.tensors import version_of
+from hyper_parallel.torch_internals.tensors import storage_key, version_of
 
-_Mark = tuple[int, int]
-"""A buffer's id and version. A weak reference would stop `Module.to` from swapping it."""
+_Mark = tuple[object, int]
+"""A buffer's storage and version."""
 _marks: weakref.WeakKeyDictionary[nn.Module, dict[str, _Mark]] = weakref.WeakKeyDictionary()
 
 
@@ -21,7 +21,7 @@ def _is_blank(module: nn.Module, name: str) -> bool:
         buffer is None
         or mark is None
         or buffer.is_inference()
-        or mark != (id(buffer), version_of(buffer))
+        or mark != (storage_key(buffer), version_of(buffer))
     ):
         return False
     # A write through `.data` leaves the version alone, but not the NaNs.
@@ -43,7 +43,7 @@ def converting_buffers(modules: Sequence[nn.Module]) -> Iterator[None]:
         if not (buffer.is_meta or buffer.is_inference()):
             if was_meta and buffer.is_floating_point():
                 buffer.detach().fill_(torch.nan)
-            _marks.setdefault(module, {})[name] = (id(buffer), version_of(buffer))
+            _marks.setdefault(module, {})[name] = (storage_key(buffer), version_of(buffer))
 
 
 def blank_buffers(model: nn.Module) -> list[str]:
