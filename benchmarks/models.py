@@ -23,6 +23,7 @@ WORKLOADS = {
     "deep": Workload(128, 32, 512, 64),  # bound by the host's work for each unit
     "busy": Workload(512, 4, 2048, 1024),  # bound by arithmetic
     "long": Workload(256, 16, 512, 512),  # many units, each with arithmetic to hide a link behind
+    "eight": Workload(512, 8, 2048, 64),  # for Muon
     "large": Workload(1024, 12, 8192, 4096),  # for accelerators
     "tiny": Workload(64, 2, 64, 16),  # to try the benchmark itself
 }

@@ -12,6 +12,7 @@ from benchmarks.cases import Case, Result
 from benchmarks.features import measure_features
 from benchmarks.host import WORLDS, measure_host_time, measure_start
 from benchmarks.launch import Measure, launch
+from benchmarks.muon import measure_muon
 from benchmarks.namespaces import two_hosts
 from benchmarks.slow_link import measure_slow_link
 from benchmarks.training import measure_steps, measure_updates
@@ -87,6 +88,9 @@ SUITES = {
         arms=("ours-adamw", "ours", "fsdp2", "flat"),
         extra_arms=(),
         workloads=("deep",),
+    ),
+    "muon": Suite(
+        "Muon's step alone", measure_muon, extra_arms=(), models=("llama",), workloads=("eight",)
     ),
     "host": Suite(
         "host time that sharding adds to a unit, on the fake process group",

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 import hyper_parallel as hp
 from benchmarks.arms import ADAMW, LIBRARIES, mesh_of, shard
@@ -31,6 +32,7 @@ class Job:
     offloaded: bool = False
     memory: str | None = None
     """A budget for `auto_shard` to choose within. FSDP2 has nothing like it."""
+    muon: bool = False
 
     @property
     def speeds(self) -> simdevice.Speeds:
@@ -51,6 +53,7 @@ JOBS = {
         offloaded=True,
         memory="28GB",
     ),
+    "muon": Job("32 ranks, 150 GB/s, Muon on the blocks' matrices", 32, 150e9, muon=True),
 }
 
 
@@ -63,8 +66,8 @@ def pose_as_nccl() -> None:
     os.environ["LOCAL_WORLD_SIZE"] = "8"
 
 
-def build(job: Job, case: Case, layers: int) -> tuple[Llama, torch.optim.Optimizer, Callable]:
-    """The model, with its library's best optimizer and clipping."""
+def build(job: Job, case: Case, layers: int) -> tuple[Llama, list[Optimizer], Callable]:
+    """The model, with its library's best optimizers and clipping."""
     library, model = LIBRARIES[case.arms[0]], Llama(layers)
     options = {"mp_policy": library.MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
     if job.offloaded:
@@ -75,11 +78,13 @@ def build(job: Job, case: Case, layers: int) -> tuple[Llama, torch.optim.Optimiz
     else:
         shard(library, model, mesh_of(case), **options)
     materialize(model, "cpu" if job.offloaded else "sim")
-    if library is hp:
-        ours = hp.optim.AdamW(model.parameters(), **ADAMW, overlap=job.offloaded)
-        return model, ours, hp.clip_grad_norm_
-    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW, fused=True)
-    return model, optimizer, torch.nn.utils.clip_grad_norm_
+    matrices = dict.fromkeys(p for p in model.blocks.parameters() if job.muon and p.ndim == 2)
+    others = [param for param in model.parameters() if param not in matrices]
+    optim: Any = hp.optim if library is hp else torch.optim
+    fastest = {"overlap": job.offloaded} if library is hp else {"fused": True}
+    optimizers = [optim.AdamW(others, **ADAMW, **fastest)]
+    optimizers += [optim.Muon(list(matrices))] if matrices else []
+    return model, optimizers, (hp if library is hp else torch.nn.utils).clip_grad_norm_
 
 
 def measure(job: Job, layers: int, trace: Path | None, case: Case) -> Result:
@@ -88,7 +93,7 @@ def measure(job: Job, layers: int, trace: Path | None, case: Case) -> Result:
     sim: Any = torch.get_device_module("sim")
     clipped = []
     with simdevice.paced(job.speeds, time_host=bool(trace)) as timeline:
-        model, optimizer, clip = build(job, case, layers)
+        model, optimizers, clip = build(job, case, layers)
         params = list(model.parameters())
         tokens = torch.zeros(TOKENS, dtype=torch.int64, device="sim")
         for step in range(WARMUP + case.rounds + 1):
@@ -100,9 +105,10 @@ def measure(job: Job, layers: int, trace: Path | None, case: Case) -> Result:
             # No download overwrites the host's gradients, so only a falling limit keeps clipping.
             limit = 1e-3 * 0.9**step
             clipped.append((clip(params, limit), limit))
-            optimizer.step()
-            optimizer.zero_grad()
-        optimizer.state_dict()  # ends an update that is still running
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        optimizers[0].state_dict()  # ends an update that is still running
     for norm, limit in clipped:
         if not limit < float(norm) < math.inf:
             raise RuntimeError(f"A norm of {float(norm)} does not make clipping at {limit} scale.")
