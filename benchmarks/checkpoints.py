@@ -21,6 +21,7 @@ import hyper_parallel as hp
 from benchmarks.arms import ADAMW, LIBRARIES, mesh_of, shard
 from benchmarks.cases import Case, Result
 from benchmarks.launch import RankFailed, launch
+from benchmarks.many_ranks import measure_many_ranks
 from benchmarks.memory import peak_bytes
 from benchmarks.models import Workload, build_model, make_batch, next_token_loss
 from benchmarks.options import add_shared_options, fit_to_device, positive, some_of
@@ -35,6 +36,7 @@ SUITES = {
     "consolidate": "the whole optimizer state on rank 0's host",
     "growth": "consolidation's time and memory as the model grows",
     "save": "how long a save holds training up, and how long a load takes",
+    "ranks": "sealing and loading as the ranks grow tenfold, to 1,024",
 }
 
 
@@ -175,7 +177,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("suites", nargs="*", type=some_of(SUITES), help=f"default: {', '.join(SUITES)}")
     add_shared_options(parser, device="cpu")
     add("--scale", type=positive, default=10, help="growth: the largest model, in multiples")
-    add("--folder", type=Path, help="save: a folder on the disk to test (default: a temporary one)")
+    add("--folder", type=Path, help="a folder on the disk to test (default: a temporary one)")
     add("--json", type=Path, metavar="FILE", help="write the results, with every round's time")
     args = parser.parse_args(argv)
     args.suites = [name for names in args.suites for name in names] or list(SUITES)
@@ -194,15 +196,15 @@ def main(argv: Sequence[str]) -> int:
     records, failed = [], False
     for suite in args.suites:
         print(f"\n{suite}: {SUITES[suite]}", flush=True)
+        ranks = 1 if suite == "ranks" else args.ranks
         for workload in args.workloads or ["wide"]:
-            case = Case(
-                ("ours", "fsdp2"), (args.ranks,), args.device, workload=workload, **settings
-            )
+            case = Case(("ours", "fsdp2"), (ranks,), args.device, workload=workload, **settings)
             with tempfile.TemporaryDirectory(dir=args.folder) as folder:
                 measures: dict[str, Callable[[Case], Result]] = {
                     "consolidate": measure_consolidation,
                     "growth": functools.partial(measure_growth, scale=args.scale),
                     "save": functools.partial(measure_saves, folder=Path(folder).resolve()),
+                    "ranks": functools.partial(measure_many_ranks, folder=Path(folder).resolve()),
                 }
                 try:
                     result = launch(measures[suite], case)

@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch", type=positive, default=2, help="sequences a rank a step")
     add("--length", type=positive, default=128, help="tokens a sequence")
     add("--lr", type=float, default=1e-4, help="learning rate")
-    add("--save", type=Path, metavar="FOLDER", help="save a checkpoint there at the end")
+    add("--save", type=Path, metavar="FOLDER", help="save there at the end, or on SIGTERM")
     add("--resume", type=Path, metavar="FOLDER", help="go on from the checkpoint there")
     args = parser.parse_args()
     args.ranks = int(os.environ.get("WORLD_SIZE", args.ranks))
@@ -141,6 +141,7 @@ def train(args: argparse.Namespace, model: Any, data: torch.Tensor, held_out: to
     done = hp.load_checkpoint(args.resume, model, optimizer)["step"] if args.resume else 0
     last = done + args.steps
     say(f"{model.num_parameters():,} parameters on {args.ranks} {device} ranks, from step {done}")
+    preemption = hp.Preemption() if args.save else None
     before = evaluate(model, held_out.to(device))
     for step in range(done + 1, last + 1):
         # Batches and dropout follow from the step, so a resumed run goes on as an unbroken one.
@@ -155,6 +156,10 @@ def train(args: argparse.Namespace, model: Any, data: torch.Tensor, held_out: to
         progress = f"step {step}/{last}  training loss {loss.item():.3f}"
         speed = args.ranks * args.batch * args.length / (time.perf_counter() - started)
         say(f"{progress}  {speed:,.0f} tokens/s")
+        if preemption and preemption.requested():
+            say("stopping early, for a signal")
+            last = step
+            break
 
     if args.save:
         hp.save_checkpoint(args.save, model, optimizer, extra={"step": last})

@@ -35,6 +35,7 @@ _EXPORTS = {
     ),
     "hyper_parallel.checkpoint.save": ("save_checkpoint",),
     "hyper_parallel.checkpoint.load": ("load_checkpoint",),
+    "hyper_parallel.checkpoint.preemption": ("Preemption",),
     "hyper_parallel.checkpoint.export": ("export_safetensors",),
     "hyper_parallel.checkpoint.pretrained": ("load_pretrained",),
     "hyper_parallel.integrations.fsdp2": ("replace_fsdp2",),

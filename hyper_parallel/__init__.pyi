@@ -12,6 +12,7 @@ from hyper_parallel.checkpoint.consolidate import (
 )
 from hyper_parallel.checkpoint.export import export_safetensors as export_safetensors
 from hyper_parallel.checkpoint.load import load_checkpoint as load_checkpoint
+from hyper_parallel.checkpoint.preemption import Preemption as Preemption
 from hyper_parallel.checkpoint.pretrained import load_pretrained as load_pretrained
 from hyper_parallel.checkpoint.save import save_checkpoint as save_checkpoint
 from hyper_parallel.checkpoint.state_dict import StateDictOptions as StateDictOptions

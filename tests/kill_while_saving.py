@@ -6,9 +6,12 @@ save had returned on any rank, and every save that is visible must pass its chec
 """
 
 import argparse
+import contextlib
+import importlib
 import multiprocessing
 import os
 import random
+import secrets
 import signal
 import sys
 import tempfile
@@ -25,8 +28,10 @@ from torch import nn
 
 from hyper_parallel import fully_shard, init_device_mesh, load_checkpoint, save_checkpoint
 from hyper_parallel.checkpoint.format.folder import saves_under
-from hyper_parallel.checkpoint.format.store import Save
+from hyper_parallel.checkpoint.format.opening import open_save
+from hyper_parallel.checkpoint.storage.paths import locate
 from hyper_parallel.comm.regions import region_of
+from tests.support.object_store import object_store
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE_SECONDS = 120
@@ -132,25 +137,53 @@ def run_round(rng, rendezvous, path, acknowledged, seconds_a_save):
     return acknowledged, seconds_a_save
 
 
+def check_saves(path, pipe):
+    """In a process of its own, since a store's driver does not survive a fork."""
+    try:
+        root, names = locate(path), []
+        with contextlib.suppress(FileNotFoundError):  # killed before the first save began
+            names = root.names()
+        faults = [
+            f for save in (saves_under(root) if names else ()) for f in open_save(save).faults()
+        ]
+        assert not faults, faults
+        pipe.send(("checked", [name for name in names if name.startswith(".")]))
+    except BaseException:
+        pipe.send(("failed", traceback.format_exc()))
+
+
+def marks_after_checking(path):
+    ours, theirs = FORK.Pipe(duplex=False)
+    (checker := FORK.Process(target=check_saves, args=(path, theirs))).start()
+    marks = receive(ours, "checked")
+    checker.join()
+    return marks
+
+
 def main():
     parser = argparse.ArgumentParser(prog="kill-while-saving", description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--folder", help="test this file system (default: the temporary one)")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--folder", help="test this file system (default: the temporary one)")
+    where.add_argument("--url", help="test this store, in a new folder, where the last saves stay")
+    where.add_argument("--moto", action="store_true", help="test S3 on a server on the loopback")
     args = parser.parse_args()
     rng, acknowledged, seconds_a_save, unfinished = random.Random(args.seed), 0, None, set()
-    with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
-        path = Path(scratch, "saves")
+    with tempfile.TemporaryDirectory(dir=args.folder) as scratch, contextlib.ExitStack() as stack:
+        if args.moto:
+            os.environ.update(stack.enter_context(object_store()))
+            importlib.import_module("s3fs")  # once, before the forks
+            args.url = "s3://bucket"
+        path = f"{args.url or scratch}/kills-{secrets.token_hex(4)}"
         for kill in range(args.kills + 1):  # the last round resumes after the last counted kill
             rendezvous = Path(scratch, f"rendezvous-{kill}").absolute()
             acknowledged, seconds_a_save = run_round(
                 rng, rendezvous, path, acknowledged, seconds_a_save
             )
-            for save in map(Save, saves_under(path)):
-                for name in save.files:
-                    save.check(name)
-            if kill < args.kills and any(new not in unfinished for new in path.glob(".*")):
-                unfinished.add(next(new for new in path.glob(".*") if new not in unfinished))
+            new = set(marks_after_checking(path)) - unfinished
+            if new and kill < args.kills:
+                unfinished.add(max(new))
     print(
         f"{args.kills} kills, of which {len(unfinished)} left a save half written or half deleted. "
         f"{acknowledged} saves were acknowledged; none was lost, and none was torn."

@@ -1,57 +1,59 @@
-"""The thread and the process group of non-blocking saves. One is in flight at a time."""
+"""The thread of the one non-blocking save in flight, and process groups beside training's."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401  # see the last line
 import itertools
 import logging
-import pickle
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.checkpoint.format.tensor_files import memory_of
-from hyper_parallel.comm.agreement import Gather, world_size
+from hyper_parallel.comm.agreement import Exchange, this_rank, world_size
 from hyper_parallel.device.discovery import HOST, adopt_device, device_in_use
 from hyper_parallel.torch_internals.checkpoint import unregistered_gloo_group
 
 _log = logging.getLogger(__name__)
-_latest: Future[Path] | None = None
+_latest: Future[Any] | None = None
 _groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _group_numbers = itertools.count()
 atexit.register(_groups.clear)  # gloo's threads must end before the interpreter does
 
 
-def own_gather() -> Gather:
-    """An exchange that never meets training's collectives, and outlives `destroy_process_group`."""
+def own_group(purpose: object) -> Any:
+    """A gloo group that never meets training's collectives, and outlives the default group."""
+    groups = _groups.setdefault(dist.group.WORLD, {})
+    if purpose not in groups:
+        groups[purpose] = unregistered_gloo_group(f"hyper_parallel/own/{next(_group_numbers)}")
+    return groups[purpose]
+
+
+def start_max(group: Any, numbers: torch.Tensor) -> Any:
+    options = dist.AllreduceOptions()
+    options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+    return group.allreduce([numbers], options)
+
+
+def own_exchange() -> Exchange:
     if world_size() == 1:
-        return lambda mine: [mine]
-    if dist.group.WORLD not in _groups:
-        name = f"hyper_parallel/saves/{next(_group_numbers)}"
-        _groups[dist.group.WORLD] = unregistered_gloo_group(name)
-    group = _groups[dist.group.WORLD]
+        return Exchange(0, [0], list)
+    group = own_group("saves")
 
-    def all_gather(tensor: torch.Tensor) -> list[torch.Tensor]:
-        received = [torch.empty_like(tensor) for _ in range(group.size())]
-        group.allgather([received], [tensor]).wait()
-        return received
+    def highest(numbers: Sequence[int]) -> list[int]:
+        tensor = torch.tensor(numbers, dtype=torch.int64, device=HOST)
+        start_max(group, tensor).wait()
+        return tensor.tolist()
 
-    def gather(mine: Any) -> list[Any]:
-        payload = pickle.dumps(mine)
-        longest = max(map(int, all_gather(torch.tensor([len(payload)], device=HOST))))
-        sent = torch.frombuffer(bytearray(payload.ljust(longest)), dtype=torch.uint8)
-        return [pickle.loads(memory_of(piece)) for piece in all_gather(sent)]
-
-    return gather
+    return Exchange(this_rank(), range(world_size()), highest)
 
 
-def start(write: Callable[[], Path]) -> Future[Path]:
+def start(write: Callable[[], Any]) -> Future[Any]:
     global _latest
-    future: Future[Path] = Future()
+    future: Future[Any] = Future()
     future.set_running_or_notify_cancel()  # one rank's cancel() would strand the others
     device = device_in_use()
 
@@ -85,3 +87,8 @@ def raise_failure() -> None:
             "This call saved nothing; the next one will try again."
         )
         raise (OSError if isinstance(error, OSError) else RuntimeError)(message) from error
+
+
+# Thread pools, which an object store's driver needs, shut down before Python joins other threads.
+# These callbacks run last to first, so ours comes before theirs.
+threading._register_atexit(wait)  # type: ignore[attr-defined]

@@ -1,7 +1,9 @@
 """Writes a model in Hugging Face's layout, through a little of rank 0's memory."""
 
-import os
 import warnings
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -9,74 +11,132 @@ from torch import nn
 from hyper_parallel.checkpoint.format import folder
 from hyper_parallel.checkpoint.huggingface import hub_files, transformers_models
 from hyper_parallel.checkpoint.model.access import shards_of
-from hyper_parallel.checkpoint.model.names import canonical_name, check_is_model
+from hyper_parallel.checkpoint.model.changes import ChangeWatch, not_reentrant
+from hyper_parallel.checkpoint.model.names import canonical_name
 from hyper_parallel.checkpoint.model.skeleton import skeleton
+from hyper_parallel.checkpoint.model.stages import LIST_HINT, Models, Stages
 from hyper_parallel.checkpoint.model.ties import ties_of
+from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
+from hyper_parallel.checkpoint.tensors.subclasses import as_plain
+from hyper_parallel.checkpoint.writing.division import Division
+from hyper_parallel.checkpoint.writing.snapshot import Snapshot
 from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks, this_rank
-from hyper_parallel.comm.gather_scatter import gather
-from hyper_parallel.sharding import shards_on_all_ranks
+from hyper_parallel.comm.gather_scatter import gather, scatter
+from hyper_parallel.device.discovery import HOST
 from hyper_parallel.text import listing
 
 BATCH_BYTES = 16 << 20
 """Rank 0 holds this much at a time, or one tensor if that is larger."""
 
 
-def export_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
+class _Source(NamedTuple):
+    """A tensor, and the ranks that put it together on the first of them."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    ranks: Sequence[int]
+
+
+def export_safetensors(model: Models, path: PathOrUrl) -> None:
     """Write the model's weights in Hugging Face's layout.
 
-    All ranks of the model's mesh must call this; for an unsharded model, all of the world. The
-    first one writes, and the buffers are its own.
+    All ranks of the model's mesh must call this; for an unsharded model or a list of stages, all of
+    the world. The first one writes, and the buffers are its own.
 
     Args:
-        model: The model. One of transformers also gets its config, so that `from_pretrained(path)`
-            opens it.
-        path: The folder. An earlier export there is replaced once the new one is written.
+        model: The model, or a list of this rank's pipeline stages. One of transformers also gets
+            its config, so that `from_pretrained(path)` opens it.
+        path: The folder or its URL. An earlier export there is replaced only at the end.
     """
-    check_is_model(model)
+    stages, rank_set = Stages.of(model), RankSet.world()
+    if not stages.is_part:
+        rank_set = RankSet.holding(shards_of(stages.modules[0]), if_plain=rank_set)
     writer: hub_files.WeightsWriter | None = None
-    rank_set = RankSet.holding(shards_of(model), if_plain=RankSet.world())
-    rank_set.announce("exports the model")
-    with shards_on_all_ranks(model):
-        try:
-            with raise_on_all_ranks(rank_set.groups):
-                root = folder.local_path(path)
-                if folder.is_save(root):
-                    raise ValueError(f"{root} is a save. Export to a folder of its own.")
-                plain, _ = skeleton(model)
-                files = hub_files.plan_files(_tensors_to_write(model, plain))
-                if this_rank() == rank_set.ranks[0]:
-                    writer = hub_files.WeightsWriter(root)
-                    if transformers_models.is_transformers_model(plain):
-                        transformers_models.write_configs(plain, writer.draft)
-            facts = [
-                f"{k} {tuple(t.shape)} {t.dtype}" for f in files.values() for k, t in f.items()
-            ]
-            check_same(facts, rank_set.groups, hint="All ranks must export the same model.")
-            for name, tensors in files.items():
-                _write_file(writer, name, tensors, rank_set)
-            with raise_on_all_ranks(rank_set.groups):
+    with not_reentrant():
+        rank_set.announce("exports the model")
+        with raise_on_all_ranks(rank_set.groups):
+            ChangeWatch(stages.modules).check()
+            if folder.is_save(root := locate(path)):
+                raise ValueError(f"{root} is a save. Export to a folder of its own.")
+        with stages.showing_shards():
+            try:
+                with raise_on_all_ranks(rank_set.groups):
+                    plain = [skeleton(module)[0] for module in stages.modules]
+                    tensors = {
+                        name: as_plain(tensor, name)
+                        for pair in zip(stages.modules, plain, strict=True)
+                        for name, tensor in _tensors_to_write(*pair).items()
+                    }
+                files = hub_files.plan_files(_sources(stages, tensors, rank_set))
+                with raise_on_all_ranks(rank_set.groups):
+                    if this_rank() == rank_set.ranks[0]:
+                        writer = hub_files.WeightsWriter(root)
+                        if plain and transformers_models.is_transformers_model(plain[0]):
+                            transformers_models.write_configs(plain[0], writer.draft)
+                for name, sources in files.items():
+                    with raise_on_all_ranks(rank_set.groups):
+                        if writer is not None:
+                            writer.begin_file(name, sources)
+                    _write_file(writer, stages, tensors, sources, rank_set)
+                with raise_on_all_ranks(rank_set.groups):
+                    if writer is not None:
+                        writer.publish()
+            finally:
                 if writer is not None:
-                    writer.publish()
-        finally:
-            if writer is not None:
-                writer.close()
+                    writer.close()
+
+
+def _sources(
+    stages: Stages, tensors: Mapping[str, torch.Tensor], rank_set: RankSet
+) -> dict[str, _Source]:
+    """All stages' tensors, the same on all ranks."""
+    if not stages.is_part:
+        facts = [f"{name} {tuple(t.shape)} {t.dtype}" for name, t in tensors.items()]
+        hint = f"All ranks must export the same model. {LIST_HINT}"
+        check_same(facts, rank_set.groups, hint=hint)
+        return {name: _Source(t.dtype, t.shape, rank_set.ranks) for name, t in tensors.items()}
+    snapshot = Snapshot(is_part=True)
+    with raise_on_all_ranks(rank_set.groups):
+        snapshot.add_model(stages)
+    Division(snapshot, this_rank(), rank_set.exchange.run)  # refuses one name for two tensors
+    mine = {
+        n: _Source(t.dtype, t.shape, stages.ranks_holding([t]).ranks) for n, t in tensors.items()
+    }
+    sources: dict[str, _Source] = {}
+    # A plain tensor is its rank's alone, so one rank speaks for each stage.
+    speaks = this_rank() == min(snapshot.span, default=this_rank())
+    for team in rank_set.exchange.distinct(mine if speaks else {}):
+        for name, source in team.value.items():
+            sources.setdefault(name, source)
+    return sources
 
 
 def _write_file(
     writer: hub_files.WeightsWriter | None,
-    name: str,
-    tensors: dict[str, torch.Tensor],
+    stages: Stages,
+    tensors: Mapping[str, torch.Tensor],
+    sources: Mapping[str, _Source],
     rank_set: RankSet,
 ) -> None:
-    with raise_on_all_ranks(rank_set.groups):
-        if writer is not None:
-            writer.begin_file(name, tensors)
-    for batch in hub_files.batches(tensors, BATCH_BYTES):
-        wholes = gather(batch, rank_set.ranks[0], rank_set=rank_set) or {}
-        with raise_on_all_ranks(rank_set.groups):
-            if writer is not None:
-                for key in batch:
-                    writer.append(wholes.pop(key))
+    for ranks, run in groupby(sources.items(), key=lambda item: item[1].ranks):
+        for batch in hub_files.batches(dict(run), BATCH_BYTES):
+            wholes: dict[str, torch.Tensor] = {}
+            with raise_on_all_ranks(rank_set.groups):  # it fails on all of `ranks`, or on none
+                if this_rank() in ranks:
+                    own = {name: tensors[name] for name in batch}
+                    holders = stages.ranks_holding(own.values()) if stages.is_part else rank_set
+                    wholes = gather(own, ranks[0], rank_set=holders) or {}
+            if ranks[0] != rank_set.ranks[0]:
+                received = {
+                    name: torch.empty(source.shape, dtype=source.dtype, device=HOST)
+                    for name, source in (batch.items() if writer is not None else ())
+                }
+                scatter(wholes, list(received.items()), ranks[0], rank_set=rank_set)
+                wholes = received
+            with raise_on_all_ranks(rank_set.groups):
+                if writer is not None:
+                    for name in batch:
+                        writer.append(wholes.pop(name))
 
 
 def _tensors_to_write(model: nn.Module, plain: nn.Module) -> dict[str, torch.Tensor]:

@@ -1,24 +1,23 @@
 """Loads weights in Hugging Face's layout, each rank its own slices."""
 
-import os
 import warnings
 
 from torch import nn
 
-from hyper_parallel.checkpoint.format.tensor_files import StoredTensor
+from hyper_parallel.checkpoint.format.pieces import StoredTensor
 from hyper_parallel.checkpoint.huggingface import hub_files, transformers_models
+from hyper_parallel.checkpoint.model.changes import not_reentrant
 from hyper_parallel.checkpoint.model.loading import ModelLoad
 from hyper_parallel.checkpoint.model.names import canonical_name
 from hyper_parallel.checkpoint.model.skeleton import skeleton
 from hyper_parallel.checkpoint.model.ties import fill_ties, ties_of
+from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
 from hyper_parallel.comm.agreement import raise_on_all_ranks
 from hyper_parallel.sharding import blank_buffers, shards_on_all_ranks
 from hyper_parallel.text import listing
 
 
-def load_pretrained(
-    model: nn.Module, name_or_path: str | os.PathLike[str], *, strict: bool = True
-) -> None:
+def load_pretrained(model: nn.Module, name_or_path: PathOrUrl, *, strict: bool = True) -> None:
     """Fill the model from weights in Hugging Face's layout, each rank its own slices.
 
     All ranks of the model's mesh must call this.
@@ -26,7 +25,7 @@ def load_pretrained(
     Args:
         model: The model, sharded or not. It may be on the meta device. Values are cast to its
             dtypes.
-        name_or_path: A folder, a safetensors file or a hub name.
+        name_or_path: A folder, a safetensors file, the URL of either, or a hub name.
         strict: Whether what the files lack is an error. With `False` it keeps its values, as a new
             head should.
     """
@@ -34,10 +33,15 @@ def load_pretrained(
     load.rank_set.announce("loads pretrained weights")
     with raise_on_all_ranks(load.rank_set.groups):
         stored = hub_files.open_weights(name_or_path)
-        load.plan_files(_match(model, load, stored, name_or_path, strict), name_or_path)
+        origin = locate(name_or_path) if "://" in str(name_or_path) else name_or_path
+        load.plan_files(_match(model, load, stored, origin, strict), origin)
     with raise_on_all_ranks(load.rank_set.groups):
         load.materialize()
-    with shards_on_all_ranks(model, writing=True), raise_on_all_ranks(load.rank_set.groups):
+    with (
+        shards_on_all_ranks(model, writing=True),
+        raise_on_all_ranks(load.rank_set.groups),
+        not_reentrant(),
+    ):
         load.commit()
 
 

@@ -12,7 +12,7 @@ from collections import defaultdict
 
 import torch
 
-from hyper_parallel.checkpoint.format.store import HeldPiece
+from hyper_parallel.checkpoint.format.version_2 import HeldPiece
 from hyper_parallel.device.pinned import pinned_views
 
 _ALIGNMENT = 64

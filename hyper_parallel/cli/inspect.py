@@ -4,25 +4,28 @@ import argparse
 import json
 import math
 import reprlib
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hyper_parallel.cli.display import print_table
 from hyper_parallel.text import printable, size_text
+
+if TYPE_CHECKING:
+    from hyper_parallel.checkpoint.storage.location import Location
 
 
 def add_parser(subparsers: Any) -> None:
     about = "show a checkpoint, without reading its tensors"
     parser = subparsers.add_parser("inspect", help=about, description=about)
-    parser.add_argument("path", metavar="PATH", help="a folder of saves, or one save")
+    parser.add_argument("path", metavar="PATH", help="a folder of saves, or one save; or its URL")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     from hyper_parallel.checkpoint.format import folder
+    from hyper_parallel.checkpoint.storage.paths import locate
 
-    saves = [_describe(path) for path in folder.find_saves(folder.local_path(args.path))]
+    saves = [_describe(path) for path in folder.find_saves(locate(args.path))]
     newest = next((save for save in saves if "error" not in save), None)
     if args.json:
         print(json.dumps({"saves": saves}, indent=2))
@@ -40,42 +43,45 @@ def run(args: argparse.Namespace) -> int:
     return int(newest is None)
 
 
-def _describe(path: Path) -> dict[str, Any]:
-    from hyper_parallel.checkpoint.format.store import NewerFormatError, Save
-    from hyper_parallel.checkpoint.format.tensor_files import DamagedFileError
+def _describe(path: "Location") -> dict[str, Any]:
+    from hyper_parallel.checkpoint.format import values
+    from hyper_parallel.checkpoint.format.opening import NewerFormatError, open_save
+    from hyper_parallel.checkpoint.storage.location import DamagedFileError
 
     try:
-        save = Save(path)
+        save = open_save(path)
         save.check_sizes()
-        index, record = save.index, save.record(0)
+        record = save.record()
+        abouts = [save.outline(about) for about in record["optimizer"].values()]
+        states = [save.outline(state) for state in record["state"].values() if state is not None]
+        extra = save.outline(record["extra"]["value"])
     except (DamagedFileError, NewerFormatError, OSError) as error:
         return {"name": path.name, "error": str(error)}
-    model = {}
-    for name, value in record["model"].items():
-        if isinstance(value, dict) and (about := value.get("tensor") or value.get("sharded")):
-            model[name] = about
-    optimizer = None
-    if record["optimizer"]:
-        states = [save.outline(state) for state in record["state"].values() if state is not None]
-        optimizer = {
-            "class": record["optimizer"]["class"],
-            "parameters": len(record["state"]),
-            "parameters_with_state": len(states),
-            "state_keys": list(dict.fromkeys(str(key) for state in states for key in state)),
-            "param_groups": [
-                {str(key): _short(value) for key, value in group.items() if key != "params"}
-                for group in save.outline(record["optimizer"]["param_groups"])
-            ],
-        }
+    model = {
+        name: {key: about[key] for key in ("key", "dtype", "shape")}
+        for name, value in record["model"].items()
+        if (about := values.tensor_about(value))
+    }
+    optimizer = {
+        "class": " and ".join(dict.fromkeys(about["class"] for about in abouts)),
+        "parameters": len(record["state"]),
+        "parameters_with_state": len(states),
+        "state_keys": list(dict.fromkeys(str(key) for state in states for key in state)),
+        "param_groups": [
+            {str(key): _short(value) for key, value in group.items() if key != "params"}
+            for about in abouts
+            for group in about["param_groups"]
+        ],
+    }
     return {
         "name": path.name,
         "version": save.version,
-        "created": index["created"],
-        "world_size": index["world_size"],
-        "bytes": save.nbytes(save.files),
+        "created": save.created,
+        "world_size": save.world_size,
+        "bytes": save.nbytes,
         "model": model,
-        "optimizer": optimizer,
-        "extra": _short(save.outline(record["extra"]["value"])),
+        "optimizer": optimizer if abouts else None,
+        "extra": _short(extra),
     }
 
 

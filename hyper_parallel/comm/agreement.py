@@ -1,12 +1,14 @@
 """Agreement between ranks: an error on any is an error on all, and so is a difference."""
 
 import hashlib
+import io
 import pickle
 import traceback
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,10 +19,6 @@ from hyper_parallel.comm.order import announce_call
 from hyper_parallel.comm.regions import coordinates_of
 
 Groups = Sequence[dist.ProcessGroup | None]
-Gather = Callable[[Any], list[Any]]
-"""From this rank's object to every rank's."""
-
-T = TypeVar("T")
 
 
 def this_rank() -> int:
@@ -42,6 +40,10 @@ class RankSet:
         """Call first in anything collective. See `announce_call`."""
         announce_call(action, self.groups)
         return self
+
+    @property
+    def exchange(self) -> "Exchange":
+        return Exchange(this_rank(), self.ranks, lambda numbers: max_over(numbers, self.groups))
 
     @staticmethod
     def world() -> "RankSet":
@@ -80,22 +82,78 @@ def raise_on_all_ranks(groups: Groups = (None,)) -> Iterator[None]:
         _raise_first(gather_objects(failure, groups), Failure.error, mine)
 
 
-def run_on_all_ranks(
-    action: Callable[[], T], gather: Gather, rank: int, as_error: Callable[["Failure"], Exception]
-) -> list[T]:
-    """Every rank's result of `action`. If it raises on any, all raise the lowest rank's failure.
+class Team(NamedTuple):
+    """The global ranks that have one value, in order."""
 
-    It talks only through `gather`, so a thread may call it even after the default group is gone.
+    value: Any
+    ranks: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Shares values among ranks, at a cost that grows with how many different ones there are.
+
+    It talks only through `highest`, so a thread may use it even after the default group is gone.
     """
-    result = failure = cause = None
-    try:
-        result = action()
-    except Exception as error:
-        traceback.clear_frames(error.__traceback__)  # a kept error must not keep their tensors
-        failure, cause = Failure.of(error, rank), error
-    outcomes = gather((result, failure))
-    _raise_first([failure for _, failure in outcomes], as_error, cause)
-    return [result for result, _ in outcomes]
+
+    rank: int
+    ranks: Sequence[int]
+    highest: Callable[[Sequence[int]], list[int]]
+    """From each rank's numbers to the maximum of each."""
+
+    def each(self, numbers: Sequence[int]) -> list[int]:
+        """Every rank's few numbers, one rank after another. None may be negative."""
+        before = self.ranks.index(self.rank) * len(numbers)
+        after = (len(self.ranks) - 1) * len(numbers) - before
+        return self.highest([0] * before + [*numbers] + [0] * after)
+
+    def distinct(self, mine: Any) -> list[Team]:
+        """The different values that the ranks have, by their first rank. Each travels once."""
+        if len(self.ranks) == 1:
+            return [Team(mine, self.ranks)]
+        pickler = pickle.Pickler(stream := io.BytesIO())
+        pickler.fast = True  # equal values give equal bytes, whichever objects they share
+        pickler.dump(mine)
+        payload = stream.getvalue()
+        digest = _digest(payload)
+        if self.highest([digest, -digest]) == [digest, -digest]:
+            return [Team(mine, self.ranks)]
+        words = array("q", payload + bytes(-len(payload) % 8))
+        numbers = self.each([digest, len(words)])
+        teams: dict[tuple[int, int], list[int]] = {}
+        for rank, *key in zip(self.ranks, numbers[::2], numbers[1::2], strict=True):
+            teams.setdefault((key[0], key[1]), []).append(rank)
+        slots: list[int] = []
+        for (_, length), ranks in teams.items():
+            slots += words if ranks[0] == self.rank else [-1 << 63] * length
+        joined = io.BytesIO(array("q", self.highest(slots)).tobytes())
+        return [
+            Team(pickle.loads(joined.read(8 * length)), ranks)
+            for (_, length), ranks in teams.items()
+        ]
+
+    def run(
+        self,
+        action: Callable[[], Any],
+        as_error: Callable[["Failure"], Exception] | None = None,
+    ) -> list[Team]:
+        """The distinct results of `action`. If it raises on any rank, all raise the lowest's."""
+        result = failure = cause = None
+        try:
+            result = action()
+        except Exception as error:
+            if as_error is None and len(self.ranks) == 1:
+                raise
+            traceback.clear_frames(error.__traceback__)  # a kept error must not keep their tensors
+            failure, cause = Failure.of(error, 0), error  # without its rank, it travels once
+        teams = self.distinct((result, failure))
+        failures = (replace(t.value[1], rank=t.ranks[0]) for t in teams if t.value[1] is not None)
+        _raise_first(failures, as_error or Failure.error, cause)
+        return [Team(team.value[0], team.ranks) for team in teams]
+
+
+def _digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:7], "little")
 
 
 @dataclass(frozen=True)
@@ -166,7 +224,7 @@ def compare(
 
     All ranks call this, and get the same answer. If all is well, it is one all-reduce a group.
     """
-    digest = int.from_bytes(hashlib.sha256("\n".join(facts).encode()).digest()[:7], "little")
+    digest = _digest("\n".join(facts).encode(errors="backslashreplace"))
     highest, negated_lowest, failed = max_over([digest, -digest, problem is not None], groups)
     if not failed and highest == -negated_lowest:
         return None

@@ -72,7 +72,7 @@ def region_at(
 ) -> Region:
     """The box of the rank at `coordinate`. Each cut follows `torch.chunk`'s rule."""
     offsets, sizes = [0] * len(shape), list(shape)
-    for dim, mesh_dims in _cutting_order(len(shape), placements, mesh_shape).items():
+    for dim, mesh_dims in cutting_order(len(shape), placements, mesh_shape).items():
         for mesh_dim in mesh_dims:
             chunk = -(-sizes[dim] // mesh_shape[mesh_dim])
             start = min(chunk * coordinate[mesh_dim], sizes[dim])
@@ -81,7 +81,7 @@ def region_at(
     return Region(tuple(offsets), tuple(sizes))
 
 
-def _cutting_order(
+def cutting_order(
     ndim: int, placements: Sequence[Placement], mesh_shape: Sequence[int]
 ) -> dict[int, list[int]]:
     """For each sharded dimension of the tensor, the mesh dimensions that cut it, first to last."""

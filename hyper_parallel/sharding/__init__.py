@@ -26,6 +26,7 @@ from hyper_parallel.sharding.policies import (
 )
 from hyper_parallel.sharding.runtime.forward import hook_nodes
 from hyper_parallel.sharding.runtime.reduction import ALL_REDUCES_IN_FLIGHT
+from hyper_parallel.sharding.torch_hooks import latest_step
 from hyper_parallel.sharding.unit.blank_buffers import blank_buffers
 from hyper_parallel.sharding.unit.membership import OWNED
 from hyper_parallel.sharding.unit.offload import units_on_host
@@ -65,6 +66,7 @@ __all__ = [
     "get_hsdp_state",
     "hook_nodes",
     "join",
+    "latest_step",
     "map_tensors",
     "param_of",
     "register_fsdp_forward_method",

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -101,6 +101,22 @@ def _onload_state(optimizer: Optimizer, params: Sequence[HSDPParamV2]) -> None:
         move_tensors([value for value in state if isinstance(value, kind)], param.storage_device)
 
 
+class _LatestStep:
+    """The last step that began, of any optimizer. A save must not take half of it."""
+
+    def __init__(self) -> None:
+        self.optimizer: Callable[[], Optimizer | None] = lambda: None
+        self.number = 0
+        self.is_unfinished = False
+
+    def begin(self, optimizer: Optimizer, has_closure: bool) -> None:
+        self.optimizer, self.number = weakref.ref(optimizer), self.number + 1
+        self.is_unfinished = not has_closure  # what a closure raises has changed nothing
+
+
+latest_step = _LatestStep()
+
+
 @torch.compiler.disable
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     with no_torch_function():
@@ -108,6 +124,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         _check_step(optimizer, stepped, args, kwargs)
         if not _has_closure(args, kwargs) and _is_known_to_suit_dtensor(optimizer):
             rest(stepped.params, [param.sharded_param for param in stepped.params])
+    latest_step.begin(optimizer, _has_closure(args, kwargs))
 
 
 def _is_known_to_suit_dtensor(optimizer: Optimizer) -> bool:
@@ -117,7 +134,8 @@ def _is_known_to_suit_dtensor(optimizer: Optimizer) -> bool:
 
 def _check_step(optimizer: Optimizer, stepped: _Stepped, args: Any, kwargs: Any) -> None:
     for tensor, param in stepped.stale:
-        if tensor.grad is None and param.sharded_param.grad is not None:
+        is_pending = (group := group_of(param)) is not None and group.gradients.is_pending
+        if tensor.grad is None and (is_pending or param.sharded_param.grad is not None):
             raise RuntimeError(
                 f"The optimizer holds an unsharded form of {param.name}, so it would train "
                 "nothing. Build it after fully_shard, while no backward is pending."
@@ -155,6 +173,7 @@ def _check_step(optimizer: Optimizer, stepped: _Stepped, args: Any, kwargs: Any)
 
 @torch.compiler.disable
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    latest_step.is_unfinished = False
     watch_again()
     if _has_closure(args, kwargs):  # which has gathered the old values again
         for group in _recovered(_stepped_by(optimizer).params)[0]:

@@ -13,8 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import hyper_parallel as hp
-from hyper_parallel.checkpoint.format import store
-from hyper_parallel.checkpoint.format.tensor_files import DurableFile
+from hyper_parallel.checkpoint.format import tensor_files, version_2
 from tests.checkpoint.state_twins import (
     OPTIMIZERS,
     assert_same,
@@ -33,7 +32,7 @@ def fill_the_disk(patch):
     def write(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    patch.setattr(DurableFile, "write_tensor", write)
+    patch.setattr(tensor_files, "write_tensor", write)
 
 
 @on_ranks(2, devices=ALL_DEVICES)
@@ -43,8 +42,6 @@ def test_failed_saves(device, tmp_path, monkeypatch):
     hp.save_checkpoint(path, model, optimizer, extra="good")
     with pytest.raises(TypeError, match=r"rank 1.*extra\.loader, a builtins\.object"):
         hp.save_checkpoint(path, model, extra={"loader": object() if rank else 0}, blocking=False)
-    with pytest.raises(TypeError, match="a DTensor"):
-        hp.save_checkpoint(path, model, extra=model.state_dict())
     with pytest.raises(FileNotFoundError, match=r"rank 1.*same path"):
         hp.save_checkpoint(tmp_path / "other" if rank else path, model)
     with pytest.raises(ValueError, match="blocking=False"):
@@ -82,7 +79,7 @@ def test_failed_loads_change_nothing(device, tmp_path):
     before = local_copy([model.state_dict(), optimizer.state_dict()])
     with pytest.raises(RuntimeError, match=r"optimizer-00001\.safetensors does not match"):
         hp.load_checkpoint(second, model, optimizer)
-    with pytest.raises(FileNotFoundError, match="rank 1"):
+    with pytest.raises(RuntimeError, match="rank 1 does not"):
         hp.load_checkpoint(tmp_path / "nothing" if dist.get_rank() else first, model, optimizer)
     with pytest.raises(ValueError, match=r"saved with AdamW.*momentum"):
         hp.load_checkpoint(first, model, OPTIMIZERS["momentum"](two_groups(model)))
@@ -102,7 +99,7 @@ def test_failed_loads_change_nothing(device, tmp_path):
 
 @on_ranks(2, isolated=True)
 def test_training_and_even_the_process_group_end_before_the_write(device, tmp_path, monkeypatch):
-    def write_later(*arguments, write=store.write_pieces):
+    def write_later(*arguments, write=version_2.write_pieces):
         assert go.wait(60)
         return write(*arguments)
 
@@ -110,7 +107,7 @@ def test_training_and_even_the_process_group_end_before_the_write(device, tmp_pa
     model, optimizer, plain, reference = trained(mesh)
     futures = [hp.save_checkpoint(tmp_path, model, extra=n, blocking=False) for n in range(2)]
     assert [future.result().name for future in futures] == ["save-000001", "save-000002"]
-    monkeypatch.setattr(store, "write_pieces", write_later)
+    monkeypatch.setattr(version_2, "write_pieces", write_later)
     future = hp.save_checkpoint(tmp_path, model, optimizer, blocking=False, keep=1)
     train(model, optimizer, mesh=mesh)
     assert not future.done() and not future.cancel()
@@ -128,18 +125,20 @@ def test_a_pending_save_finishes_at_exit_and_needs_no_numpy(tmp_path):
 import sys, time
 sys.modules["numpy"] = sys.modules["safetensors"] = None
 import torch, hyper_parallel as hp
-from hyper_parallel.checkpoint.format import folder
-commit = folder.commit
-folder.commit = lambda draft: time.sleep(0.5) or commit(draft)
+from hyper_parallel.checkpoint.format import version_2
+seal = version_2.seal
+version_2.seal = lambda *arguments: time.sleep(0.5) or seal(*arguments)
 hp.save_checkpoint(sys.argv[1], torch.nn.Linear(2, 2), extra="last", blocking=False)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=120)
     assert hp.load_checkpoint(tmp_path, nn.Linear(2, 2)) == "last"
 
 
-def test_killed_ranks_lose_no_save(tmp_path):
-    command = [sys.executable, "-m", "tests.kill_while_saving", "--kills=5", f"--folder={tmp_path}"]
+@pytest.mark.parametrize("store", [False, True], ids=["folder", "s3"])
+def test_killed_ranks_lose_no_save(tmp_path, store):
+    where = "--moto" if store and pytest.importorskip("moto") else f"--folder={tmp_path}"
+    command = [sys.executable, "-m", "tests.kill_while_saving", "--kills=4", where]
     root = Path(__file__).parents[2]
     result = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.startswith("5 kills")
+    assert result.stdout.startswith("4 kills")

@@ -16,8 +16,9 @@ from torch import nn
 
 import hyper_parallel as hp
 from hyper_parallel.checkpoint import staging
-from hyper_parallel.checkpoint.format import tensor_files
+from hyper_parallel.checkpoint.format import checksums, pieces, tensor_files
 from hyper_parallel.checkpoint.format.tensor_files import read_header
+from hyper_parallel.checkpoint.storage.local import LocalPath
 from hyper_parallel.torch_internals import checkpoint as internals
 
 
@@ -43,7 +44,8 @@ def test_values_keep_their_types(tmp_path):
 
 @pytest.mark.parametrize("blocking", [True, False])
 def test_tensors_of_any_dtype_and_strides(tmp_path, monkeypatch, blocking):
-    monkeypatch.setattr(tensor_files, "BLOCK_BYTES", 32)
+    monkeypatch.setattr(pieces, "BLOCK_BYTES", 32)
+    monkeypatch.setattr(checksums, "BLOCK_BYTES", 24)
     base = torch.arange(60.0).view(3, 4, 5)
     tensors = {str(dtype): base.to(dtype)[1] for dtype in tensor_files.DTYPE_CODES}
     tensors |= {
@@ -60,7 +62,7 @@ def test_tensors_of_any_dtype_and_strides(tmp_path, monkeypatch, blocking):
     torch.testing.assert_close(loaded, tensors, rtol=0, atol=0)
     (file,) = tmp_path.glob("*/*.safetensors")
     assert torch.equal(load_file(file)["extra.strided"], tensors["strided"])
-    assert read_header(file)[0]["extra.scalar"].nbytes == 4  # not the storage that it views
+    assert read_header(LocalPath(file))["extra.scalar"].nbytes == 4  # not the storage that it views
 
 
 def test_what_training_loops_put_in_extra(tmp_path):
@@ -112,6 +114,32 @@ def test_what_could_not_be_loaded_is_refused(tmp_path, value):
     assert not list(tmp_path.iterdir())
 
 
+def nested(depth, wrap):
+    value = torch.ones(1)
+    for _ in range(depth):
+        value = wrap(value)
+    return value
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda v: {"a": v}, lambda v: [v], lambda v: (v,), lambda v: deque([v])]
+)
+def test_the_deepest_value_that_is_saved_loads(tmp_path, wrap):
+    assert repr(round_trip(tmp_path, nested(100, wrap))) == repr(nested(100, wrap))
+    for depth in 101, 250, 5000:
+        with pytest.raises(ValueError, match="nested more than 100 deep"):
+            hp.save_checkpoint(tmp_path, nn.Identity(), extra=nested(depth, wrap), keep=1)
+    assert [path.name for path in tmp_path.iterdir()] == ["save-000001"]
+
+
+def test_values_too_large_to_load_are_refused(tmp_path):
+    doubling = nested(60, lambda value: [value, value])
+    for value in doubling, [bytes(1 << 20)] * 200, np.zeros(1 << 27, np.uint8), 10**5000:
+        with pytest.raises(ValueError, match="Cannot save extra"):
+            hp.save_checkpoint(tmp_path, nn.Identity(), extra=value)
+    assert not list(tmp_path.iterdir())
+
+
 @given(st.data())
 def test_any_box_is_read(tmp_path_factory, data):
     shape = data.draw(st.lists(st.integers(1, 6), max_size=3))
@@ -123,9 +151,9 @@ def test_any_box_is_read(tmp_path_factory, data):
     expected = whole[tuple(map(slice, start, stop))].to(data.draw(st.sampled_from(FLOATS)))
     target = torch.empty_like(expected)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tensor_files, "BLOCK_BYTES", data.draw(st.sampled_from([16, 4096])))
-        patch.setattr(tensor_files, "_SKIPPED_ROW_BYTES", 16)
-        read_header(file)[0]["x"].read_into(target, start)
+        patch.setattr(pieces, "BLOCK_BYTES", data.draw(st.sampled_from([16, 4096])))
+        patch.setattr(pieces, "_SKIPPED_ROW_BYTES", 16)
+        read_header(LocalPath(file))["x"].read_into(target, start)
     assert torch.equal(target, expected)
 
 

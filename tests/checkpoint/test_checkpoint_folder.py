@@ -13,6 +13,11 @@ import torch
 from torch import nn
 
 import hyper_parallel as hp
+from benchmarks.many_ranks import Files
+from hyper_parallel.checkpoint.format import retention
+from hyper_parallel.checkpoint.storage import local
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures/format_1"
 
 
 def save(path, step, **options):
@@ -88,8 +93,8 @@ def test_damage_is_reported_even_if_warnings_are_off(tmp_path, caplog):
 def test_a_newer_format_is_refused_and_kept(tmp_path):
     save(tmp_path, 1)
     newer = save(tmp_path, 2)
-    edit_json(newer / "checkpoint.json", lambda manifest: manifest.update(version=2, files=None))
-    with pytest.raises(RuntimeError, match=r"format version 2.*Upgrade"):
+    edit_json(newer / "checkpoint.json", lambda manifest: manifest.update(version=3, files=None))
+    with pytest.raises(RuntimeError, match=r"format version 3.*Upgrade"):
         load(tmp_path)
     save(tmp_path, 3, keep=1)
     assert sorted(os.listdir(tmp_path)) == ["save-000002", "save-000003"]
@@ -98,7 +103,7 @@ def test_a_newer_format_is_refused_and_kept(tmp_path):
 @pytest.mark.parametrize("listed", [False, True])
 def test_files_outside_the_save_are_not_read(tmp_path, listed):
     def point_outside(index):
-        index["pieces"]["model.weight"][0][0] = outside
+        index["pieces"]["model.0.weight"][0][0] = outside
 
     def sign(manifest):
         data = (path / "index.json").read_bytes()
@@ -106,7 +111,8 @@ def test_files_outside_the_save_are_not_read(tmp_path, listed):
         if listed:
             manifest["files"][outside] = manifest["files"]["model-00000.safetensors"]
 
-    path, outside = save(tmp_path, 1), "../copy.safetensors"
+    path = shutil.copytree(FORMAT_1 / "save-000001", tmp_path / "save-000001")
+    outside = "../copy.safetensors"
     shutil.copy(path / "model-00000.safetensors", path / outside)
     edit_json(path / "index.json", point_outside)
     edit_json(path / "checkpoint.json", sign)
@@ -114,14 +120,125 @@ def test_files_outside_the_save_are_not_read(tmp_path, listed):
         load(path)
 
 
-def test_everything_is_synced_before_the_rename_and_the_rename_after(tmp_path, monkeypatch):
-    events, rename = [], Path.rename
-    monkeypatch.setattr(os, "fsync", lambda fd: events.append(os.fstat(fd).st_ino))
-    monkeypatch.setattr(Path, "rename", lambda *paths: events.append("rename") or rename(*paths))
+def test_everything_is_synced_before_the_manifest_and_nothing_is_renamed(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.fstat(fd).st_ino))
+    for name in "rename", "replace":  # as in a mounted bucket
+        monkeypatch.setattr(os, name, None)
     path = save(tmp_path / "new", 1)
-    commit = events.index("rename")
-    assert {*events[:commit]} == {p.stat().st_ino for p in (tmp_path, path, *path.iterdir())}
-    assert events[commit + 1 :] == [path.parent.stat().st_ino]
+    commit = synced.index((path / "checkpoint.json").stat().st_ino)
+    earlier = {tmp_path, path.parent, path, *path.iterdir()} - {path / "checkpoint.json"}
+    assert {*synced[:commit]} >= {each.stat().st_ino for each in earlier}
+    assert synced[commit + 1 :] == [path.stat().st_ino, path.parent.stat().st_ino]
+    save(tmp_path / "new", 2, keep=1)
+    assert os.listdir(tmp_path / "new") == ["save-000002"]
+
+
+def test_keep_spares_a_run_that_this_job_did_not_resume(tmp_path, monkeypatch):
+    def restart():
+        monkeypatch.setattr(retention, "_histories", {})
+
+    real = save(tmp_path, 9000)
+    restart()
+    for step in range(3):
+        with pytest.warns(RuntimeWarning, match=f"ANOTHER RUN.*load {real}"):
+            save(tmp_path, step, keep=1)
+    assert sorted(os.listdir(tmp_path)) == ["save-000001", "save-000004"]
+    restart()
+    assert load(real) == 9000
+    with pytest.warns(RuntimeWarning, match="ANOTHER RUN.*save-000004"):
+        save(tmp_path, 9001, keep=1)
+    assert sorted(os.listdir(tmp_path)) == ["save-000004", "save-000005"]
+
+
+def test_a_name_that_nfs_remembers_as_absent_is_looked_up_again(tmp_path, monkeypatch):
+    def remembering(look):
+        def call(path, *arguments, **options):
+            if not opened and str(path).startswith(str(tmp_path / "run")):
+                raise FileNotFoundError(errno.ENOENT, "cached", str(path))
+            return look(path, *arguments, **options)
+
+        return call
+
+    def scandir(path, real=os.scandir):
+        opened.extend([path] if path == tmp_path else [])
+        return real(path)
+
+    save(tmp_path / "run", 7)
+    opened = []
+    monkeypatch.setattr(os, "scandir", scandir)
+    for name in "stat", "listdir":
+        monkeypatch.setattr(os, name, remembering(getattr(os, name)))
+    assert load(tmp_path / "run") == 7
+
+
+MANGLINGS = {
+    "nested": lambda file: file.write_text("[" * 200_000),
+    "a list": lambda file: file.write_text("[]"),
+    "a long number": lambda file: file.write_text('{"version": ' + "9" * 100_000 + "}"),
+    "no text": lambda file: file.write_bytes(b"\xff\xfe\0" * 9),
+    "huge": lambda file: os.truncate(file, 1 << 40),
+    "a folder": lambda file: file.unlink() or file.mkdir(),
+    "a pipe": lambda file: file.unlink() or os.mkfifo(file),
+    "a loop": lambda file: file.unlink() or file.symlink_to(file),
+    "another save's": lambda file: shutil.copy(file.parents[1] / "save-000001" / file.name, file),
+}
+
+
+@pytest.mark.parametrize("how", MANGLINGS)
+def test_any_unreadable_file_is_damage(tmp_path, how):
+    for name in "checkpoint.json", "index.json", "rank-00000.json", "model-00000.safetensors":
+        save(run := tmp_path / name, 1)
+        MANGLINGS[how](save(run, 2) / name)
+        with pytest.warns(RuntimeWarning, match="DAMAGED.*save-000002"):
+            assert load(run) == 1
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            save(run, 3, keep=2)
+        assert [load(run), load(run / "save-000001")] == [3, 1]
+
+
+def test_a_file_that_changes_between_two_reads_is_not_loaded(tmp_path, monkeypatch):
+    def flip_later_reads(path, *arguments, **options):
+        opens.append(path)
+        if path == file and opens.count(file) == 2:
+            data = file.read_bytes()
+            file.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+        return open(path, *arguments, **options)
+
+    opens, file = [], save(tmp_path, 1) / "model-00000.safetensors"
+    monkeypatch.setattr(local, "open", flip_later_reads, raising=False)
+    with pytest.raises(RuntimeError, match="does not match its checksum"):
+        load(tmp_path)
+
+
+def test_what_a_rank_opens_does_not_grow_with_the_ranks(tmp_path, monkeypatch):
+    def recording(path, mode, **options):
+        opened.update({path.name: path.stat().st_size} if mode == "rb" else {})
+        return open(path, mode, **options)
+
+    monkeypatch.setattr(local, "open", recording, raising=False)
+    totals = []
+    for ranks in 4, 40:
+        opened = {}
+        files = Files(tmp_path / str(ranks), ranks)
+        assert not opened  # by the seal
+        files.load(3)
+        own = {"rank-00003.json", "model-00003.safetensors"}
+        assert opened.keys() == {"checkpoint.json", "index.json", *own}
+        totals.append(sum(opened.values()))
+    assert totals[1] < 1.01 * totals[0]
+
+
+def test_paths_as_people_type_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    name = "my run [é] 100%"
+    forms = [name, f"./{name}/", f"~/{name}", Path("~", name), (tmp_path / name).as_uri()]
+    for step, form in enumerate(forms):
+        assert load(save(form, step, keep=1)) == step
+        assert [load(other) for other in forms] == [step] * len(forms)
+    assert os.listdir(tmp_path) == [name] and len(os.listdir(name)) == 1
 
 
 def test_bad_paths_and_arguments(tmp_path, monkeypatch):
@@ -137,8 +254,11 @@ def test_bad_paths_and_arguments(tmp_path, monkeypatch):
             save(tmp_path, 2, keep=keep)
     with pytest.raises(ValueError, match="itself a save"):
         save(first, 2)
-    with pytest.raises(ValueError, match="mounted file system"):
-        save("s3://bucket/run", 2)
+    monkeypatch.chdir(tmp_path)
+    for mangled in Path("s3://bucket/run"), "gs:/bucket", os.path.abspath("s3://bucket/run"):
+        for call in load, lambda path: save(path, 2):
+            with pytest.raises(ValueError, match="Pass the URL as a str"):
+                call(mangled)
     with pytest.raises(ValueError, match="no values yet"):
         hp.save_checkpoint(tmp_path, nn.Linear(3, 2, device="meta"))
     monkeypatch.setattr(os, "mkdir", refuse)
@@ -159,10 +279,10 @@ def test_an_error_of_the_disk_names_the_file(tmp_path, monkeypatch):
 
     save(tmp_path, 1)
     monkeypatch.setattr(os, "fsync", fail)
-    with pytest.raises(OSError, match=r"Input/output error.*model-00000"):
+    with pytest.raises(OSError, match=r"Input/output error.*unfinished-000002"):
         save(tmp_path, 2)
-    monkeypatch.setattr(Path, "read_bytes", fail)
-    with pytest.raises(OSError, match=r"Input/output error.*checkpoint\.json"):
+    monkeypatch.setattr(local, "open", fail, raising=False)
+    with pytest.raises(RuntimeError, match=r"checkpoint\.json cannot be read: Input/output error"):
         load(tmp_path)
 
 
@@ -189,7 +309,7 @@ def test_a_save_in_format_version_1_opens():
     model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(2, 3, bias=False))
     model[2].weight = model[0].weight
     optimizer = torch.optim.AdamW(model.parameters())
-    extra = hp.load_checkpoint(Path(__file__).parents[1] / "fixtures/format_1", model, optimizer)
+    extra = hp.load_checkpoint(FORMAT_1, model, optimizer)
     assert model[2].weight.tolist() == [[0, 1], [2, 3], [4, 5]]
     assert model[0].bias.tolist() == [10, 11, 12]
     assert model[1].running_mean.tolist() == [0.5] * 3

@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import hyper_parallel as hp
 from hyper_parallel.checkpoint.format.tensor_files import read_header
+from hyper_parallel.checkpoint.storage.local import LocalPath
 from tests import simdevice
 from tests.checkpoint.state_twins import (
     OPTIMIZERS,
@@ -32,7 +33,7 @@ from tests.ranks import ALL_DEVICES, on_ranks
 
 
 def stored_names(save):
-    return [name for file in save.glob("*.safetensors") for name in read_header(file)[0]]
+    return [name for file in save.glob("*.safetensors") for name in read_header(LocalPath(file))]
 
 
 def go_on(model, optimizer, mesh=None):
@@ -69,17 +70,21 @@ def check_resumes(tmp_path, name, square, row, column):
         assert_same_weights(model, plain)
 
 
-@pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=str)
 @on_ranks(4, devices=ALL_DEVICES)
-def test_a_run_that_release_0_1_saved_resumes_on_another_mesh(device, shape):
-    """The fixture is `trained` on two ranks. Never write it again."""
+def test_a_run_saved_in_each_format_resumes_on_another_mesh(device):
+    for version, shape in itertools.product((1, 2), [(4,), (2, 2)]):
+        check_fixture(device, version, shape)
+
+
+def check_fixture(device, version, shape):
+    """The fixtures are `trained` on two ranks. Never write them again."""
     plain = plain_net()
     reference = OPTIMIZERS["adamw"](two_groups(plain))
     train(plain, reference)
     mesh = mesh_of(device, *shape)
     model, _ = twins(mesh, seed=1)
     optimizer = OPTIMIZERS["adamw"](two_groups(model))
-    saves = Path(__file__).parents[1] / "fixtures/format_1_trained"
+    saves = Path(__file__).parents[1] / f"fixtures/format_{version}_trained"
     assert hp.load_checkpoint(saves, model, optimizer) == {"next_step": 2, "rank": 0}
     go_on(model, optimizer, mesh)
     go_on(plain, reference)
@@ -227,7 +232,7 @@ def test_what_is_local_to_a_rank_stays_its_own(device, tmp_path):
     optimizer.step()
     model.local.detach().add_(dist.get_rank())
     save = hp.save_checkpoint(tmp_path, model, optimizer)
-    own = json.loads((save / "rank-00001.json").read_text())
+    own = json.loads((save / "rank-00001.json").read_text())["record"]
     assert {*own["model"]} == {"local", "norm.running_mean", "norm.running_var", "_extra_state"}
     again, its_optimizer = build()
     hp.load_checkpoint(tmp_path, again, its_optimizer)

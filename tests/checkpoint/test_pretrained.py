@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard
 
 import hyper_parallel as hp
 from hyper_parallel.checkpoint import export
-from hyper_parallel.checkpoint.format import tensor_files
+from hyper_parallel.checkpoint.format.checksums import CheckedReader
 from hyper_parallel.checkpoint.huggingface import hub_files
 from hyper_parallel.sharding.unit.blank_buffers import blank_buffers
 from tests.checkpoint.state_twins import assert_same, assert_same_weights, mesh_of, twins
@@ -80,15 +80,15 @@ def test_distilgpt2_from_the_hub_and_back(device, tmp_path):
 @pytest.mark.parametrize("offload", [False, True])
 @on_ranks(2, devices=ALL_DEVICES)
 def test_a_meta_model_comes_out_whole(device, tmp_path, monkeypatch, offload):
-    def counting(file, offset, target, read=tensor_files._read_exactly):
+    def counting(reader, checksums, offset, target, read=CheckedReader.read_into):
         sizes.append(target.nbytes)
-        read(file, offset, target)
+        read(reader, checksums, offset, target)
 
     sizes, config = [], transformers.LlamaConfig(**SMALL, tie_word_embeddings=True)
     plain = saved_by_transformers(LLAMA, config, tmp_path)
     policy = hp.CPUOffloadPolicy(pin_memory=device != "cpu") if offload else hp.OffloadPolicy()
     model = sharded_on_meta(LLAMA, config, device, offload_policy=policy)
-    monkeypatch.setattr(tensor_files, "_read_exactly", counting)
+    monkeypatch.setattr(CheckedReader, "read_into", counting)
     hp.load_pretrained(model, tmp_path)
     assert sum(sizes) == sum(param.to_local().nbytes for param in model.parameters())
     assert model.lm_head.weight.to_local().device.type == ("cpu" if offload else device)
@@ -173,7 +173,7 @@ def test_a_failed_export_leaves_the_earlier_one(device, tmp_path, monkeypatch):
     model, plain = twins(mesh_of(device), offload=True)
     hp.export_safetensors(model, tmp_path)
     other, _ = twins(mesh_of(device), seed=1)
-    monkeypatch.setattr(tensor_files.DurableFile, "write_tensor", full_disk)
+    monkeypatch.setattr(hub_files, "byte_blocks", full_disk)
     with pytest.raises(OSError, match="No space left"):
         hp.export_safetensors(other, tmp_path)
     dist.barrier()

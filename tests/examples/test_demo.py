@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import io
 import re
+import signal
 import subprocess
 import sys
 
@@ -22,6 +23,10 @@ def losses(output):
     return tuple(map(float, re.fullmatch(r"loss (\S+) -> (\S+)", output.splitlines()[-1]).groups()))
 
 
+def signalling(function):
+    return lambda *args: signal.raise_signal(signal.SIGTERM) or function(*args)
+
+
 def test_the_demo_starts_its_ranks_and_learns():
     command = [sys.executable, finetune.__file__, *QUICK, "--ranks=2", "--steps=10"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
@@ -33,7 +38,7 @@ def test_the_demo_starts_its_ranks_and_learns():
 
 @pytest.mark.parametrize("options", [[], ["--replicas=2", "--offload", "--bf16"]], ids=" ".join)
 @on_ranks(2)
-def test_a_resumed_run_ends_as_an_unbroken_one(options, tmp_path, monkeypatch):
+def test_a_preempted_run_resumes_and_ends_as_an_unbroken_one(options, tmp_path, monkeypatch):
     monkeypatch.setattr(dist, "destroy_process_group", lambda: None)
     monkeypatch.setattr("torch.accelerator.current_accelerator", lambda **_: None)
 
@@ -44,7 +49,10 @@ def test_a_resumed_run_ends_as_an_unbroken_one(options, tmp_path, monkeypatch):
         return output.getvalue()
 
     unbroken = run("--steps=4")
-    first = run("--steps=2", f"--save={tmp_path}")
+    with monkeypatch.context() as patch:  # a signal to one rank, during the first step
+        if dist.get_rank() == 1:
+            patch.setattr(finetune.hp, "clip_grad_norm_", signalling(finetune.hp.clip_grad_norm_))
+        first = run("--steps=50", f"--save={tmp_path}")
     second = run("--steps=2", f"--resume={tmp_path}")
     if dist.get_rank() == 0:
         assert losses(second) == (losses(first)[1], losses(unbroken)[1])

@@ -1,4 +1,4 @@
-"""The examples for LoRA, Trainer and HSDP with TP, on small random models."""
+"""The examples for LoRA, Trainer and the kinds of parallelism, on small random models."""
 
 import contextlib
 import io
@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from examples import hsdp_tp
+from examples import experts_muon, hsdp_tp, pipeline
 from tests.integrations.hub_models import MODELS, check_same_files, transformers
 from tests.ranks import on_ranks
 
@@ -73,17 +73,56 @@ def test_trainer_resumes_to_where_an_unbroken_run_ends(model_folder, tmp_path, m
         assert second == unbroken < first
 
 
+def plain_losses(model, optimizers, loss_at, steps):
+    found = []
+    for step in range(1, steps + 1):
+        (loss := loss_at(step)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        found.append(loss.item())
+    return found
+
+
 @on_ranks(8)
 def test_hsdp_with_tp_has_the_losses_of_one_process(monkeypatch):
     output = run(hsdp_tp, monkeypatch, "--replicas=2", "--tp=2", "--steps=3")
     if dist.get_rank() == 0:
-        model, expected = hsdp_tp.build_model(), []
+        model = hsdp_tp.build_model()
         optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-        for step in range(1, 4):
-            loss = hsdp_tp.loss_on(model, hsdp_tp.global_batch(step))
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            expected.append(loss.item())
+        expected = plain_losses(
+            model, [optimizer], lambda step: hsdp_tp.loss_on(model, hsdp_tp.global_batch(step)), 3
+        )
         assert losses(output) == pytest.approx(expected, abs=1e-4)
+
+
+@on_ranks(4)
+def test_the_pipeline_resumes_on_other_stages_with_the_losses_of_one_process(tmp_path, monkeypatch):
+    arguments = "--steps=2", f"--save={tmp_path}"
+    output = "".join(run(pipeline, monkeypatch, f"--stages={n}", *arguments) for n in (2, 4, 1))
+    if dist.get_rank() == 0:
+        model = pipeline.build_stage(0, 1)
+
+        def loss_at(step):
+            rows = pipeline.global_batch(step)
+            return pipeline.next_token_loss(model(rows[:, :-1]), rows[:, 1:])
+
+        optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+        expected = plain_losses(model, [optimizer], loss_at, 6)
+        assert losses(output) == pytest.approx(expected, abs=1e-4)
+
+
+@on_ranks(4)
+def test_experts_with_muon_resume_on_another_degree_as_one_process(tmp_path, monkeypatch):
+    arguments = "--steps=2", f"--save={tmp_path}"
+    output = "".join(run(experts_muon, monkeypatch, f"--ep={n}", *arguments) for n in (2, 4))
+    if dist.get_rank() == 0:
+        model = experts_muon.build_model()
+        expected = plain_losses(
+            model,
+            experts_muon.build_optimizers(model, torch.optim),
+            lambda step: experts_muon.loss_on(model, experts_muon.global_batch(step)),
+            4,
+        )
+        assert losses(output) == pytest.approx(expected, abs=1e-3)

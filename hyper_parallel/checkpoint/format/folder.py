@@ -1,137 +1,173 @@
 """The folder that holds a run's saves.
 
 Note [Commit]
-A save is written in a hidden folder with a random name, synced, and then renamed to `save-N`. So a
-`save-N` was complete when it got its name, and no file in it is ever written again. Deletion is
-the mirror image: a folder is hidden by a rename before its first file goes.
+Object stores cannot rename, so a save is written in its final place, and its manifest last. While
+that goes on, an empty file beside the folder marks it as unfinished. Without a valid manifest, a
+marked folder is no save, and an unmarked one is a damaged save. Deletion is the mirror image: the
+mark, then the manifest, then the rest. The number of a killed save is never used again, because
+ranks that outlived the kill may still be writing there.
 """
 
 import contextlib
-import os
 import re
 import secrets
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-MANIFEST = "checkpoint.json"
-INDEX = "index.json"
+from hyper_parallel.checkpoint.format.names import INDEX, MANIFEST, is_our_file, record_file
+from hyper_parallel.checkpoint.format.opening import NewerFormatError, open_save
+from hyper_parallel.checkpoint.storage.location import DamagedFileError, Location
 
 _SAVE = re.compile(r"save-([0-9]{6,})")
-_HIDDEN = re.compile(r"\.(?:saving|deleting)-[0-9a-f]{16}")
-_OUR_FILE = re.compile(
-    r"checkpoint\.json|index\.json|rank-[0-9]{5,}\.json"
-    r"|(?:model|optimizer|extra)-[0-9]{5,}\.safetensors"
-)
+_MARK = re.compile(r"\.unfinished-([0-9]{6,})-[0-9a-f]{16}")
+_LEFT_BY_FORMAT_1 = re.compile(r"\.(?:saving|deleting)-[0-9a-f]{16}")
 
 
-def local_path(path: str | os.PathLike[str]) -> Path:
-    text = os.fspath(path)
-    if not text or "://" in text:
-        raise ValueError(f"The path must name a folder on a mounted file system, not {text!r}.")
-    return Path(text).expanduser().absolute()
+@dataclass(frozen=True)
+class Draft:
+    """A save that is being written or deleted."""
+
+    root: Location
+    name: str
+    id: str
+
+    @property
+    def folder(self) -> Location:
+        return self.root / self.name
+
+    @property
+    def mark(self) -> Location:
+        return self.root / f".unfinished-{self.name.removeprefix('save-')}-{self.id}"
+
+    @staticmethod
+    def marked(root: Location, name: str) -> "Draft":
+        draft = Draft(root, name, secrets.token_hex(8))
+        draft.mark.write(b"")
+        root.sync()
+        return draft
+
+    def discard(self) -> None:
+        _empty(self.folder)
+        self.root.sync()
+        self.mark.remove()
 
 
-def record_file(rank: int) -> str:
-    return f"rank-{rank:05d}.json"
-
-
-def tensor_file(section: str, rank: int) -> str:
-    return f"{section}-{rank:05d}.safetensors"
-
-
-def is_save(path: Path) -> bool:
+def is_save(path: Location) -> bool:
     """Whether `path` is one save, whole or not, under whatever name."""
-    return (path / record_file(0)).exists() or (
-        (path / MANIFEST).exists() and (path / INDEX).exists()
+    return (path / record_file(0)).is_file() or (
+        (path / MANIFEST).is_file() and (path / INDEX).is_file()
     )
 
 
-def _numbered(root: Path) -> list[tuple[int, Path]]:
-    matches = (_SAVE.fullmatch(name) for name in os.listdir(root))
-    return sorted(((int(match[1]), root / match[0]) for match in matches if match), reverse=True)
-
-
-def saves_under(root: Path) -> list[Path]:
-    """Newest first, damaged ones included. What pruning left to its owner is not a save."""
-
-    def holds_only_foreign_files(path: Path) -> bool:
-        with contextlib.suppress(OSError):
-            names = os.listdir(path)
-            return bool(names) and not any(map(_OUR_FILE.fullmatch, names))
+def _has_manifest(path: Location) -> bool:
+    try:
+        open_save(path)
+    except NewerFormatError:
+        return True
+    except DamagedFileError:
         return False
-
-    folders = (path for _, path in _numbered(root) if not path.is_file())
-    return [path for path in folders if not holds_only_foreign_files(path)]
+    return True
 
 
-def find_saves(path: Path) -> list[Path]:
-    """The one save that `path` names, or those under it, newest first."""
-    if not path.exists():
-        raise FileNotFoundError(f"There is no checkpoint at {path}: it does not exist.")
-    if not path.is_dir():
-        raise NotADirectoryError(f"{path} is a file. Pass the folder that was saved to.")
+def saves_under(root: Location) -> Iterator[Location]:
+    """Newest first, damaged ones included. Each is looked at only when its turn comes."""
+    names = root.names()
+    marked = {f"save-{match[1]}" for match in map(_MARK.fullmatch, names) if match}
+    for name in sorted(filter(_SAVE.fullmatch, names), key=lambda n: int(n[5:]), reverse=True):
+        if _has_manifest(root / name) if name in marked else _was_a_save(root / name):
+            yield root / name
+
+
+def _was_a_save(path: Location) -> bool:
+    """What pruning left to its owner is not one."""
+    try:
+        if (path / MANIFEST).is_file():
+            return True
+        names = path.names()
+    except NotADirectoryError:
+        return False
+    except (DamagedFileError, OSError):  # opening it will say what is wrong
+        return True
+    return not names or any(map(is_our_file, names))
+
+
+def find_saves(path: Location) -> Iterator[Location]:
+    """The one save that `path` names, or those under it, newest first. There is at least one."""
     if is_save(path):
-        return [path]
-    if saves := saves_under(path):
-        return saves
-    if _SAVE.fullmatch(path.name) and any(map(_OUR_FILE.fullmatch, os.listdir(path))):
-        return [path]
-    if (path / ".metadata").exists():
+        yield path
+        return
+    try:
+        saves = saves_under(path)
+        newest = next(saves, None)
+        names = path.names() if newest is None else []
+    except FileNotFoundError:
+        raise FileNotFoundError(f"There is no checkpoint at {path}: it does not exist.") from None
+    except NotADirectoryError:
+        raise NotADirectoryError(f"{path} is a file. Pass the folder that was saved to.") from None
+    if newest is not None:
+        yield newest
+        yield from saves
+    elif _SAVE.fullmatch(path.name) and any(map(is_our_file, names)):
+        yield path
+    elif ".metadata" in names:
         raise ValueError(
             f"{path} was written by torch.distributed.checkpoint. Load it with get_state_dict, "
             "dcp.load and set_state_dict."
         )
-    if (path / "model.safetensors").exists() or (path / "model.safetensors.index.json").exists():
+    elif "model.safetensors" in names or "model.safetensors.index.json" in names:
         raise ValueError(f"{path} holds a model in Hugging Face's layout. Use load_pretrained.")
-    raise FileNotFoundError(f"There is no complete save under {path}.")
+    else:
+        raise FileNotFoundError(f"There is no complete save under {path}.")
 
 
-def sync(path: Path) -> None:
-    """Put a file, or the names in a folder, on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def make_folder(path: Path) -> None:
-    """Create a folder and its parents, durably."""
-    missing = [folder for folder in (path, *path.parents) if not folder.exists()]
-    path.mkdir(parents=True, exist_ok=True)
-    for folder in missing:
-        sync(folder.parent)
-
-
-def begin(root: Path) -> Path:
-    """A new hidden folder to write a save in. See Note [Commit]."""
+def begin(root: Location) -> Draft:
+    """Mark the next save as unfinished, and make room for it. See Note [Commit]."""
     if is_save(root):
         raise ValueError(f"{root} is itself a save. Save to the folder above it, or to a new one.")
-    make_folder(root)
-    for name in filter(_HIDDEN.fullmatch, os.listdir(root)):  # what a killed job left
+    root.make_folder()
+    names = []
+    with contextlib.suppress(FileNotFoundError):  # a bucket has no empty folders
+        names = root.names()
+    numbers = (_SAVE.fullmatch(name) or _MARK.fullmatch(name) for name in names)
+    last = max((int(match[1]) for match in numbers if match), default=0)
+    _clear_leftovers(root, names, marks_too=False)
+    return Draft.marked(root, f"save-{last + 1:06d}")
+
+
+def unmark(draft: Draft) -> None:
+    """After the manifest is written. The marks of killed saves have kept their numbers till now."""
+    draft.mark.remove()
+    _clear_leftovers(draft.root, draft.root.names(), marks_too=True)
+    draft.root.sync()
+
+
+def _clear_leftovers(root: Location, names: list[str], *, marks_too: bool) -> None:
+    for name in names:
         with contextlib.suppress(OSError):
-            delete(root / name)
-    draft = root / f".saving-{secrets.token_hex(8)}"
-    draft.mkdir()
-    return draft
+            if _LEFT_BY_FORMAT_1.fullmatch(name):
+                _empty(root / name)
+            elif match := _MARK.fullmatch(name):
+                if not _has_manifest(folder := root / f"save-{match[1]}"):
+                    _empty(folder)
+                if marks_too:
+                    (root / name).remove()
 
 
-def commit(draft: Path) -> Path:
-    sync(draft)
-    last = max((number for number, _ in _numbered(draft.parent)), default=0)
-    save = draft.rename(draft.with_name(f"save-{last + 1:06d}"))
-    sync(save.parent)
-    return save
+def delete(save: Location) -> None:
+    if not save.is_link():
+        Draft.marked(save.parent, save.name).discard()
 
 
-def delete(folder: Path) -> None:
+def _empty(folder: Location) -> None:
     """Remove our files, and the folder if that empties it. Links are left alone."""
-    if folder.is_symlink() or not folder.is_dir():
+    if folder.is_link():
         return
-    hidden = folder.rename(folder.with_name(f".deleting-{secrets.token_hex(8)}"))
-    sync(hidden.parent)
-    for name in filter(_OUR_FILE.fullmatch, os.listdir(hidden)):
-        (hidden / name).unlink()
-    if os.listdir(hidden):
-        hidden.rename(folder)
-    else:
-        hidden.rmdir()
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        names = list(filter(is_our_file, folder.names()))
+        if MANIFEST in names:
+            (folder / MANIFEST).remove()
+            folder.sync()
+            names.remove(MANIFEST)
+        for name in names:
+            (folder / name).remove()
+    folder.remove_folder()

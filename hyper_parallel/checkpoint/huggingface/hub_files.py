@@ -1,10 +1,9 @@
 """Hugging Face's layout: one safetensors file, or several with an index."""
 
+import contextlib
 import json
-import os
 import re
 import secrets
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,11 @@ from typing import Any
 import torch
 
 from hyper_parallel.checkpoint.format import folder, tensor_files
-from hyper_parallel.checkpoint.format.tensor_files import (
-    DamagedFileError,
-    DurableFile,
-    StoredTensor,
-)
+from hyper_parallel.checkpoint.format.checksums import MAX_JSON_BYTES, read_whole
+from hyper_parallel.checkpoint.format.pieces import StoredTensor, byte_blocks
+from hyper_parallel.checkpoint.storage.local import LocalPath
+from hyper_parallel.checkpoint.storage.location import DamagedFileError, Location, Sink
+from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -27,43 +26,48 @@ _DRAFT = re.compile(r"\.exporting-[0-9a-f]{16}")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def open_weights(name_or_path: str | os.PathLike[str]) -> dict[str, StoredTensor]:
+def open_weights(name_or_path: PathOrUrl) -> dict[str, StoredTensor]:
     """The tensors in a folder, a file or a model on the hub. Only headers are read."""
-    path = folder.local_path(name_or_path)
-    if not path.exists():
-        is_name = isinstance(name_or_path, str) and _HUB_NAME.fullmatch(name_or_path)
-        if not is_name or path.suffix in (".safetensors", ".json"):
-            raise FileNotFoundError(f"There are no weights at {path}: it does not exist.")
-        path = _download(str(name_or_path))
-    if path.is_dir():
-        path = _entry_file(path)
-    if path.suffix != ".json":
-        return tensor_files.read_header(path)[0]
+    path = locate(name_or_path)
+    if not path.is_file():
+        try:
+            names = path.names()
+        except (FileNotFoundError, NotADirectoryError):
+            is_name = isinstance(name_or_path, str) and _HUB_NAME.fullmatch(name_or_path)
+            if not is_name or path.name.endswith((".safetensors", ".json")):
+                message = f"There are no weights at {path}: it does not exist."
+                raise FileNotFoundError(message) from None
+            path = LocalPath(_download(str(name_or_path)))
+            names = path.names()
+        path = _entry_file(path, names)
+    if not path.name.endswith(".json"):
+        return tensor_files.read_header(path)
     files = _read_index(path)
     headers = {}
     for file in dict.fromkeys(files.values()):
         if not file.is_file():
             raise FileNotFoundError(f"{file} is missing, though {path.name} names it.")
-        headers[file] = tensor_files.read_header(file)[0]
+        headers[file] = tensor_files.read_header(file)
     for name, file in files.items():
         if name not in headers[file]:
             raise DamagedFileError(f"{path} puts {name!r} in {file.name}, which lacks it")
     return {name: headers[file][name] for name, file in files.items()}
 
 
-def _entry_file(path: Path) -> Path:
-    if folder.is_save(path) or folder.saves_under(path):
-        candidates = [path / SINGLE_FILE, path / INDEX_FILE]
+def _entry_file(path: Location, names: list[str]) -> Location:
+    candidates = [SINGLE_FILE, INDEX_FILE]
+    if folder.is_save(path) or any(folder.saves_under(path)):
         advice = "It holds saves: use load_checkpoint."
     else:
-        others = list(path.glob("[!.]*.safetensors.index.json")) or [
-            file for file in path.glob("[!.]*.safetensors") if "-of-" not in file.name
+        names = [name for name in names if not name.startswith(".")]
+        others = [name for name in names if name.endswith(".safetensors.index.json")] or [
+            name for name in names if name.endswith(".safetensors") and "-of-" not in name
         ]
-        candidates = [path / SINGLE_FILE, path / INDEX_FILE, *(others if len(others) == 1 else ())]
+        candidates += others if len(others) == 1 else ()
         advice = "Name the file to load. Convert pickled weights (.bin, .pt) with save_pretrained."
-    for file in candidates:
-        if file.is_file():
-            return file
+    for name in candidates:
+        if (path / name).is_file():
+            return path / name
     raise FileNotFoundError(f"{path} has neither {SINGLE_FILE} nor {INDEX_FILE}. {advice}")
 
 
@@ -76,10 +80,10 @@ def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _read_index(path: Path) -> dict[str, Path]:
+def _read_index(path: Location) -> dict[str, Location]:
     try:  # from bytes, json detects UTF-16 and skips a byte order mark
-        index = json.loads(path.read_bytes(), object_pairs_hook=without_conflicts)
-    except ValueError as error:
+        index = json.loads(read_whole(path, MAX_JSON_BYTES), object_pairs_hook=without_conflicts)
+    except (RecursionError, ValueError) as error:
         raise DamagedFileError(f"{path} is not valid JSON: {error}") from None
     files = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(files, dict):
@@ -98,7 +102,9 @@ def _download(name: str) -> Path:
     try:
         path = Path(snapshot_download(name, allow_patterns=[SINGLE_FILE, INDEX_FILE]))
         if not (path / SINGLE_FILE).exists() and (path / INDEX_FILE).exists():
-            files = sorted({file.name for file in _read_index(path / INDEX_FILE).values()})
+            files = sorted(
+                {file.name for file in _read_index(LocalPath(path / INDEX_FILE)).values()}
+            )
             snapshot_download(name, revision=path.name, allow_patterns=files)
     except DamagedFileError:
         raise
@@ -142,47 +148,58 @@ def plan_files(tensors: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 class WeightsWriter:
     """Writes weights in a hidden folder, `draft`, whose files `publish` then moves into place."""
 
-    def __init__(self, path: Path) -> None:
-        folder.make_folder(path)
-        for name in filter(_DRAFT.fullmatch, os.listdir(path)):  # what a killed export left
-            shutil.rmtree(path / name, ignore_errors=True)
-        self.draft = path / f".exporting-{secrets.token_hex(8)}"
-        self.draft.mkdir()
-        self._file: DurableFile | None = None
+    def __init__(self, path: Location) -> None:
+        self._path, self.draft = path, path / f".exporting-{secrets.token_hex(8)}"
+        self.draft.make_folder()
+        with contextlib.suppress(FileNotFoundError):  # a bucket has no empty folders
+            for name in set(filter(_DRAFT.fullmatch, path.names())) - {self.draft.name}:
+                _remove(path / name)  # what a killed export left
+        self._file: Sink | None = None
+        self._names: list[str] = []
         self._weight_map: dict[str, str] = {}
         self._total_size = 0
 
     def begin_file(self, name: str, tensors: Mapping[str, Any]) -> None:
         if self._file is not None:
             self._file.finish()
-        self._file = DurableFile(self.draft / name)
+        self._file = (self.draft / name).create()
         self._file.write(tensor_files.make_header(tensors))
+        self._names.append(name)
         self._weight_map.update(dict.fromkeys(tensors, name))
 
     def append(self, tensor: torch.Tensor) -> None:
         assert self._file is not None
-        self._file.write_tensor(tensor)
+        for block in byte_blocks(tensor):
+            self._file.write(block)
         self._total_size += tensor.nbytes
 
     def publish(self) -> None:
         """Readers start at one file. It goes first and comes last, so they never see a mixture."""
         assert self._file is not None
         self._file.finish()
-        path, entry = self.draft.parent, SINGLE_FILE
-        if self._file.path.name != SINGLE_FILE:
+        path, entry = self._path, SINGLE_FILE
+        if self._names != [SINGLE_FILE]:
             entry = INDEX_FILE
             index = {"metadata": {"total_size": self._total_size}, "weight_map": self._weight_map}
-            tensor_files.write_json(self.draft / entry, index, indent=2)
-            (path / SINGLE_FILE).unlink(missing_ok=True)
-        (path / INDEX_FILE).unlink(missing_ok=True)
-        names = sorted(os.listdir(self.draft), key=lambda name: name == entry)
+            (self.draft / entry).write(f"{json.dumps(index, indent=2)}\n".encode())
+            (path / SINGLE_FILE).remove()
+        (path / INDEX_FILE).remove()
+        names = sorted(self.draft.names(), key=lambda name: name == entry)
         for name in names:
-            (self.draft / name).replace(path / name)
-        for name in set(filter(_NUMBERED_FILE.fullmatch, os.listdir(path))) - set(names):
-            (path / name).unlink()
-        folder.sync(path)
+            (self.draft / name).move_to(path / name)
+        for name in set(filter(_NUMBERED_FILE.fullmatch, path.names())) - set(names):
+            (path / name).remove()
+        path.sync()
 
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
-        shutil.rmtree(self.draft, ignore_errors=True)
+        _remove(self.draft)
+
+
+def _remove(draft: Location) -> None:
+    if not draft.is_link():
+        with contextlib.suppress(OSError):
+            for name in draft.names():
+                (draft / name).remove()
+        draft.remove_folder()

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import re
 import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,8 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyper_parallel.checkpoint.format.folder import sync
-from hyper_parallel.checkpoint.format.tensor_files import StoredTensor
+from hyper_parallel.checkpoint.format.pieces import StoredTensor
+from hyper_parallel.checkpoint.storage.location import Location
+from hyper_parallel.comm.regions import Region
 
 
 def is_transformers_model(module: nn.Module) -> bool:
@@ -42,16 +44,17 @@ def may_be_missing(model: Any, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
 
 
-def write_configs(model: Any, path: Path) -> None:
+def write_configs(model: Any, path: Location) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = model.dtype
-    config.save_pretrained(path)
-    if model.can_generate() and getattr(model, "generation_config", None) is not None:
-        # save_pretrained refuses settings that generate only warns about.
-        model.generation_config.to_json_file(path / "generation_config.json")
-    for file in path.glob("*.json"):
-        sync(file)
+    with tempfile.TemporaryDirectory() as scratch:
+        config.save_pretrained(scratch)
+        if model.can_generate() and getattr(model, "generation_config", None) is not None:
+            # save_pretrained refuses settings that generate only warns about.
+            model.generation_config.to_json_file(Path(scratch, "generation_config.json"))
+        for file in Path(scratch).iterdir():
+            (path / file.name).write(file.read_bytes())
 
 
 class Translator:
@@ -165,10 +168,10 @@ def _unsqueeze(tensor: StoredTensor, dim: int) -> StoredTensor:
         return (*sizes[:dim], value, *sizes[dim:])
 
     pieces = [
-        dataclasses.replace(piece, start=insert(piece.start, 0), size=insert(piece.size, 1))
-        for piece in tensor.pieces
+        dataclasses.replace(p, box=Region(insert(p.box.offsets, 0), insert(p.box.sizes, 1)))
+        for p in tensor.pieces_in(tensor.box)
     ]
-    return StoredTensor(tensor.dtype, insert(tensor.shape, 1), pieces)
+    return StoredTensor.of(tensor.dtype, insert(tensor.shape, 1), pieces)
 
 
 def _concatenate(tensors: Sequence[StoredTensor], dim: int) -> StoredTensor | None:
@@ -180,9 +183,10 @@ def _concatenate(tensors: Sequence[StoredTensor], dim: int) -> StoredTensor | No
         return None
     pieces, length = [], 0
     for tensor in tensors:
-        for piece in tensor.pieces:
-            start = [*piece.start[:dim], piece.start[dim] + length, *piece.start[dim + 1 :]]
-            pieces.append(dataclasses.replace(piece, start=start))
+        for piece in tensor.pieces_in(tensor.box):
+            start = list(piece.box.offsets)
+            start[dim] += length
+            pieces.append(dataclasses.replace(piece, box=Region(tuple(start), piece.box.sizes)))
         length += tensor.shape[dim]
     dtype, before, after = kinds.pop()
-    return StoredTensor(dtype, (*before, length, *after), pieces)
+    return StoredTensor.of(dtype, (*before, length, *after), pieces)

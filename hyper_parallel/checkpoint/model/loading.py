@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyper_parallel.checkpoint.format.tensor_files import StoredTensor
+from hyper_parallel.checkpoint.format.pieces import Reads, StoredTensor
+from hyper_parallel.checkpoint.format.targets import targets_in
 from hyper_parallel.checkpoint.model.buffers import Place, place_buffers, recompute_buffers
 from hyper_parallel.checkpoint.model.materialize import materialize, materialize_parameters
 from hyper_parallel.checkpoint.model.names import canonical_name, check_is_model
@@ -51,6 +52,7 @@ class ModelLoad:
         self._values.clear()
         self._optional: Collection[str] = ()
         self._stored: dict[str, StoredTensor] | None = None
+        self._staged: dict[str, list[torch.Tensor]] = {}
         self._buffers: dict[Place, torch.Tensor] = {}
 
     def _name(self, key: str) -> str:
@@ -91,6 +93,7 @@ class ModelLoad:
             raise ValueError(f"The shapes in {origin} do not fit the model: {listing(wrong, 4)}.")
         for name, source in stored.items():
             check_layout(name, self.tensors[name])
+            targets_in(name, self.tensors[name], source)
             if not _converts(source.dtype, self.tensors[name].dtype):
                 raise ValueError(
                     f"{name} is {source.dtype} in {origin} and {self.tensors[name].dtype} in the "
@@ -104,6 +107,15 @@ class ModelLoad:
                     f"{origin}. Build the model without that tie."
                 )
         self._buffers = recompute_buffers(self._model)
+
+    def stage(self, reads: Reads) -> None:
+        """After `plan_files`, read into the host's memory first: a file may yet prove damaged."""
+        for name, stored in (self._stored or {}).items():
+            self._staged[name] = []
+            for source, target, start in targets_in(name, self.tensors[name], stored):
+                copy = torch.empty(target.shape, dtype=target.dtype, device=HOST)
+                reads.add(source, copy, start)
+                self._staged[name].append(copy)
 
     def add_value(self, name: str, value: Any) -> None:
         """After `plan_files`, the value of an entry that is not in `tensors`."""
@@ -140,11 +152,18 @@ class ModelLoad:
         """Returns the model's own state dict: loading it runs the hooks, and copies nothing."""
         place_buffers(self._model, self._buffers)
         state = self._model.state_dict()
-        for key, target in list(state.items()):
+        reads = Reads()
+        for key, tensor in list(state.items()):
             if (name := self._name(key)) in stored:
-                stored[name].read_into(local_or_self(target), region_of(target).offsets)
+                staged = self._staged.pop(name, None)
+                for source, target, start in targets_in(name, tensor, stored[name]):
+                    if staged is None:
+                        reads.add(source, target, start)
+                    else:
+                        target.copy_(staged.pop(0))
             elif key in self._values:
                 state[key] = self._values[key]
+        reads.run()
         return state
 
 

@@ -55,7 +55,7 @@ class _Block(_Mapping):
         self._places[self.address] = offset, nbytes
 
     def __del__(self) -> None:
-        if hasattr(self, "address") and self._places.pop(self.address, None):
+        if hasattr(self, "address") and self._places.pop(self.address, None) is not None:
             # Peers that still map these pages do not keep them.
             self._libc.madvise(self.address, self.nbytes, self._advice)
         super().__del__()

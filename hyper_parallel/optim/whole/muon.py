@@ -93,7 +93,7 @@ class Muon(torch.optim.Muon):
 
         def update(n: int, change: Tensor) -> None:
             group, shard = groups[n], local_or_self(params[n])
-            lr = group["lr"].squeeze() if isinstance(group["lr"], Tensor) else group["lr"]
+            lr: Any = group["lr"].squeeze() if isinstance(group["lr"], Tensor) else group["lr"]
             shard.mul_(1 - lr * group["weight_decay"])
             rate = adjusted_muon_lr(lr, group["adjust_lr_fn"], params[n].shape)
             shard.add_(change.to(shard.device), alpha=-rate)

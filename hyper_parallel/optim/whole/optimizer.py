@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hyper_parallel.comm.agreement import Failure, RankSet, run_on_all_ranks, this_rank
-from hyper_parallel.comm.groups import gather_objects, max_over
+from hyper_parallel.comm.agreement import RankSet
+from hyper_parallel.comm.groups import max_over
 from hyper_parallel.comm.order import explaining_divergence
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.layout.nesting import map_leaves
@@ -261,8 +261,7 @@ class _Step:
         has_news = self._error is not None or any(map(any, self._changes.values()))
         with explaining_divergence():
             if max_over([has_news], ranks.groups)[0]:
-                gather = functools.partial(gather_objects, groups=ranks.groups)
-                reports = run_on_all_ranks(self._report, gather, this_rank(), Failure.error)
+                reports = [team.value for team in ranks.exchange.run(self._report)]
                 for index in sorted({index for report in reports for index in report}):
                     changes = (report[index] for report in reports if index in report)
                     groups[index].update(common_changes(self._optimizer.maker_of(index), changes))

@@ -109,8 +109,8 @@ def _cross(
     group, width = groups[hop.dim], count * route.dtype.itemsize
     sent, _ = _staging(route, group, leaving.pieces, count, held)
     received, slots = _staging(route, group, arriving.pieces, count, {})
-    splits = ([width * elements for elements in side.counts] for side in (arriving, leaving))
-    return slots, [dist.all_to_all_single(received, sent, *splits, group=group, async_op=True)]
+    ins, outs = ([width * elements for elements in side.counts] for side in (arriving, leaving))
+    return slots, [dist.all_to_all_single(received, sent, ins, outs, group=group, async_op=True)]
 
 
 def _deliver(

@@ -1,0 +1,74 @@
+"""Turns a signal to any rank into a moment at which all can save."""
+
+import os
+import signal
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from hyper_parallel.checkpoint import background
+from hyper_parallel.comm.agreement import RankSet, world_size
+from hyper_parallel.comm.groups import is_fake
+from hyper_parallel.device.discovery import HOST
+
+
+class Preemption:
+    """Notes signals in place of ending the process. Each rank makes one, on its main thread.
+
+    A Python handler that was there before is still called. Forked children get the old handlers.
+
+    Args:
+        signals: Those by which the cluster warns that it will end the job.
+    """
+
+    def __init__(self, signals: Iterable[int] | int = (signal.SIGTERM, signal.SIGUSR1)) -> None:
+        numbers = list(signals) if isinstance(signals, Iterable) else [signals]
+        if not set(numbers) <= signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            raise ValueError(
+                f"signals must be ones that a process can catch, such as [signal.SIGTERM], not "
+                f"{signals!r}."
+            )
+        self._was_signalled = self._is_requested = False
+        self._last_vote: tuple[Any, torch.Tensor] | None = None
+        self._earlier: dict[int, Any] = {}
+        for number in set(numbers):
+            self._earlier[number] = signal.signal(number, self._note)
+        os.register_at_fork(after_in_child=self._restore)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self._was_signalled = True
+        earlier = self._earlier.get(number)
+        if callable(earlier) and earlier is not signal.default_int_handler:
+            earlier(number, frame)
+
+    def _restore(self) -> None:
+        """Or a pool could not terminate its workers."""
+        for number in self._earlier:
+            handler = signal.getsignal(number)
+            while isinstance(owner := getattr(handler, "__self__", None), Preemption):
+                handler = owner._earlier.get(number)
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def requested(self) -> bool:
+        """Whether to save and stop. All ranks of the world must call this once a step.
+
+        Returns:
+            `True` on all ranks from the same call on: the second after any rank had a signal. Each
+            call sends this rank's news and reads the previous call's, which has long arrived.
+        """
+        if self._is_requested:
+            return True
+        if world_size() == 1 or is_fake(None):
+            return self._was_signalled
+        if self._last_vote is None:
+            RankSet.world().announce("calls Preemption.requested, which all ranks must do")
+        else:
+            work, vote = self._last_vote
+            work.wait()
+            self._is_requested = bool(vote)
+        if not self._is_requested:
+            vote = torch.tensor([self._was_signalled], dtype=torch.int64, device=HOST)
+            self._last_vote = background.start_max(background.own_group("signals"), vote), vote
+        return self._is_requested

@@ -1,0 +1,70 @@
+"""Reads `extra`. Its DTensors are sharded anew, as the parameters that they follow now are."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import Placement, Replicate, Shard
+
+from hyper_parallel.checkpoint.format import values
+from hyper_parallel.checkpoint.format.pieces import Reads
+from hyper_parallel.checkpoint.format.store import Save
+from hyper_parallel.checkpoint.model.stages import widest_mesh
+from hyper_parallel.checkpoint.tensors.placement import storage_device
+from hyper_parallel.comm.regions import region_at, region_of, sharded_like
+from hyper_parallel.device.discovery import HOST, current_device
+from hyper_parallel.text import listing
+from hyper_parallel.torch_internals.dtensor import make_spec, wrap
+
+
+def plan_extra(save: Save, encoded: Any, tensors: Mapping[str, torch.Tensor], reads: Reads) -> Any:
+    """`tensors` are this rank's of the model. The result is whole once `reads` has run."""
+    _follow_stages(encoded, save.copies(), tensors)
+    strays = []
+
+    def fetch(reference: dict[str, Any]) -> torch.Tensor:
+        stored, about = save.tensor(reference), reference.get("sharded")
+        if about is None:
+            return reads.new(stored)
+        if (like := tensors.get(about["like"])) is not None:
+            device = HOST if about["on_host"] else storage_device(like, HOST)
+            return sharded_like(like, reads.new(stored, region_of(like), device))
+        if about["like"] is not None:
+            strays.append(about["like"])
+        if (mesh := widest_mesh(tensors.values())) is None:
+            return reads.new(stored)
+        placements = _placements(about, tuple(mesh.shape))
+        box = region_at(stored.shape, placements, mesh.shape, mesh.get_coordinate() or ())
+        device = HOST if about["on_host"] else current_device(mesh.device_type)
+        spec = make_spec(mesh, placements, stored.shape, stored.dtype)
+        return wrap(reads.new(stored, box, device), spec)
+
+    extra = values.decode(encoded, fetch)
+    if strays:
+        warnings.warn(
+            f"`extra` holds copies of {listing(strays)}, which are now in another stage. To have "
+            "them follow their parameters, keep them in a dict by name.",
+            stacklevel=1,
+        )
+    return extra
+
+
+def _follow_stages(
+    encoded: Any, copies: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]
+) -> None:
+    """Leave each dict with the copies of this rank's parameters, whichever stage saved them."""
+    for path, pairs in values.dicts_in(encoded):
+        pairs[:] = [p for p in pairs if (like := values.copy_of(p[1])) is None or like in tensors]
+        keys = {repr(key) for key, _ in pairs}
+        for key, item in copies.get(path, ()):
+            if values.copy_of(item) in tensors and repr(key) not in keys:
+                keys.add(repr(key))
+                pairs.append([key, item])
+
+
+def _placements(about: Mapping[str, Any], mesh_shape: tuple[int, ...]) -> list[Placement]:
+    dims = about["dims"]
+    if tuple(about["mesh"]) != mesh_shape:
+        dims = [None] * (len(mesh_shape) - 1) + [next((d for d in dims if d is not None), None)]
+    return [Replicate() if dim is None else Shard(dim) for dim in dims]

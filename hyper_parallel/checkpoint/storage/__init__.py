@@ -1,0 +1,1 @@
+"""Where files are: on a mounted file system, or behind a URL."""

@@ -1,0 +1,126 @@
+"""What checkpoints ask of storage. An object store can do all of it: nothing renames a folder."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+Span = tuple[int, int]
+"""The offset of a first byte, and of the one after the last."""
+ReadInto = Callable[[int, memoryview], None]
+"""Fills the memory from an offset of a file, or raises `DamagedFileError`."""
+
+
+class DamagedFileError(RuntimeError):
+    """A file is missing or is not what was written."""
+
+
+_PAUSES = (0, 0.1, 0.4, 1.5)
+
+
+def attempts() -> Iterator[None]:
+    """For looking at what another host has just written, or has long been able to see."""
+    for seconds in _PAUSES:
+        time.sleep(seconds)
+        yield
+
+
+class Sink(Protocol):
+    """A new file, written from start to end."""
+
+    def write(self, data: bytes | memoryview) -> None: ...
+
+    def finish(self) -> None:
+        """Once this returns, the file is stored for good."""
+
+    def close(self) -> None:
+        """Give up on it, unless it is finished."""
+
+
+class Location(ABC):
+    """A file or a folder, which need not exist. As text it never shows credentials."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> "Location": ...
+
+    @property
+    @abstractmethod
+    def parent(self) -> "Location": ...
+
+    @abstractmethod
+    def resolved(self) -> "Location":
+        """The one spelling that all ways to name this place share."""
+
+    @abstractmethod
+    def for_user(self) -> Path | str:
+        """What names it in another call."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """All that is in this folder."""
+
+    @abstractmethod
+    def sizes(self) -> dict[str, int]:
+        """The files in this folder, from one listing."""
+
+    @abstractmethod
+    def size(self) -> int:
+        """Of this file. For what is not one, it raises `FileNotFoundError`."""
+
+    @abstractmethod
+    def reading(self, spans: Sequence[Span]) -> AbstractContextManager[ReadInto]:
+        """Open this file. `spans` are all that will be read, in order."""
+
+    @abstractmethod
+    def create(self) -> Sink: ...
+
+    @abstractmethod
+    def move_to(self, other: "Location") -> None:
+        """Put this file in the place of another one."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Delete this file, if it exists."""
+
+    @abstractmethod
+    def make_folder(self) -> None:
+        """With its parents, unless it exists."""
+
+    @abstractmethod
+    def remove_folder(self) -> None:
+        """Only if it is empty."""
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Store the names in this folder for good."""
+
+    def is_link(self) -> bool:
+        return False
+
+    def is_file(self) -> bool:
+        try:
+            self.size()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def read(self, nbytes: int) -> bytearray:
+        """The file's first bytes."""
+        data = bytearray(nbytes)
+        with self.reading([(0, nbytes)]) as read_into:
+            read_into(0, memoryview(data))
+        return data
+
+    def write(self, data: bytes) -> None:
+        sink = self.create()
+        try:
+            sink.write(data)
+            sink.finish()
+        finally:
+            sink.close()

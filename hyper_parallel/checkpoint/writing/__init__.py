@@ -1,0 +1,1 @@
+"""The steps of a save: what a rank holds, which rank writes what, and the writing."""

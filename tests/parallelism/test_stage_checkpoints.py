@@ -1,0 +1,77 @@
+"""Ranks that hold different layers save one checkpoint."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import nn
+
+import hyper_parallel as hp
+from tests.parallelism.pipelines import Part, Pipeline, grid, sharding
+from tests.ranks import ALL_DEVICES, on_ranks
+
+
+def muon_and_adamw(net, library):
+    matrices = [param for param in net.parameters() if param.ndim == 2]
+    others = [param for param in net.parameters() if param.ndim != 2]
+    return [library.Muon(matrices, lr=1e-3), torch.optim.AdamW(others, lr=1e-3, eps=1e-3)]
+
+
+def build(name, mesh, per_rank):
+    pipeline = Pipeline(name, mesh, sharding(mesh["dp"]), per_rank=per_rank)
+    own = [each for part in pipeline.parts for each in muon_and_adamw(part, hp.optim)]
+    return pipeline, own
+
+
+def clip_and_step(pipeline):
+    pipeline.backward()
+    params = [param for part in pipeline.parts for param in part.parameters()]
+    norm = hp.clip_grad_norm_(params, 0.1, pp_mesh=pipeline.mesh["pp"])
+    expected = nn.utils.clip_grad_norm_(pipeline.plain.parameters(), 0.1)
+    torch.testing.assert_close(norm.cpu(), expected, rtol=1e-3, atol=0)
+    pipeline.update()
+    pipeline.check(2e-4, gradients=False)  # Muon computes in bf16
+
+
+@on_ranks(4, devices=ALL_DEVICES)
+def test_a_resume_on_another_split_and_in_one_model(device, tmp_path):
+    first, own = build("ScheduleInterleaved1F1B", grid(device), 2)
+    references = muon_and_adamw(first.plain, torch.optim)
+    first.optimizers = own + references
+    clip_and_step(first)
+    hp.save_checkpoint(tmp_path / "run", first.parts, own, blocking=False)
+    hp.export_safetensors(first.parts, tmp_path / "final")
+    exported = load_file(tmp_path / "final/model.safetensors")
+    torch.testing.assert_close(exported, dict(first.plain.state_dict()), rtol=0, atol=2e-4)
+
+    optimizers = muon_and_adamw(whole := copy.deepcopy(first.plain), torch.optim)
+    hp.load_checkpoint(tmp_path / "run", whole, optimizers)
+    torch.testing.assert_close(dict(whole.state_dict()), exported, rtol=0, atol=0)
+    for found, expected in zip(optimizers, references, strict=True):
+        torch.testing.assert_close(found.state_dict()["state"], expected.state_dict()["state"])
+
+    second, own = build("Schedule1F1B", grid(device, (4, 1)), 1)
+    hp.load_checkpoint(tmp_path / "run", second.parts, own)
+    second.plain, second.optimizers = first.plain, own + references
+    clip_and_step(second)
+
+
+@on_ranks(4)
+def test_one_name_for_two_tensors_is_an_error(tmp_path):
+    def stage(name, seed):
+        torch.manual_seed(seed)
+        return hp.fully_shard(Part({name: nn.Linear(3, 3)}), mesh=mesh["dp"])
+
+    mesh = grid("cpu")
+    number = mesh["pp"].get_local_rank()
+    for stages in [stage("0", number)], [stage(str(number), 0), stage(str(number), 1)]:
+        with pytest.raises(ValueError, match=r"name 'layers\.\d\.weight' for different tensors"):
+            hp.save_checkpoint(tmp_path, stages)
+        with pytest.raises(ValueError, match="for different tensors"):
+            hp.export_safetensors(stages, tmp_path)
+    with pytest.raises(ValueError, match="pass each rank's as a list"):
+        hp.save_checkpoint(tmp_path, stage(str(number), 0))
+    dist.barrier()
+    assert not list(tmp_path.iterdir())
