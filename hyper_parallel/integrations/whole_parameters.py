@@ -85,7 +85,7 @@ def _entries(module: Any, prefix: str, merge: bool, seen: set[torch.Tensor]) -> 
             yield from _entries(child, f"{prefix}{name}.", merge, seen)
 
 
-def _adapter_classes() -> tuple[type, ...]:
+def _adapter_classes() -> tuple[type[Any], ...]:
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import AuxiliaryTrainingWrapper
 
