@@ -33,6 +33,8 @@ class Job:
     memory: str | None = None
     """A budget for `auto_shard` to choose within. FSDP2 has nothing like it."""
     muon: bool = False
+    own_head: bool = False
+    cast_on_device: bool = False
 
     @property
     def speeds(self) -> simdevice.Speeds:
@@ -42,16 +44,24 @@ class Job:
 
 JOBS = {
     "resident": Job("32 ranks, 150 GB/s", 32, 150e9),
+    "own-head": Job("the same, with the head as a unit of its own", 32, 150e9, own_head=True),
     "slow-link": Job("a node of 8, 60 GB/s", 8, 60e9),
     "offloaded": Job(
         "32 ranks, 150 GB/s, CPU offload, ours with overlap=True", 32, 150e9, offloaded=True
     ),
-    "half-offloaded": Job(
-        "the same, with the budget at which auto_shard keeps half the units on the device",
+    "device-cast": Job(
+        "the same, ours with cast_on_device=True too",
         32,
         150e9,
         offloaded=True,
-        memory="28GB",
+        cast_on_device=True,
+    ),
+    "half-offloaded": Job(
+        "offloaded, with the budget at which auto_shard keeps half the units on the device",
+        32,
+        150e9,
+        offloaded=True,
+        memory="29GB",
     ),
     "muon": Job("32 ranks, 150 GB/s, Muon on the blocks' matrices", 32, 150e9, muon=True),
 }
@@ -71,7 +81,10 @@ def build(job: Job, case: Case, layers: int) -> tuple[Llama, list[Optimizer], Ca
     library, model = LIBRARIES[case.arms[0]], Llama(layers)
     options = {"mp_policy": library.MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
     if job.offloaded:
-        options["offload_policy"] = library.CPUOffloadPolicy()
+        casting = {"cast_on_device": job.cast_on_device} if library is hp else {}
+        options["offload_policy"] = library.CPUOffloadPolicy(**casting)
+    if job.own_head:
+        library.fully_shard(model.head, mesh=mesh_of(case), **options)
     if library is hp and job.memory:
         batch = torch.zeros(TOKENS, dtype=torch.int64)
         hp.auto_shard(model, mesh_of(case), memory=job.memory, batch=batch, **options)
@@ -91,7 +104,7 @@ def measure(job: Job, layers: int, trace: Path | None, case: Case) -> Result:
     """`case.rounds` steps, each timed on the device from one forward's end to the next one's."""
     pose_as_nccl()
     sim: Any = torch.get_device_module("sim")
-    clipped = []
+    clipped, first = [], 0.0
     with simdevice.paced(job.speeds, time_host=bool(trace)) as timeline:
         model, optimizers, clip = build(job, case, layers)
         params = list(model.parameters())
@@ -103,7 +116,9 @@ def measure(job: Job, layers: int, trace: Path | None, case: Case) -> Result:
             sim.occupy(0, MARK)
             loss.backward()
             # No download overwrites the host's gradients, so only a falling limit keeps clipping.
-            limit = 1e-3 * 0.9**step
+            # It falls slowly, or they would soon be denormal, which the host is slow at.
+            first = float(clip(params, 1e9)) if step == 0 else first
+            limit = first * 0.9 ** (step + 1)
             clipped.append((clip(params, limit), limit))
             for optimizer in optimizers:
                 optimizer.step()

@@ -31,8 +31,9 @@ from hyper_parallel.comm.order import announce_call
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.worker import on_host_after
 from hyper_parallel.diagnostics import OUTSIDE_UNITS, traced
-from hyper_parallel.optim.deferred import Jobs, guard, guard_of, jobs_on, peek, release
+from hyper_parallel.optim.deferred import guard_of, release
 from hyper_parallel.optim.host_norm import host_norm
+from hyper_parallel.optim.host_scaling import Scaling
 from hyper_parallel.optim.offloaded import (
     OVERLAPPING,
     OWNERS,
@@ -205,11 +206,15 @@ def _with_offloaded(
     """A gradient's norm stands in for it, where that is known. See Note [Guarded tensors]."""
     together = defaultdict(list, {kind: list(tensors) for kind, tensors in measured.items()})
     grads = [grad for each in offloaded.values() for grad in each]
+    norms = defaultdict(list)
     for grad, shards in zip(grads, _plan_for(_spec_key(grads)).shards, strict=True):
         known = guard_of(grad) if order == 2 else None
-        tensor = release(grad) if known is None or known.norm is None else known.norm
-        if tensor.numel():
-            together[_Kind(tensor.device, tensor.dtype, shards)].append(tensor)
+        if known is not None and (norm := known.norm) is not None:
+            norms[_Kind(norm.device, norm.dtype, shards)].append(norm)
+        elif (local := release(grad)).numel():
+            together[_Kind(local.device, local.dtype, shards)].append(local)
+    for kind, each in norms.items():
+        together[kind].append(torch.stack(each))
     for owner in offloaded if order == 2 else ():
         owner.expect_clipping()
     return together
@@ -218,15 +223,9 @@ def _with_offloaded(
 def _scale_offloaded(
     offloaded: dict[Owner, list[DTensor]], factor: Tensor, deferred: Collection[Owner]
 ) -> None:
-    """What is `deferred` is scaled beside the next forward, just before its update."""
-    jobs = Jobs()
-    for grads in offloaded.values():
-        scale = functools.partial(foreach_mul_, [peek(grad).data for grad in grads], factor)
-        job = jobs.add(scale, after=jobs_on(grads))
-        for grad in grads:
-            guard(grad, job)
-    jobs.start()
+    """What is `deferred` is scaled beside the next forward, by its update."""
     for owner, grads in offloaded.items():
+        Scaling(grads, factor)
         for grad in () if owner in deferred else grads:
             release(grad)
 

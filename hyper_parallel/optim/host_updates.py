@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim.adamw_plan import Launch, Operands
 from hyper_parallel.optim.deferred import Jobs, guard, guard_of, is_private, jobs_on, release
+from hyper_parallel.optim.host_scaling import Scaling
 from hyper_parallel.optim.offloaded import Owner, gradients_are_private, owners_by_id
 from hyper_parallel.optim.state import local_gradients
 from hyper_parallel.torch_internals.optim import gradients
@@ -20,9 +21,15 @@ from hyper_parallel.torch_internals.optim import gradients
 Kernel = Callable[[dict[str, Any], Launch], None]
 
 
-def _call_each(calls: Sequence[Callable[[], None]]) -> None:
-    for call in calls:
-        call()
+class _Call(NamedTuple):
+    kernel: Kernel
+    options: dict[str, Any]
+    launch: Launch
+
+
+def _call_each(calls: Sequence[_Call], divisor: Tensor | None) -> None:
+    for kernel, options, launch in calls:
+        kernel(options if divisor is None else {**options, "grad_scale": divisor}, launch)
 
 
 def _as_of_now(value: Any) -> Any:
@@ -38,8 +45,9 @@ class HostUpdates:
     def __init__(self, optimizer: Optimizer, moments: Sequence[str], overlap: bool) -> None:
         self._owners = owners_by_id()
         self._deferred = self._private_owners(optimizer, moments) if overlap else set()
-        self._calls: dict[Owner, list[Callable[[], None]]] = defaultdict(list)
+        self._calls: dict[Owner, list[_Call]] = defaultdict(list)
         self._tensors: dict[Owner, list[Any]] = defaultdict(list)
+        self._grads: dict[Owner, list[Any]] = defaultdict(list)
         self._jobs = Jobs()
 
     def _private_owners(self, optimizer: Optimizer, moments: Sequence[str]) -> set[Owner]:
@@ -88,21 +96,25 @@ class HostUpdates:
                 kernel(options, part)
                 continue
             later = later or {k: _as_of_now(v) for k, v in options.items() if k != "params"}
-            self._calls[owner].append(functools.partial(kernel, later, part))
+            self._calls[owner].append(_Call(kernel, later, part))
             members = [index for run in runs for index in run.members]
             params = [operands.params[index] for index in members]
             moments = (operands.states[index][key] for index in members for key in operands.keys)
             self._tensors[owner] += [*params, *gradients(params), *moments]
+            self._grads[owner] += gradients(params)
 
     def start(self) -> None:
         waited_for: list[DTensor] = []
         for owner, calls in self._calls.items():
             tensors = [each for each in self._tensors[owner] if isinstance(each, DTensor)]
-            job = self._jobs.add(functools.partial(_call_each, calls), after=jobs_on(tensors))
+            folds = all(c.launch.direct and c.options["grad_scale"] is None for c in calls)
+            divisor = Scaling.take_over(self._grads.pop(owner)) if folds else None
+            job = self._jobs.add(functools.partial(_call_each, calls, divisor), jobs_on(tensors))
             for tensor in tensors:
                 guard(tensor, job)
             waited_for += () if owner in self._deferred else tensors
         self._owners, self._deferred, self._calls, self._tensors = {}, set(), {}, {}
+        self._grads = {}
         self._jobs.start()
         for tensor in waited_for:
             release(tensor)
