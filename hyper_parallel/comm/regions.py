@@ -1,5 +1,6 @@
 """Which box of a DTensor's global tensor each rank owns."""
 
+import functools
 import itertools
 import math
 import warnings
@@ -71,6 +72,16 @@ def region_at(
     coordinate: Sequence[int],
 ) -> Region:
     """The box of the rank at `coordinate`. Each cut follows `torch.chunk`'s rule."""
+    return _region_at(tuple(shape), tuple(placements), tuple(mesh_shape), tuple(coordinate))
+
+
+@functools.lru_cache(maxsize=4096)
+def _region_at(
+    shape: Sequence[int],
+    placements: Sequence[Placement],
+    mesh_shape: Sequence[int],
+    coordinate: Sequence[int],
+) -> Region:
     offsets, sizes = [0] * len(shape), list(shape)
     for dim, mesh_dims in cutting_order(len(shape), placements, mesh_shape).items():
         for mesh_dim in mesh_dims:

@@ -77,6 +77,8 @@ class _Recipe:
 
     def _filled(self, tensor: torch.Tensor) -> torch.Tensor:
         local: Any = local_or_self(tensor)
+        if local.is_meta:  # where every operator runs slowly, in Python
+            return tensor
         local.fill_(self.fill)
         if self.diagonal is not None:
             first_row, first_column = region_of(tensor).offsets
