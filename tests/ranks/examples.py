@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from unittest import mock
 
 import hypothesis
@@ -37,6 +38,8 @@ def given_on_ranks(*strategies, max_examples=20, **named_strategies):
                 raise _Falsified from error
 
         search = settings(hypothesis.given(*strategies, **named_strategies)(run_example))
+        if seed := os.environ.get("HP_SEED"):  # for a sweep over other examples than CI's
+            search = hypothesis.seed(int(seed))(search)
 
         def test(**arguments):
             # Hypothesis also draws from constants in the imported source, which may differ by rank.
