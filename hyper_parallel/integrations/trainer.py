@@ -121,7 +121,9 @@ def _load_optimizer(original: Method, self: Any, checkpoint: str | None) -> None
 def _load_weights(self: Any, folder: str, otherwise: Callable[[], None]) -> None:
     """Each rank reads its own slices. Adapters are left to peft."""
     path = fsdp2_files.find(self.model, folder, fsdp2_files.MODEL)
-    if _reads_by_itself(self, path):
+    # From a full state dict, torch cannot load adapters alone beside bitsandbytes' weights.
+    is_quantized = getattr(self.model, "is_quantized", False) and hasattr(self.model, "peft_config")
+    if _reads_by_itself(self, path) and not (is_quantized and path and path.is_file()):
         otherwise()
     elif any(_present(self, folder, SINGLE_FILE, INDEX_FILE)):
         load_pretrained(self.model, folder)

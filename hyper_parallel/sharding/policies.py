@@ -140,6 +140,8 @@ class StoragePolicy:
         """Checks the policies, which may be ours or torch's."""
         if not isinstance(mp_policy, fsdp.MixedPrecisionPolicy):
             raise TypeError(f"mp_policy must be a MixedPrecisionPolicy, not {mp_policy!r}.")
+        if offload_policy is None:  # FSDP2 lets it pass, and verl relies on that
+            offload_policy = OffloadPolicy()
         if not isinstance(offload_policy, OffloadPolicy):
             raise TypeError(f"offload_policy must be an OffloadPolicy, not {offload_policy!r}.")
         refuse_unknown_fields("mp_policy", mp_policy)

@@ -313,3 +313,12 @@ def test_a_loss_that_is_added_into_a_penalty_in_place():
         return penalty
 
     Twins().sharded(mesh_of("cpu")).train(loss, steps=2)
+
+
+@on_ranks(2)
+def test_foreach_writes_that_dtensor_lacks():
+    twins = Twins().sharded(mesh_of("cpu"), offload_policy=None)
+    for net in twins.model, twins.plain:
+        params = [param.data for param in net.parameters()]
+        torch._foreach_copy_(params, [param * 0.5 for param in params])
+    twins.train(steps=1)

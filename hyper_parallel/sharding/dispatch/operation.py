@@ -95,7 +95,10 @@ class Operation:
             if (group := group_of(param)) is not None:
                 group.residency.registration.trainable()
                 group.residency.keep_edits(on_all_ranks=False)
-        if self._name.startswith("_foreach_") and self._targets and self._needs_care():
+        if self._name.startswith("_foreach_") and self._targets:
+            with contextlib.suppress(NotImplementedError):  # DTensor lacks some, such as copy_
+                if not self._needs_care():
+                    return self._write()
             return self._one_by_one()
         if self._targets:
             is_initialiser = getattr(self._func, "__module__", "") == "torch.nn.init"
