@@ -274,7 +274,7 @@ def test_a_path_in_the_place_of_the_model(tmp_path):
 
 
 def test_an_error_of_the_disk_names_the_file(tmp_path, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
     save(tmp_path, 1)
