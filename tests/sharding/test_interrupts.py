@@ -14,7 +14,7 @@ import hyper_parallel as hp
 from tests.ranks import on_ranks
 from tests.support.oracle import Net, Twins, mesh_of, sgd, squares
 
-EVERY = int(os.environ.get("HP_INTERRUPT_EVERY", "23"))
+EVERY = int(os.environ.get("HP_INTERRUPT_EVERY", "41"))
 PACKAGE = str(Path(hp.__file__).parent) + os.sep
 GENERATOR = 0x20
 

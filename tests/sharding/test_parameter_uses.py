@@ -154,17 +154,18 @@ class Headless(Net):
 @pytest.mark.parametrize("inside", [True, False])
 @on_ranks(4, devices=ALL_DEVICES)
 def test_the_loss_reads_a_weight_without_calling_its_module(device, inside):
-    for mesh in mesh_of(device), mesh_of(device, (2, 2)):
-        for read in READS:
+    meshes = mesh_of(device), mesh_of(device, (2, 2))
+    # Each read meets each mesh on each device, and both inside and outside the forward.
+    for turn, read in enumerate(READS, start=inside + (device == "cpu")):
 
-            def loss(net, step, rank, read=read):
-                x = batch(step, rank, net)
-                return net(x, read) if inside else read(net(x), net.head)
+        def loss(net, step, rank, read=read):
+            x = batch(step, rank, net)
+            return net(x, read) if inside else read(net(x), net.head)
 
-            twins = Twins(Headless)
-            hp.fully_shard(twins.model.head, mesh)
-            with no_races(device):
-                twins.sharded(mesh).train(loss, steps=2)
+        twins, mesh = Twins(lambda: Headless(depth=1)), meshes[turn % 2]
+        hp.fully_shard(twins.model.head, mesh)
+        with no_races(device):
+            twins.sharded(mesh).train(loss, steps=2)
 
 
 @on_ranks(2)

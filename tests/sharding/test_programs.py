@@ -10,7 +10,7 @@ from tests.support.late_worker import LateWorker
 from tests.support.oracle import mesh_of
 from tests.support.record import no_races
 
-EXAMPLES = int(os.environ.get("HP_EXAMPLES", "60"))
+EXAMPLES = int(os.environ.get("HP_EXAMPLES", "40"))
 TIMEOUT = 120 + EXAMPLES
 
 

@@ -111,8 +111,9 @@ class Twins:
         losses = [loss(self.plain, step, rank) for rank in range(self.ranks)]
         (sum(losses) / self.ranks).backward(**options)
 
+    @torch.no_grad()
     def close(self, name, got, want):
-        got, want = got.detach(), want.detach().to_dense()
+        want = want.to_dense()
         assert got.shape == want.shape, name
         if isinstance(got, DTensor) and (got.device_mesh.mesh_dim_names or "?")[-1] == "shard":
             got, want = got.to_local(), own_chunk(want, got)  # far quicker than gathering
