@@ -9,7 +9,9 @@ touched them. A tensor that was taken from it earlier would bypass the guard: se
 
 import copy
 import functools
+import os
 import sys
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -39,6 +41,7 @@ class Jobs:
         return self._all[-1]
 
     def start(self) -> None:
+        _started.add(self)
         self._unstarted = deque(self._all)
         self.start_next()
 
@@ -54,6 +57,11 @@ class Jobs:
     def wait(self) -> None:
         for job in self._all:
             job.wait()
+
+    def finish(self) -> None:
+        """As `wait`, but an error is left for whoever needs the results."""
+        for job in self._all:
+            job.finish()
 
     def fail(self, error: BaseException) -> None:
         self.has_failed, self._error = True, error
@@ -96,12 +104,27 @@ class Job:
         if not self.is_requested:
             self._future = on_host_after(HOST, None, self._run_and_go_on)
 
-    def wait(self) -> None:
+    def finish(self) -> None:
         self.request()
         if self._action is not None:
             assert self._future is not None
             self._future.result()
+
+    def wait(self) -> None:
+        self.finish()
         self._jobs.raise_if_failed()
+
+
+_started: weakref.WeakSet[Jobs] = weakref.WeakSet()
+
+
+def _finish_all() -> None:
+    for jobs in list(_started):
+        jobs.finish()
+
+
+if hasattr(os, "register_at_fork"):  # a child has no worker, and would wait for ever
+    os.register_at_fork(before=_finish_all)
 
 
 class Guard(NamedTuple):
@@ -175,6 +198,7 @@ def _guarded(kind: type) -> Any:
     }
     guarded = type(kind)(kind.__name__, (kind,), namespace)
     dtensor.allow_in_foreach(guarded)
+    dtensor.show_inherited_slots(guarded)
     return guarded
 
 

@@ -97,3 +97,8 @@ def allow_in_foreach(kind: Any) -> None:
     """Add a subclass to the lists in which DTensor enters itself, for multi-tensor kernels."""
     for kinds in _optimizer_foreach_types, _foreach_utils._foreach_supported_types:
         kinds.append(kind)
+
+
+def show_inherited_slots(subclass: type) -> None:
+    """`dcp.async_save` copies what `__slots__` names, so an empty one would make it save noise."""
+    delattr(subclass, "__slots__")

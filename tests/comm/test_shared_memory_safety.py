@@ -230,3 +230,28 @@ def test_a_forked_child_cannot_change_or_free_its_parents_shards():
 
     assert in_child(spoil) == 0
     twins.train(steps=2)
+
+
+@on_ranks(2)
+def test_a_forked_child_keeps_the_shards_as_they_were_at_the_fork():
+    def shards():
+        return [param.to_local() for param in twins.model.parameters()]
+
+    def compare(want):
+        stepped.wait()
+        assert all(map(torch.equal, shards(), want))
+
+    twins, children = Twins().sharded(mesh_of("cpu")).train(steps=1), []
+    stepped = (fork := multiprocessing.get_context("fork")).Event()
+    for change in None, None, torch.Tensor.neg_:
+        for shard in shards() if change else ():
+            change(shard.detach())
+        children.append(fork.Process(target=compare, args=([s.clone() for s in shards()],)))
+        children[-1].start()
+    for shard in shards():
+        shard.detach().neg_()
+    twins.train(steps=1)
+    stepped.set()
+    for child in children:
+        child.join()
+    assert [child.exitcode for child in children] == [0] * 3 and not ARENA.copies

@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import signal
 import threading
 
 import pytest
@@ -313,3 +314,31 @@ def test_the_worker_takes_its_cores_and_leaves_the_users_setting(monkeypatch):
     later.start()
     later.join()
     assert counts == [3, 1, 1]
+
+
+@on_ranks(2, devices=SIM)
+def test_a_child_that_is_forked_after_the_step_sees_the_update(monkeypatch):
+    def fork(run):
+        reading, writing = os.pipe()
+        if not (child := os.fork()):
+            signal.alarm(20)
+            os.write(writing, run.weight.to_local().detach().numpy().tobytes())
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        return list(os.read(reading, 1 << 16))
+
+    mesh, _ = mesh_of("sim"), LateWorker(monkeypatch)
+    assert_same(*(Run(mesh, overlap).train(fork, steps=1) for overlap in (True, False)))
+
+
+@on_ranks(2, devices=SIM)
+def test_aliases_from_before_the_first_forward_follow_the_weight():
+    for take in (
+        lambda weight: weight.data,
+        lambda weight: weight.detach(),
+        lambda weight: weight.to_local(),
+    ):
+        run = Run(mesh_of("sim"), True)
+        alias = take(run.weight)
+        run.train(steps=1)
+        assert_same(snapshot(alias), snapshot(run.weight))

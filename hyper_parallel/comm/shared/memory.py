@@ -18,6 +18,8 @@ from hyper_parallel.layout.buckets import round_up
 
 _MAP_FIXED = 0x10  # Python's mmap module lacks it
 _READ_AND_WRITE = 0x3
+_MOVE_TO_FIXED = 0x3  # MREMAP_MAYMOVE | MREMAP_FIXED
+_NO_FILE = -1
 
 
 @functools.cache
@@ -28,18 +30,27 @@ def _libc() -> Any:
     libc.mmap.argtypes = (*span, number, number, number, ctypes.c_int64)
     libc.mmap.restype = ctypes.c_ssize_t
     libc.munmap.argtypes, libc.madvise.argtypes = span, (*span, number)
+    libc.mremap.argtypes = (*span, ctypes.c_size_t, number, ctypes.c_void_p)
+    libc.mremap.restype = ctypes.c_ssize_t
+    libc.memcmp.argtypes = (ctypes.c_void_p, *span)
     return libc
 
 
 class _Mapping:
-    """Pages of a memory file, mapped for as long as this object lives."""
+    """Pages of a memory file, or private ones, mapped for as long as this object lives."""
 
     def __init__(self, file: int, offset: int, nbytes: int, access: int) -> None:
         self._libc, self.address = _libc(), -1
-        self.nbytes, flags = nbytes, mmap.MAP_SHARED | mmap.MAP_POPULATE
+        kind = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if file == _NO_FILE else mmap.MAP_SHARED
+        self.nbytes, flags = nbytes, kind | mmap.MAP_POPULATE
         self.address = self._libc.mmap(None, nbytes, access, flags, file, offset)
         if self.address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    def move_to(self, address: int) -> None:
+        """Replace the pages there with these, which whoever owns that address then frees."""
+        if self._libc.mremap(self.address, self.nbytes, self.nbytes, _MOVE_TO_FIXED, address) != -1:
+            self.address = -1
 
     def __del__(self) -> None:
         if getattr(self, "address", -1) != -1:
@@ -80,6 +91,8 @@ class Arena:
         """Each live block's offset and size, by its address."""
         self.shortage: str | None = None
         """Why a block could not be had, if that has happened."""
+        self.copies: dict[int, _Mapping] = {}
+        """The blocks at the last fork, by offset. Children that are forked in a row share them."""
         self._end, self._lock = 0, threading.Lock()
 
     @functools.cached_property
@@ -114,12 +127,28 @@ class Arena:
         offset, nbytes = self.places.get(tensor.data_ptr(), (None, None))
         return offset if nbytes == tensor.nbytes else None
 
+    def copy_for_child(self) -> None:
+        """Before a fork. Even a private mapping of the file would show the parent's later steps."""
+        for offset, nbytes in list(self.places.values()):
+            block, copy = (
+                _Mapping(self.file, offset, nbytes, mmap.PROT_READ),
+                self.copies.get(offset),
+            )
+            if copy is None or _libc().memcmp(copy.address, block.address, nbytes):
+                self.copies.pop(offset, None)
+                copy = _Mapping(_NO_FILE, 0, nbytes, _READ_AND_WRITE)
+                ctypes.memmove(copy.address, block.address, nbytes)
+                self.copies[offset] = copy
+
     def leave_to_parent(self) -> None:
         """In a forked child, whose writes and frees must not reach the parent's blocks."""
         for address, (offset, nbytes) in list(self.places.items()):
             flags = mmap.MAP_PRIVATE | _MAP_FIXED
             _libc().mmap(address, nbytes, _READ_AND_WRITE, flags, self.file, offset)
+            if offset in self.copies:
+                self.copies[offset].move_to(address)
         self.places.clear()
+        self.copies.clear()
         if (file := vars(self).pop("file", None)) is not None:
             os.close(file)
         self._end, self._lock = 0, threading.Lock()
@@ -128,4 +157,4 @@ class Arena:
 ARENA = Arena()
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=ARENA.leave_to_parent)
+    os.register_at_fork(before=ARENA.copy_for_child, after_in_child=ARENA.leave_to_parent)

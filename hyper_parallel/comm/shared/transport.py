@@ -114,6 +114,7 @@ class SharedTransport(DirectTransport):
 
         def read(shards: torch.Tensor) -> bool:
             nonlocal planned_for, copies
+            ARENA.copies.clear()
             if (link := links.get(self.group)) is None:
                 return False
             offset = ARENA.offset_of(shards) if shards.numel() == numel else None

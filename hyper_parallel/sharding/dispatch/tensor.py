@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel.optim.deferred import own_class, set_class
 from hyper_parallel.sharding.dispatch import reads, writes
 from hyper_parallel.sharding.dispatch.operation import Operation, names
+from hyper_parallel.sharding.group.host_memory import place_on_host
 from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.params.origin import (
     Origin,
@@ -53,6 +54,7 @@ class WatchedTensor(DTensor):
     @property
     def data(self) -> torch.Tensor:
         with no_torch_function():
+            _settle(self)
             return derived(patches.get_data(self), self, patches.get_data)
 
     @data.setter
@@ -67,6 +69,10 @@ class WatchedTensor(DTensor):
         if isinstance(member, property):
             return member.__get__(self)
         return object.__getattribute__(self, name)
+
+    def to_local(self, **options: Any) -> torch.Tensor:
+        _settle(self)
+        return super().to_local(**options)
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
         """DTensor would take each rank's own gradient for that of all."""
@@ -108,6 +114,7 @@ class WatchedTensor(DTensor):
 
 
 WatchedTensor.__name__ = "DTensor"  # by which some libraries recognise one
+dtensor.show_inherited_slots(WatchedTensor)
 
 
 def watch(tensors: Iterable[torch.Tensor]) -> None:
@@ -176,7 +183,18 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return _change_attribute(func, args, kwargs)
         if name == "__format__" and args[1] and not args[0].ndim:
             return format(Operation(torch.Tensor.item, "item", args[:1], {}).run(), args[1])
+        if args and not name.endswith("_"):
+            _settle(args[0])
         return Operation(func, name, args, kwargs).run()
+
+
+def _settle(tensor: Any) -> None:
+    """Pin now, or the first forward would move the shard from under an alias of it."""
+    param = param_of(tensor) if isinstance(tensor, DTensor) else None
+    if param is not None and param.policy.pin_memory and (group := group_of(param)) is not None:
+        scheduler: Any = group.listener
+        if not (group.shards.pinned or group.shards.flat is None or scheduler.orders):
+            place_on_host(scheduler.groups(), for_training=False)
 
 
 _uncompiled = torch.compiler.disable(_call)
