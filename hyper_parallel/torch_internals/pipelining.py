@@ -42,6 +42,7 @@ class _ParamGroups(list[Any]):
 
 
 def on_split_backward(
+    must_stay_whole: Callable[[list[Any], list[Any], list[torch.Tensor]], bool],
     before_inputs: Callable[[list[Any], list[torch.Tensor]], tuple[Sequence[Any], Any]],
     around_weights: Callable[[Any], AbstractContextManager[object]],
 ) -> None:
@@ -50,12 +51,18 @@ def on_split_backward(
     torch finds the weights in the graph by what `parameters()` yields, and assigns their `grad`.
     `before_inputs` gets the roots and the stage's parameters. It returns the weights to look for
     in the graph, and a note, from which `around_weights` makes the second half's context.
+    If `must_stay_whole` says so of the roots, inputs and parameters, the first half does it all.
     """
 
     def make_inputs(original: Any) -> Any:
         @wraps(original)
         def run(roots: Any, grads: Any, inputs: Any, params: Any) -> Any:
-            weights, note = before_inputs(list(roots), list(params))
+            if must_stay_whole(list(roots), list(inputs), params := list(params)):
+                nothing = _ParamGroups()
+                nothing.weights, nothing.note = (), ()
+                grads = [None] * len(roots) if grads is None else grads  # those of a loss
+                return sys.modules[STAGE_MODULE].stage_backward(roots, grads, inputs), nothing
+            weights, note = before_inputs(list(roots), params)
             input_grads, param_groups = original(roots, grads, inputs, iter(weights))
             if note:
                 param_groups = _ParamGroups(param_groups)

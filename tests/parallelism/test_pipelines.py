@@ -109,6 +109,17 @@ def test_precision_offload_and_checkpointing(device):
                 pipeline.train(tolerance=0.03 if "mp_policy" in options else 1e-5)
 
 
+@on_ranks(2)
+def test_a_split_backward_after_stages_that_are_wholly_frozen():
+    def freeze_the_first_stage(model):
+        for layer in list(model.layers.values())[:3]:
+            layer.requires_grad_(False)
+
+    for mesh in alone("cpu"), grid("cpu", (2, 1)):
+        for name in SPLIT, "ScheduleDualPipeV":
+            Pipeline(name, mesh, sharding(mesh["dp"]), prepare=freeze_the_first_stage).train()
+
+
 @on_ranks(1)
 def test_weight_gradients_accumulate_in_the_reduce_dtype():
     mesh, grads = grid("cpu", (1, 1)), []

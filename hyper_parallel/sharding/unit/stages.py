@@ -33,6 +33,18 @@ def _widen(group: HSDPParamGroup | None) -> None:
         group.gradients.keep_local(plan)
 
 
+def _must_stay_whole(roots: list[Any], inputs: list[Any], tensors: list[torch.Tensor]) -> bool:
+    """torch's split loses the gradient of an output that no input's gradient depends on.
+
+    All outputs are such when the earlier stages are frozen.
+    """
+    if not any(map(param_of, tensors)):
+        return False
+    sources = {id(each) for each in inputs if getattr(each, "requires_grad", False)}
+    trained = (root for root in roots if getattr(root, "requires_grad", False))
+    return any(sources.isdisjoint(Graph([root]).leaves()) for root in trained)
+
+
 def _before_inputs(
     roots: list[Any], tensors: list[torch.Tensor]
 ) -> tuple[Sequence[Any], list[_Deferred]]:
@@ -82,5 +94,5 @@ def _holds_a_unit(module: nn.Module) -> bool:
 def install() -> None:
     """Once a process, at the first forward after `torch.distributed.pipelining` is imported."""
     pipelining.on_training_forward(_before_micro_batch)
-    pipelining.on_split_backward(_before_inputs, _around_weights)
+    pipelining.on_split_backward(_must_stay_whole, _before_inputs, _around_weights)
     pipelining.let_neighbours_evaluate(_holds_a_unit)
