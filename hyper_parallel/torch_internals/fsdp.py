@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch.distributed import fsdp
-from torch.distributed._composable.contract import STATE_KEY
+from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY, RegistryItem
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, HSDPMeshInfo
 
@@ -16,9 +16,15 @@ ReductionHandle: Any = getattr(fsdp, "GradientReductionHandle", object)
 _FULLY_SHARD = fsdp.fully_shard.__wrapped__  # type: ignore[attr-defined]
 
 
+class OurRegistryItem(RegistryItem):
+    """Tells our entry in a module's registry of composable APIs from FSDP2's."""
+
+
 def set_fsdp_state(module: torch.nn.Module, state: object) -> None:
     """Make it what torch's `fully_shard.state(module)` returns."""
     vars(module).setdefault(STATE_KEY, {})[_FULLY_SHARD] = state
+    # Without this, `replicate` around the module would take the shards for whole parameters.
+    vars(module).setdefault(REGISTRY_KEY, {})["fully_shard"] = OurRegistryItem()
 
 
 def fsdp_state(module: torch.nn.Module) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._dynamo.eval_frame import skip_code
-from torch.distributed._composable.contract import _get_registry
+from torch.distributed._composable.contract import RegistryItem, _get_registry
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -46,7 +46,8 @@ def is_parallelised_elsewhere(module: nn.Module) -> bool:
     """Whether DDP, torch's `replicate` or FSDP2 looks after the module's parameters."""
     if isinstance(module, nn.parallel.DistributedDataParallel):
         return True
-    return not {"replicate", "fully_shard"}.isdisjoint(_get_registry(module) or ())
+    registry = _get_registry(module) or {}
+    return any(type(registry.get(api)) is RegistryItem for api in ("replicate", "fully_shard"))
 
 
 def running_statistics(module: nn.Module) -> torch.Tensor | None:

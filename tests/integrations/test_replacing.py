@@ -15,12 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed._composable import replicate, replicate_with_fsdp
 
 import hyper_parallel as hp
 from tests.integrations.switching import switch
 from tests.ranks import on_ranks
 from tests.sharding import fsdp2_script
-from tests.support.oracle import Net, Twins, mesh_of
+from tests.support.oracle import Net, Twins, mesh_of, whole
 
 ROOT = Path(__file__).parents[2]
 NOTICE = "hyper_parallel replaces FSDP2"
@@ -145,3 +146,16 @@ def test_run_refuses_what_would_stay_on_fsdp2(tmp_path):
     assert python(ROOT, "-m", "hyper_parallel", "run", script).stdout == "ran\n"
     missing = python(ROOT, "-m", "hyper_parallel", "run", "trian.py")
     assert missing.returncode == 2 and "trian.py" in missing.stderr
+
+
+@on_ranks(2)
+def test_torchs_replicate_around_sharded_blocks_leaves_them_alone():
+    mesh = mesh_of("cpu")
+    for around in replicate, lambda model: replicate_with_fsdp.replicate(model, mesh=mesh):
+        twins = Twins()
+        for block in twins.model.blocks:
+            hp.fully_shard(block, mesh)
+        around(twins.model)
+        twins.backward()
+        for name, got, want in twins.pairs():
+            torch.testing.assert_close(whole(got.grad), want.grad, msg=name)
