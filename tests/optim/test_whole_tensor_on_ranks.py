@@ -305,3 +305,18 @@ def test_ranks_that_step_differently_are_told_so(settled):
     expected = "with 1[12] gradients.*with 1[12] gradients" if settled else "state_dict"
     with pytest.raises(RuntimeError, match=f"Ranks disagree.*{expected}"):
         optimizer.step() if settled or twins.rank else optimizer.state_dict()
+
+
+@on_ranks(2)
+def test_a_flattened_state_dict_loads():
+    twins = Twins(small_net).sharded(mesh_of("cpu"))
+    ours = hp.optim.WholeTensorOptimizer(twins.model.parameters(), torch.optim.Adafactor)
+    twins.optimizers = [ours, torch.optim.Adafactor(twins.plain.parameters())]
+    twins.train(steps=2)
+    flat = {"options": torch_helpers.StateDictOptions(flatten_optimizer_state_dict=True)}
+    saved = torch_helpers.get_optimizer_state_dict(twins.model, ours, **flat)
+    ours = hp.optim.WholeTensorOptimizer(twins.model.parameters(), torch.optim.Adafactor)
+    twins.optimizers[0] = ours
+    torch_helpers.get_optimizer_state_dict(twins.model, ours, **flat)  # as before a dcp.load
+    torch_helpers.set_optimizer_state_dict(twins.model, ours, saved, **flat)
+    twins.train(steps=2)

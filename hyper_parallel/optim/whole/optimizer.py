@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -132,10 +132,13 @@ class WholeTensorOptimizer(Optimizer):
         """A copy of the state, whose tensors are DTensors. All ranks must call this."""
 
         def spread(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            state = {}
-            for team, positions in self._teams.of(self._params()):
+            state, params = {}, self._params()
+            for team, positions in self._teams.of(params):
                 owned = {n: saved["state"][n] for n in positions if saved["state"].get(n)}
                 state.update(owned if team.mesh is None else owned_state.spread(team, owned))
+            for n, entry in state.items():
+                if not self.state.get(params[n]):
+                    self.state[params[n]] = _OwnedElsewhere(entry)
             return {**saved, "state": dict(sorted(state.items()))}
 
         with self.register_state_dict_post_hook(spread, prepend=True), torch.no_grad():
@@ -175,6 +178,16 @@ class WholeTensorOptimizer(Optimizer):
             self.register_load_state_dict_post_hook(restore, prepend=True),
         ):
             super().load_state_dict({**state_dict, "state": {keys[n]: owned[n] for n in owned}})
+
+
+class _OwnedElsewhere(dict[str, Any]):
+    """Empty, but it yields the owner's keys, by which torch's helpers unflatten a state dict."""
+
+    def __init__(self, keys: Iterable[str] = ()) -> None:
+        self._keys = list(keys)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
 
 
 def _examples(group: dict[str, Any]) -> list[Tensor]:

@@ -188,7 +188,8 @@ def try_out(make: Maker, params: Sequence[Tensor]) -> Optimizer:
 def _trial_settings(sample: Optimizer) -> Settings:
     settings = _moved(settings_of(sample.param_groups[0]), torch.device("cpu"))
     # A warm-up may have the rate at zero, which would hide any difference.
-    overrides = {"capturable": False, "lr": 0.1}
+    rate = torch.tensor(0.1) if isinstance(settings.get("lr"), Tensor) else 0.1
+    overrides = {"capturable": False, "lr": rate}
     return settings | {k: v for k, v in overrides.items() if settings.get(k) is not None}
 
 
