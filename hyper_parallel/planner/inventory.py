@@ -59,7 +59,10 @@ def take_inventory(
         if nn.parameter.is_lazy(param):
             raise ValueError(f"{name} has no shape yet. Run the lazy module once, then plan it.")
     if any(isinstance(each, fsdp.FSDPModule | DTensor) for each in (*model.modules(), *names)):
-        raise ValueError("This model is sharded already. Plan it before, or see summary(model).")
+        raise ValueError(
+            "This model is sharded already, in whole or part. Call plan or auto_shard(memory=) "
+            "before any of it is, or see summary(model)."
+        )
     dtypes = {param: dtypes_of(name, param, policy) for param, name in names.items()}
     units = {unit.module: unit.name for unit in chosen or find_units(model)}
 

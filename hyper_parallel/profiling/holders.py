@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim.deferred import peek
+from hyper_parallel.profiling.report import OPTIMIZER_STATE
 from hyper_parallel.sharding import HSDPStateV2, collect_tensors
 from hyper_parallel.torch_internals.tensors import no_torch_function
 
-_GATHERED, _STATE = "gathered parameters", "optimizer state"
+_GATHERED = "gathered parameters"
 _PAGES = Path("/proc/self/statm")
 
 
@@ -42,7 +43,7 @@ class Holders:
             return {
                 "parameter shards": self._bytes(shards),
                 "gradient shards": self._bytes(shard.grad for shard in shards),
-                _STATE: self._state_bytes,
+                OPTIMIZER_STATE: self._state_bytes,
                 _GATHERED: sum(
                     g.layout.unsharded_offsets[-1] * g.dtypes.compute.itemsize for g in gathered
                 ),
@@ -68,7 +69,7 @@ class Holders:
             before = self._state_bytes
             self._optimizers.append(optimizer)
             self.count_optimizer_state()
-            self._peak[_STATE] += self._state_bytes - before
+            self._peak[OPTIMIZER_STATE] += self._state_bytes - before
 
     def count_optimizer_state(self) -> None:
         states = [list(optimizer.state.values()) for optimizer in self._optimizers]

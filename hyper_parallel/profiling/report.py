@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from hyper_parallel.text import size_text, table_text
 
 CAUSES = GATHERS, REDUCTIONS, COPIES, HOST_STEP = "gathers", "reductions", "copies", "host step"
+OPTIMIZER_STATE = "optimizer state"
 _REMEDIES = {
     GATHERS: "Keep units gathered with auto_shard(memory=, batch=), or shard over fewer ranks.",
     REDUCTIONS: "Try a larger batch, or accumulate under set_requires_gradient_sync(False).",
@@ -43,7 +44,7 @@ class Report:
         waited, worst = sum(totals.values()), max(CAUSES, key=totals.__getitem__)
         lines = [
             f"Of {_milliseconds(self.seconds)} ms, the computation waited {_milliseconds(waited)} "
-            f"({waited / self.seconds:.0%}):",
+            f"({waited and waited / self.seconds:.0%}):",
             table_text([["unit", *CAUSES], *rows], left=1),
         ]
         if totals[worst] > _WORTH_ADVICE * self.seconds:
@@ -55,4 +56,6 @@ class Report:
             f"At the peak, {size_text(sum(self.peak.values()))} were held by:",
             table_text([[name, size_text(size)] for name, size in self.peak.items()], left=1),
         ]
+        if not self.peak.get(OPTIMIZER_STATE):
+            lines.append("Optimizer state is told from the rest only if the block has a step.")
         return "\n".join(lines)
