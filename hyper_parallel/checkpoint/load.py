@@ -66,13 +66,16 @@ def load_checkpoint(path: PathOrUrl, model: Models, optimizer: Optimizers = None
         call = [f"a list={stages.is_part}", f"optimizer={optimizer is not None}"]
         check_same(call, groups, hint="All ranks must load in the same way.")
         read = use_newest(
-            root, rank_set.exchange, lambda save: _read(save, stages, optimizers, rank_set)
+            root,
+            stages.modules,
+            rank_set.exchange,
+            lambda save: _read(save, stages, optimizers, rank_set),
         )
         with raise_on_all_ranks(groups):
             for load in read.models:
                 load.materialize()
         with raise_on_all_ranks(groups), stages.showing_shards(writing=True):
-            _commit(read, stages)
+            _commit(read, stages, optimizers)
         return read.extra
 
 
@@ -91,8 +94,8 @@ def _read(save: Save, stages: Stages, optimizers: Sequence[Optimizer], rank_set:
     return _Read(loads, optimizer_loads, extra)
 
 
-def _commit(read: _Read, stages: Stages) -> None:
-    with being_loaded(stages.modules):
+def _commit(read: _Read, stages: Stages, optimizers: Sequence[Optimizer]) -> None:
+    with being_loaded(stages.modules, optimizers):
         for optimizer_load in read.optimizers:
             optimizer_load.commit()
         for load in read.models:

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import traceback
 from collections.abc import Iterable
+from inspect import currentframe
 from types import FrameType
 from typing import Any
 
@@ -14,10 +16,20 @@ from hyper_parallel.comm.groups import is_fake
 from hyper_parallel.device.discovery import HOST
 
 
+def _shelter_loader_worker() -> None:
+    """Its death would end the rank before the save. It exits by itself once its rank has."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(currentframe())
+    )
+    if any(module.endswith((".dataloader", ".stateful_dataloader")) for module in modules):
+        os.setpgid(0, 0)
+
+
 class Preemption:
     """Notes signals in place of ending the process. Each rank makes one, on its main thread.
 
-    A Python handler that was there before is still called. Forked children get the old handlers.
+    A Python handler that was there before is still called. Forked children get the old handlers,
+    and a data loader's workers leave the process group, all of which torchrun signals.
 
     Args:
         signals: Those by which the cluster warns that it will end the job.
@@ -36,6 +48,7 @@ class Preemption:
         for number in set(numbers):
             self._earlier[number] = signal.signal(number, self._note)
         os.register_at_fork(after_in_child=self._restore)
+        os.register_at_fork(after_in_child=_shelter_loader_worker)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self._was_signalled = True

@@ -6,7 +6,7 @@ from torch import nn
 
 from hyper_parallel.checkpoint.format.pieces import StoredTensor
 from hyper_parallel.checkpoint.huggingface import hub_files, transformers_models
-from hyper_parallel.checkpoint.model.changes import not_reentrant
+from hyper_parallel.checkpoint.model.changes import being_loaded, not_reentrant
 from hyper_parallel.checkpoint.model.loading import ModelLoad
 from hyper_parallel.checkpoint.model.names import canonical_name
 from hyper_parallel.checkpoint.model.skeleton import skeleton
@@ -41,6 +41,7 @@ def load_pretrained(model: nn.Module, name_or_path: PathOrUrl, *, strict: bool =
         shards_on_all_ranks(model, writing=True),
         raise_on_all_ranks(load.rank_set.groups),
         not_reentrant(),
+        being_loaded([model], []),
     ):
         load.commit()
 

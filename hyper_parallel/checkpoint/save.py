@@ -4,6 +4,7 @@ from concurrent.futures import Future
 from typing import Any, Literal, overload
 
 from hyper_parallel.checkpoint import background
+from hyper_parallel.checkpoint.format.retention import Lineage
 from hyper_parallel.checkpoint.model.changes import not_reentrant
 from hyper_parallel.checkpoint.model.stages import LIST_HINT, Models, Optimizers, Stages, listed
 from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
@@ -77,7 +78,8 @@ def save_checkpoint(
         world = RankSet.world().announce("saves a checkpoint")
         with raise_on_all_ranks(world.groups):
             background.raise_failure()
-            stages, optimizers, root = Stages.of(model), listed(optimizer), locate(path)
+            stages, optimizers = Stages.of(model), listed(optimizer)
+            lineage = Lineage(locate(path), stages.modules)
             if keep is not None and (
                 isinstance(keep, bool) or not isinstance(keep, int) or keep < 1
             ):
@@ -90,7 +92,7 @@ def save_checkpoint(
             hint = f"All ranks must save the same model. {LIST_HINT}"
             check_same(snapshot.facts(), world.groups, hint=hint)
         if blocking:
-            return Writer(root, snapshot, keep, world.exchange).run()
+            return Writer(lineage, snapshot, keep, world.exchange).run()
         with raise_on_all_ranks(world.groups):
             exchange = background.own_exchange()
-        return background.start(Writer(root, snapshot, keep, exchange).run)
+        return background.start(Writer(lineage, snapshot, keep, exchange).run)

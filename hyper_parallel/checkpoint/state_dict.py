@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions
 from torch.optim import Optimizer
 
 from hyper_parallel.checkpoint.model.access import accessing_shards
+from hyper_parallel.checkpoint.model.changes import being_loaded
 from hyper_parallel.checkpoint.model.loading import ModelLoad
 from hyper_parallel.checkpoint.model.names import canonical_name, parameter_names
 from hyper_parallel.checkpoint.model.ties import retied, ties_of
@@ -245,14 +246,15 @@ def _load(
         )
         source.complete()
         result = IncompatibleKeys([], [])
-        with raise_on_all_ranks(rank_set.groups):
-            if model_load is not None:
-                model_load.materialize()
-                result = model_load.commit()
-        for load in loads:
-            load.drop_initial_state()
+        with being_loaded([] if model_load is None else [model], optimizers):
             with raise_on_all_ranks(rank_set.groups):
-                load.commit()
+                if model_load is not None:
+                    model_load.materialize()
+                    result = model_load.commit()
+            for load in loads:
+                load.drop_initial_state()
+                with raise_on_all_ranks(rank_set.groups):
+                    load.commit()
         return result
 
 

@@ -26,7 +26,7 @@ from hyper_parallel.sharding.policies import (
 )
 from hyper_parallel.sharding.runtime.forward import hook_nodes
 from hyper_parallel.sharding.runtime.reduction import ALL_REDUCES_IN_FLIGHT
-from hyper_parallel.sharding.torch_hooks import latest_step
+from hyper_parallel.sharding.torch_hooks import Step, steps, watch_steps
 from hyper_parallel.sharding.unit.blank_buffers import blank_buffers
 from hyper_parallel.sharding.unit.membership import OWNED
 from hyper_parallel.sharding.unit.offload import units_on_host
@@ -56,6 +56,7 @@ __all__ = [
     "MixedPrecisionPolicy",
     "OffloadPolicy",
     "SourceShardMetaInfo",
+    "Step",
     "StoragePolicy",
     "UnshardHandle",
     "blank_buffers",
@@ -66,7 +67,6 @@ __all__ = [
     "get_hsdp_state",
     "hook_nodes",
     "join",
-    "latest_step",
     "map_tensors",
     "param_of",
     "register_fsdp_forward_method",
@@ -77,5 +77,7 @@ __all__ = [
     "states_in",
     "states_owning",
     "states_touching",
+    "steps",
     "units_on_host",
+    "watch_steps",
 ]

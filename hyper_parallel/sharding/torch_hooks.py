@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain, count
 from typing import Any
 
 import torch
@@ -101,20 +102,32 @@ def _onload_state(optimizer: Optimizer, params: Sequence[HSDPParamV2]) -> None:
         move_tensors([value for value in state if isinstance(value, kind)], param.storage_device)
 
 
-class _LatestStep:
-    """The last step that began, of any optimizer. A save must not take half of it."""
+@dataclass
+class Step:
+    """The flags stay set if an exception cuts it short, until a load replaces what it tore."""
+
+    began: int
+    tears_weights: bool
+    tears_state: bool
+
+
+class _Steps:
+    """The latest step of each optimizer, of which a save must not take half."""
 
     def __init__(self) -> None:
-        self.optimizer: Callable[[], Optimizer | None] = lambda: None
-        self.number = 0
-        self.is_unfinished = False
+        self.latest: weakref.WeakKeyDictionary[Optimizer, Step] = weakref.WeakKeyDictionary()
+        self.clock = count()
+        """Puts steps, loads and saves in order."""
 
-    def begin(self, optimizer: Optimizer, has_closure: bool) -> None:
-        self.optimizer, self.number = weakref.ref(optimizer), self.number + 1
-        self.is_unfinished = not has_closure  # what a closure raises has changed nothing
+    def note_begun(self, optimizer: Optimizer, *, may_tear: bool) -> None:
+        self.latest[optimizer] = Step(next(self.clock), may_tear, may_tear)
+
+    def note_ended(self, optimizer: Optimizer) -> None:
+        if (step := self.latest.get(optimizer)) is not None:
+            step.tears_weights = step.tears_state = False
 
 
-latest_step = _LatestStep()
+steps = _Steps()
 
 
 @torch.compiler.disable
@@ -124,7 +137,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         _check_step(optimizer, stepped, args, kwargs)
         if not _has_closure(args, kwargs) and _is_known_to_suit_dtensor(optimizer):
             rest(stepped.params, [param.sharded_param for param in stepped.params])
-    latest_step.begin(optimizer, _has_closure(args, kwargs))
+    # What a closure raises has changed nothing.
+    steps.note_begun(optimizer, may_tear=not _has_closure(args, kwargs))
 
 
 def _is_known_to_suit_dtensor(optimizer: Optimizer) -> bool:
@@ -173,7 +187,7 @@ def _check_step(optimizer: Optimizer, stepped: _Stepped, args: Any, kwargs: Any)
 
 @torch.compiler.disable
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    latest_step.is_unfinished = False
+    steps.note_ended(optimizer)
     watch_again()
     if _has_closure(args, kwargs):  # which has gathered the old values again
         for group in _recovered(_stepped_by(optimizer).params)[0]:
@@ -250,5 +264,10 @@ def install() -> None:
     patches.on_backward(prepare, _with_unsharded_forms, explain_use_of_shard)
     patches.on_unscale(is_on_our_mesh, _share_found_inf)
     allow_in_foreach(WatchedTensor)
+    watch_steps()
+
+
+@functools.cache
+def watch_steps() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)

@@ -20,14 +20,14 @@ from hyper_parallel.checkpoint.storage import local
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format_1"
 
 
-def save(path, step, **options):
-    model = nn.Linear(3, 2)
+def save(path, step, model=None, **options):
+    model = model or nn.Linear(3, 2)
     nn.init.constant_(model.weight, step)
     return hp.save_checkpoint(path, model, extra=step, **options)
 
 
-def load(path):
-    model = nn.Linear(3, 2)
+def load(path, model=None):
+    model = model or nn.Linear(3, 2)
     step = hp.load_checkpoint(path, model)
     assert (model.weight == step).all()
     return step
@@ -145,10 +145,46 @@ def test_keep_spares_a_run_that_this_job_did_not_resume(tmp_path, monkeypatch):
             save(tmp_path, step, keep=1)
     assert sorted(os.listdir(tmp_path)) == ["save-000001", "save-000004"]
     restart()
-    assert load(real) == 9000
+    model = nn.Linear(3, 2)
+    assert load(real, model) == 9000
     with pytest.warns(RuntimeWarning, match="ANOTHER RUN.*save-000004"):
-        save(tmp_path, 9001, keep=1)
+        hp.save_checkpoint(tmp_path, nn.Sequential(model), keep=1)
     assert sorted(os.listdir(tmp_path)) == ["save-000004", "save-000005"]
+
+
+def test_keep_spares_what_the_saved_model_did_not_grow_from(tmp_path, monkeypatch):
+    real = [save(tmp_path, step) for step in (1000, 2000, 3000)]
+    monkeypatch.setattr(retention, "_histories", {})
+    teacher, student = nn.Linear(3, 2), nn.Linear(3, 2)
+    load(tmp_path, teacher)
+    with pytest.warns(RuntimeWarning, match="ANOTHER RUN"):
+        save(tmp_path, 1, student, keep=1)
+    assert all(path.exists() for path in real)
+    load(real[1], student)  # as a forgotten --resume would
+    with pytest.warns(RuntimeWarning, match=f"ANOTHER RUN.*load {real[2]}"):
+        save(tmp_path, 2001, student, keep=1)
+    assert sorted(os.listdir(tmp_path)) == ["save-000003", "save-000005"]
+
+
+def test_keep_spares_a_save_that_a_link_leads_to(tmp_path):
+    (tmp_path / "best").symlink_to(save(tmp_path, 1).name)
+    save(tmp_path, 2)
+    save(tmp_path, 3, keep=1)
+    assert sorted(os.listdir(tmp_path)) == ["best", "save-000001", "save-000003"]
+    assert load(tmp_path / "best") == 1
+
+
+def test_a_compressed_save_is_not_passed_over_in_silence(tmp_path):
+    save(tmp_path, 1)
+    for file in list(save(tmp_path, 2).iterdir()):
+        file.rename(f"{file}.gz")
+    with pytest.warns(RuntimeWarning, match="DAMAGED.*save-000002"):
+        assert load(tmp_path) == 1
+
+
+def test_file_urls_that_were_put_together_by_hand(tmp_path):
+    save(run := tmp_path / "drop10%data", 1)
+    assert load(f"file://{run}") == load(f"file://127.0.0.1{run}") == load(run.as_uri()) == 1
 
 
 def test_a_name_that_nfs_remembers_as_absent_is_looked_up_again(tmp_path, monkeypatch):

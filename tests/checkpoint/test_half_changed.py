@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import hyper_parallel as hp
+from hyper_parallel.checkpoint.model.loading import ModelLoad
 from tests.checkpoint.state_twins import mesh_of, train, trained
 from tests.ranks import ALL_DEVICES, on_ranks
 
@@ -64,6 +65,44 @@ def test_a_save_in_the_middle_of_a_step_is_refused(device, tmp_path):
     assert hp.save_checkpoint(tmp_path, model, optimizer).name == "save-000002"
 
 
+@on_ranks(1)
+def test_only_what_replaces_the_torn_values_lifts_a_refusal(tmp_path, monkeypatch):
+    def refused(*optimizers):
+        with pytest.raises(RuntimeError, match="half changed"):
+            hp.save_checkpoint(tmp_path / "run", model, list(optimizers))
+
+    def tear():
+        with pytest.raises(KeyboardInterrupt):
+            optimizer.step()
+        refused()
+
+    model, other = nn.Linear(2, 2), nn.Linear(2, 2)  # which are not even sharded
+    optimizer = Interrupted(model.parameters())
+    optimizer.midway = fail
+    hp.export_safetensors(model, tmp_path / "export")
+    tear()
+    torch.optim.SGD(other.parameters()).step()
+    refused()
+    hp.load_pretrained(model, tmp_path / "export")
+    refused(optimizer)
+    hp.save_checkpoint(tmp_path / "run", model)
+    tear()
+    (successor := torch.optim.SGD(model.parameters())).step()
+    hp.save_checkpoint(tmp_path / "run", model, successor)
+
+    state = hp.get_model_state_dict(model)
+    for load in (
+        lambda: hp.load_pretrained(model, tmp_path / "export"),
+        lambda: hp.set_model_state_dict(model, state),
+    ):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(ModelLoad, "commit", lambda _: fail())
+            load()
+        refused()
+        load()
+        hp.save_checkpoint(tmp_path / "run", model)
+
+
 @on_ranks(2)
 def test_a_hook_after_the_step_may_save(tmp_path):
     mesh = mesh_of("cpu")
@@ -85,7 +124,7 @@ def test_a_save_inside_a_save_or_a_load_is_refused(tmp_path):
     hp.save_checkpoint(tmp_path, model := Saving(1, 1))
     with pytest.raises(KeyboardInterrupt):
         hp.load_checkpoint(tmp_path, model)
-    with pytest.raises(RuntimeError, match="cut load_checkpoint short"):
+    with pytest.raises(RuntimeError, match="cut a load short"):
         hp.save_checkpoint(tmp_path, model, keep=1)
     assert os.listdir(tmp_path) == ["save-000001"]
 
@@ -122,6 +161,16 @@ def test_preemption_alone_and_in_a_forked_child():
     assert not preemption.requested()
     signal.raise_signal(signal.SIGTERM)
     assert preemption.requested()
+
+
+@on_ranks(1)
+def test_a_loaders_workers_survive_the_signal_that_torchrun_passes_on():
+    preemption, seen = hp.Preemption(), []
+    for item in torch.utils.data.DataLoader(range(8), num_workers=1, prefetch_factor=1):
+        if item == 1:
+            os.killpg(os.getpid(), signal.SIGTERM)  # each test's rank leads a group of its own
+        seen.append(item)
+    assert len(seen) == 8 and preemption.requested()
 
 
 @on_ranks(2)

@@ -141,3 +141,12 @@ def test_the_commands(store, capsys):
     assert names(store, f"{url}-consolidated") == ["model.safetensors", "optimizer.pt"]
     store.rm_file(f"{url}/save-000001/model-00000.safetensors")
     assert main(["verify", url]) == 1
+
+
+def test_other_spellings_and_marked_folders_are_pruned_whole(store):
+    save("s3://bucket/marked", 1)
+    store.call_s3("put_object", Bucket="bucket", Key="marked/save-000001/", Body=b"")
+    save("s3a://bucket/marked/", 2, keep=1)
+    assert names(store, "bucket/marked") == ["save-000002"]
+    with pytest.raises(ValueError, match="chain of URLs"):
+        save("s3://bucket/a::b", 1)

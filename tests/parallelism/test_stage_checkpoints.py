@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import hyper_parallel as hp
 from tests.parallelism.pipelines import Part, Pipeline, grid, sharding
 from tests.ranks import ALL_DEVICES, on_ranks
+from tests.support import oracle
 
 
 def muon_and_adamw(net, library):
@@ -75,3 +77,26 @@ def test_one_name_for_two_tensors_is_an_error(tmp_path):
         hp.save_checkpoint(tmp_path, stage(str(number), 0))
     dist.barrier()
     assert not list(tmp_path.iterdir())
+
+
+@on_ranks(2)
+def test_averaged_copies_follow_their_layers_or_the_load_says_so(tmp_path):
+    def stage(split):
+        layers = {}
+        for number in split[dist.get_rank()]:
+            torch.manual_seed(number)
+            layers[str(number)] = checkpoint_wrapper(nn.Linear(3, 3, bias=False))
+        return hp.fully_shard(Part(layers), mesh=mesh["dp"])
+
+    def copies(part):
+        return {n: p.detach().clone() for n, p in part.named_parameters() if ".0." not in n}
+
+    mesh = grid("cpu", (2, 1))
+    old, new = stage([[0, 1, 2], [3]]), stage([[0, 1], [2, 3]])
+    hp.save_checkpoint(tmp_path, [old], extra=copies(old))
+    found = hp.load_checkpoint(tmp_path, [new])
+    wholes = ({n: oracle.whole(t) for n, t in each.items()} for each in (found, copies(new)))
+    torch.testing.assert_close(*wholes)
+    hp.save_checkpoint(tmp_path, [old], extra=copies(old) | {"a buffer": torch.ones(2)})
+    with pytest.warns(UserWarning, match="plain tensors in extra are those that this rank saved"):
+        hp.load_checkpoint(tmp_path, [new])

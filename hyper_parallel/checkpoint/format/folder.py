@@ -52,6 +52,11 @@ class Draft:
         self.mark.remove()
 
 
+def number_of(save: Location) -> int | None:
+    match = _SAVE.fullmatch(save.name)
+    return int(match[1]) if match else None
+
+
 def is_save(path: Location) -> bool:
     """Whether `path` is one save, whole or not, under whatever name."""
     return (path / record_file(0)).is_file() or (
@@ -88,7 +93,8 @@ def _was_a_save(path: Location) -> bool:
         return False
     except (DamagedFileError, OSError):  # opening it will say what is wrong
         return True
-    return not names or any(map(is_our_file, names))
+    is_renamed = all(any(n.startswith(ours) for n in names) for ours in (MANIFEST, INDEX))  # gzip
+    return not names or is_renamed or any(map(is_our_file, names))
 
 
 def find_saves(path: Location) -> Iterator[Location]:

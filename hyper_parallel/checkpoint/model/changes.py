@@ -10,17 +10,17 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hyper_parallel.checkpoint.model.access import shards_of
-from hyper_parallel.sharding import latest_step
+from hyper_parallel.sharding import Step, steps, watch_steps
 
 _REMEDY = "Nothing was saved. Save between steps; hp.Preemption turns a signal into such a save."
 _half_loaded: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
-"""Each with the number of the step before its load."""
+"""Each with when its load began."""
 _thread = threading.local()
 
 
@@ -37,45 +37,69 @@ def not_reentrant() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def being_loaded(modules: Sequence[nn.Module]) -> Iterator[None]:
-    _half_loaded.update(dict.fromkeys(modules, latest_step.number))
+def being_loaded(modules: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    _half_loaded.update(dict.fromkeys(modules, next(steps.clock)))
     yield
-    for module in modules:
-        _half_loaded.pop(module, None)
-    if ChangeWatch(modules).is_touched_by(latest_step.optimizer()):
-        latest_step.is_unfinished = False
+    for loaded in (each for module in modules for each in module.modules()):
+        _half_loaded.pop(loaded, None)
+    for step in ChangeWatch(modules).latest_steps().values():
+        step.tears_weights = False
+    for step in filter(None, map(steps.latest.get, optimizers)):
+        step.tears_state = False
+
+
+def _params_of(optimizer: Optimizer) -> Iterable[Tensor]:
+    return (param for group in optimizer.param_groups for param in group["params"])
 
 
 class ChangeWatch:
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
+    """`optimizers` are those whose state is wanted too."""
+
+    def __init__(self, modules: Sequence[nn.Module], optimizers: Sequence[Optimizer] = ()) -> None:
+        watch_steps()  # a model that is not sharded can be torn as well
         self._modules = {each for module in modules for each in module.modules()}
         self._params = {param for module in modules for param in shards_of(module)}
-        self._step = latest_step.number
+        self._optimizers, self._began = optimizers, next(steps.clock)
 
-    def is_touched_by(self, changer: object) -> bool:
+    def _is_touched_by(self, changer: object) -> bool:
         if isinstance(changer, Optimizer):
-            return any(p in self._params for g in changer.param_groups for p in g["params"])
+            return not self._params.isdisjoint(_params_of(changer))
         return isinstance(changer, nn.Module) and changer in self._modules
+
+    def latest_steps(self) -> dict[Optimizer, Step]:
+        return {o: step for o, step in list(steps.latest.items()) if self._is_touched_by(o)}
 
     def check(self) -> None:
         """Raise if the model is half changed, or has been stepped since this was made."""
-        last, in_its_hook = latest_step.optimizer(), False
+        in_their_hooks, latest = self._check_stacks(), self.latest_steps()
+        for optimizer, step in latest.items():
+            name = f"{type(optimizer).__name__}.step()"
+            if step.began > self._began:
+                self._refuse(f"another thread ran {name} meanwhile")
+            is_torn = step.tears_weights or (step.tears_state and optimizer in self._optimizers)
+            if is_torn and id(optimizer) not in in_their_hooks:
+                params = set(_params_of(optimizer))
+                successors = (other for other, its in latest.items() if its.began > step.began)
+                if all(params.isdisjoint(_params_of(other)) for other in successors):
+                    self._refuse(f"an exception cut {name} short")
+        last_step = max((step.began for step in latest.values()), default=-1)
+        if any(_half_loaded.get(module, -1) > last_step for module in self._modules):
+            self._refuse("an exception cut a load short")
+
+    def _check_stacks(self) -> set[int]:
+        """Returns the ids of the optimizers that are running their step's hooks."""
+        in_their_hooks = set()
         for top in sys._current_frames().values():
             for frame, _ in traceback.walk_stack(top):
                 method = frame.f_code.co_name
                 if method == "wrapper":  # torch's, which runs the hooks on either side of `step`
-                    in_its_hook |= last is not None and frame.f_locals.get("self") is last
+                    in_their_hooks.add(id(frame.f_locals.get("self")))
                 elif method in ("step", "load_state_dict"):
                     changer = frame.f_locals.get("self")
                     is_user_method = method == "step" and not isinstance(changer, Optimizer)
-                    if not is_user_method and self.is_touched_by(changer):
+                    if not is_user_method and self._is_touched_by(changer):
                         self._refuse(f"{type(changer).__name__}.{method}() is running")
-        if latest_step.number != self._step and self.is_touched_by(last):
-            self._refuse(f"another thread ran {type(last).__name__}.step() meanwhile")
-        if latest_step.is_unfinished and not in_its_hook and self.is_touched_by(last):
-            self._refuse(f"an exception cut {type(last).__name__}.step() short")
-        if any(_half_loaded.get(module) == self._step for module in self._modules):
-            self._refuse("an exception cut load_checkpoint short")
+        return in_their_hooks
 
     def _refuse(self, cause: str) -> None:
         raise RuntimeError(f"The model is half changed: {cause}. {_REMEDY}")

@@ -1,7 +1,9 @@
 """Finds the save that all ranks will load. What only some of them see is an error."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
+
+from torch import nn
 
 from hyper_parallel.checkpoint.format import folder, retention
 from hyper_parallel.checkpoint.format.opening import first_undamaged, open_save
@@ -12,7 +14,9 @@ from hyper_parallel.comm.agreement import Exchange
 T = TypeVar("T")
 
 
-def use_newest(path: Location, exchange: Exchange, use: Callable[[Save], T]) -> T:
+def use_newest(
+    path: Location, models: Sequence[nn.Module], exchange: Exchange, use: Callable[[Save], T]
+) -> T:
     """What `use` makes of the newest undamaged save. It must raise on all ranks or on none."""
     tried = []
 
@@ -22,7 +26,7 @@ def use_newest(path: Location, exchange: Exchange, use: Callable[[Save], T]) -> 
         return save, use(save)
 
     save, result = first_undamaged(_candidates(path, exchange), attempt)
-    retention.note_resumed(save, tried[:-1])
+    retention.note_resumed(save, tried[:-1], models)
     return result
 
 

@@ -20,7 +20,12 @@ from hyper_parallel.torch_internals.dtensor import make_spec, wrap
 
 def plan_extra(save: Save, encoded: Any, tensors: Mapping[str, torch.Tensor], reads: Reads) -> Any:
     """`tensors` are this rank's of the model. The result is whole once `reads` has run."""
-    _follow_stages(encoded, save.copies(), tensors)
+    if problems := _follow_stages(encoded, save.copies(), tensors):
+        warnings.warn(
+            f"The stages have changed, and {' and '.join(problems)}. Only DTensors follow their "
+            "layers, and only in a dict that is at the same place in every rank's `extra`.",
+            stacklevel=1,
+        )
     strays = []
 
     def fetch(reference: dict[str, Any]) -> torch.Tensor:
@@ -52,15 +57,33 @@ def plan_extra(save: Save, encoded: Any, tensors: Mapping[str, torch.Tensor], re
 
 def _follow_stages(
     encoded: Any, copies: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]
-) -> None:
-    """Leave each dict with the copies of this rank's parameters, whichever stage saved them."""
+) -> list[str]:
+    """Leave each dict with the copies of this rank's parameters, whichever stage saved them.
+
+    Returns what could not be put right.
+    """
+    problems, seen = [], set()
     for path, pairs in values.dicts_in(encoded):
+        seen.add(path)
+        before = {repr(key) for key, _ in pairs}
         pairs[:] = [p for p in pairs if (like := values.copy_of(p[1])) is None or like in tensors]
         keys = {repr(key) for key, _ in pairs}
         for key, item in copies.get(path, ()):
             if values.copy_of(item) in tensors and repr(key) not in keys:
                 keys.add(repr(key))
                 pairs.append([key, item])
+        if keys != before and not pairs:
+            problems.append(f"extra{path} is now empty")
+        elif keys != before and any(_is_plain_tensor(item) for _, item in pairs):
+            problems.append(f"the plain tensors in extra{path} are those that this rank saved")
+    for path in copies.keys() - seen:
+        if any(values.copy_of(item) in tensors for _, item in copies[path]):
+            problems.append(f"this rank saved no extra{path}")
+    return problems
+
+
+def _is_plain_tensor(encoded: Any) -> bool:
+    return values.tensor_about(encoded) is not None and values.copy_of(encoded) is None
 
 
 def _placements(about: Mapping[str, Any], mesh_shape: tuple[int, ...]) -> list[Placement]:

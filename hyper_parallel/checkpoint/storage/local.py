@@ -53,6 +53,9 @@ class LocalPath(Location):
     def resolved(self) -> "LocalPath":
         return replace(self, path=Path(os.path.realpath(self.path)))
 
+    def link_targets(self) -> list[Location]:
+        return [(self / name).resolved() for name in self.names() if (self / name).is_link()]
+
     def for_user(self) -> Path | str:
         return self.path.as_uri() if self.is_url else self.path
 

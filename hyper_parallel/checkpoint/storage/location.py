@@ -103,6 +103,14 @@ class Location(ABC):
     def is_link(self) -> bool:
         return False
 
+    def link_targets(self) -> list["Location"]:
+        """Where the links in this folder lead."""
+        return []
+
+    def identity(self) -> str:
+        """The same for all spellings of this place, whatever their protocol's name."""
+        return str(self.resolved())
+
     def is_file(self) -> bool:
         try:
             self.size()

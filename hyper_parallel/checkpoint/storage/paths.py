@@ -1,5 +1,6 @@
 """From a path or a URL, as someone typed it, to a `Location`."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -39,7 +40,9 @@ def _url(text: str) -> Location:
         raise ValueError("A URL must begin with one protocol, as 's3://bucket/run' does.")
     scheme = scheme.lower()
     if scheme == "file":
-        local = re.sub("^localhost/", "/", unquote(rest))
+        with contextlib.suppress(UnicodeDecodeError):  # then it was never quoted, as in "10%data"
+            rest = unquote(rest, errors="strict")
+        local = re.sub(r"^(localhost|127\.0\.0\.1)/", "/", rest)
         return LocalPath(Path(local).expanduser().absolute(), is_url=True)
     login = match[0] if (match := _LOGIN.match(rest)) else ""
     place, _, query = rest[len(login) :].partition("?")
@@ -50,6 +53,8 @@ def _url(text: str) -> Location:
     shown = without(secrets, text)
     if not names or ".." in names:
         raise ValueError(f"{shown} must name a bucket, and a folder in it without '..'.")
+    if "::" in place:
+        raise ValueError(f"{shown} has '::', which fsspec takes for a chain of URLs. Rename it.")
     try:
         from fsspec.core import url_to_fs
 

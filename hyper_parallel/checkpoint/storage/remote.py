@@ -45,6 +45,10 @@ class Url(Location):
     def resolved(self) -> "Url":
         return self
 
+    def identity(self) -> str:
+        host = self.text.split("/")[2].rpartition("@")[2]  # of a server, unless `path` has it
+        return f"{type(self.fs).__name__} {'' if host in self.path else host} {self.path}"
+
     def for_user(self) -> str:
         return self.text
 
@@ -129,6 +133,8 @@ class Url(Location):
     def remove_folder(self) -> None:
         with contextlib.suppress(OSError), self._asking():  # in a bucket, it went with its files
             self.fs.rmdir(self.path)
+        with contextlib.suppress(OSError), self._asking():  # unless a mount or a console marked it
+            self.fs.rm_file(f"{self.path}/")
 
     def sync(self) -> None:
         pass

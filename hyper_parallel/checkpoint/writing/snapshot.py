@@ -22,6 +22,7 @@ from hyper_parallel.checkpoint.writing.entries import About, Entry
 from hyper_parallel.comm.agreement import RankSet, raise_on_all_ranks
 from hyper_parallel.comm.regions import coordinates_of
 from hyper_parallel.torch_internals.dtensor import local_or_self, sharded_dim
+from hyper_parallel.torch_internals.modules import without_wrappers
 
 Name = tuple[str, str]
 """A section of a record, and a name in it."""
@@ -57,7 +58,7 @@ class Snapshot:
         """All ranks call this. Without `copy`, the snapshot holds views of the live tensors."""
         snapshot, world = Snapshot(stages.is_part), RankSet.world().groups
         with raise_on_all_ranks(world):
-            snapshot._watch = ChangeWatch(stages.modules)
+            snapshot._watch = ChangeWatch(stages.modules, optimizers)
             snapshot._watch.check()
         with raise_on_all_ranks(world), stages.showing_shards():
             pass  # one stage's lazy init may fail where another's does not
@@ -114,7 +115,7 @@ class Snapshot:
     def _describe_copy(self, tensor: DTensor, key: str) -> About:
         """How to shard a DTensor of `extra` on another mesh: like a parameter, if one matches."""
         alike = self._alike.get((tensor.shape, tensor.device_mesh, tensor.placements), [])
-        named = [name for name in alike if key.endswith(f".{name}")]
+        named = [name for name in alike if without_wrappers(key).endswith(f".{name}")]
         like = (
             max(named, key=len) if named else min(alike, key=self._copied.__getitem__, default="")
         )

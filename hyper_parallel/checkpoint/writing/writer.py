@@ -5,8 +5,9 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from hyper_parallel.checkpoint.format import folder, retention, version_2
-from hyper_parallel.checkpoint.storage.location import Location, attempts
+from hyper_parallel.checkpoint.format import folder, version_2
+from hyper_parallel.checkpoint.format.retention import Lineage
+from hyper_parallel.checkpoint.storage.location import attempts
 from hyper_parallel.checkpoint.warning import warn_loudly
 from hyper_parallel.checkpoint.writing.division import Division
 from hyper_parallel.checkpoint.writing.snapshot import Snapshot
@@ -17,9 +18,10 @@ class Writer:
     """All ranks run one together. See Note [Commit] in format/folder.py."""
 
     def __init__(
-        self, root: Location, snapshot: Snapshot, keep: int | None, exchange: Exchange
+        self, lineage: Lineage, snapshot: Snapshot, keep: int | None, exchange: Exchange
     ) -> None:
-        self._root, self._snapshot, self._keep, self._exchange = root, snapshot, keep, exchange
+        self._lineage, self._root = lineage, lineage.root
+        self._snapshot, self._keep, self._exchange = snapshot, keep, exchange
         self._draft: folder.Draft | None = None
         """On rank 0, until it is committed."""
 
@@ -55,12 +57,12 @@ class Writer:
 
     def _commit(self, draft: folder.Draft, division: Division, written: list[int]) -> list[str]:
         """Returns what to warn of: once the save exists, nothing makes it fail."""
-        run = retention.run_in(self._root)
-        version_2.seal(draft.folder, draft.id, run, division.index(), written)
+        self._lineage.note_written(draft.id)
+        version_2.seal(draft.folder, draft.id, self._lineage.run, division.index(), written)
         self._draft = None
         try:
             folder.unmark(draft)
-            return [] if self._keep is None else retention.prune(draft.folder, self._keep)
+            return [] if self._keep is None else self._lineage.prune(draft.folder, self._keep)
         except OSError as error:
             return [f"{draft.folder} is complete, but tidying up after it failed: {error}"]
 
