@@ -92,6 +92,8 @@ def train(trainer):
 
     for optimizer in trainer.engine.optim.optimizers:
         optimizer.register_step_pre_hook(record)
+        for group in optimizer.param_groups:  # or Adam makes whole steps of rounding errors
+            group["eps"] = 1e-4
     trainer.train()
     trainer.close()
     dist.barrier()
