@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp._fully_shard import _fsdp_common
 from torch.distributed.tensor import Shard
+from torch.utils.checkpoint import checkpoint
 
 import hyper_parallel as hp
 from tests.parallelism.experts import Mixture, meshes, shard_model, spread
@@ -147,3 +148,27 @@ def test_dense_weights_and_experts_in_one_unit(device):
         route(twins, experts)
         with no_races(device):
             clip_and_step(twins, step)
+
+
+class CheckpointedMixture(Mixture):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=True)
+
+
+class CheckpointingNet(Net):
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = x + checkpoint(block, x, use_reentrant=True)
+        return self.head(x)
+
+
+@on_ranks(4)
+def test_reentrant_checkpoints_inside_and_around_a_mixture():
+    dense, sparse = meshes("cpu", 2)
+    for make in lambda: Net(CheckpointedMixture, 2), lambda: CheckpointingNet(Mixture, 2):
+        twins = Twins(make)
+        shard_model(twins.model, dense, sparse)
+        twins.train(steps=2)
+        route(twins, [1])
+        twins.train(steps=1)

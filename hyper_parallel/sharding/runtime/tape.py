@@ -17,6 +17,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from torch.autograd.function import BackwardCFunction
+
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.containers import Conversion
 from hyper_parallel.sharding.runtime.unit import Unit
@@ -264,5 +266,13 @@ class Graph:
     def nodes_after_calls(self, tape: Tape) -> Iterator[tuple[int, Any]]:
         """Each entry on `tape`, and the first node to run once that call's backward is over."""
         for call in tape.exits():
-            if (last := self._highest_in(range(tape.nodes.start, call.nodes.start))) is not None:
+            last = self._highest_in(range(tape.nodes.start, call.nodes.start))
+            if (
+                call.is_reentrant
+                and last is not None
+                and isinstance(self._nodes[last], BackwardCFunction)
+            ):
+                # That is the checkpoint's own node, inside which the call's backward is to come.
+                last = self._highest_in(range(tape.nodes.start, last))
+            if last is not None:
                 yield call.entered, self._nodes[last]
