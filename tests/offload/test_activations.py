@@ -89,6 +89,15 @@ def after_an_abandoned_forward(model):
     once(model)
 
 
+def partway_first(model):
+    """What the first backward has prefetched for an earlier block is not used."""
+    hidden = []
+    with model.blocks[2].register_forward_pre_hook(lambda _, args: hidden.append(args[0])):
+        loss = model(inputs())
+    torch.autograd.grad(loss, hidden, retain_graph=True)
+    loss.backward()
+
+
 def gradients(model, program):
     with no_races("sim"):
         program(model)
@@ -107,6 +116,7 @@ def test_the_numbers_are_the_same_to_the_bit():
         (oldest_first, {"checkpointing": "outside"}),
         (oldest_first, {}),
         (twice, {}),
+        (partway_first, {}),
         (second_order, {}),
         (after_an_abandoned_forward, {}),
     ):

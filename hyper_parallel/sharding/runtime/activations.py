@@ -92,14 +92,12 @@ class _Batch:
                 span.on_device = None
 
     def upload(self) -> None:
-        away = [span for span in list(self.spans.values()) if span.on_device is None]
-        for span in away:
+        """A download that has not been joined still holds every original, so it needs no wait."""
+        pairs = []
+        for span in [span for span in list(self.spans.values()) if span.on_device is None]:
             if (storage := span.original()) is not None:  # someone has kept it, perhaps our copy
                 span.on_device = storage, 0
-        pairs = []
-        for span in away:
-            if span.on_device is None and span.on_host is not None:
-                self.join()
+            elif span.on_host is not None:
                 target = torch.empty_like(span.on_host, device=self.device)
                 span.on_device = target.untyped_storage(), span.start
                 pairs.append((target, span.on_host))
