@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> NoReturn:
         )
     announce()
     path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, *_python_options(), *(["-m"] if args.module else []), *script]
+    command = [sys.executable, *_python_options(), "-m" if args.module else "--", *script]
     os.execve(sys.executable, command, {**os.environ, "PYTHONPATH": path})
 
 
