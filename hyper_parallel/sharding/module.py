@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any, NoReturn, cast
 
 import torch
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel.device.streams import streams_of
 from hyper_parallel.sharding.group.host_memory import place_on_host
 from hyper_parallel.sharding.group.host_state import Away
+from hyper_parallel.sharding.params.origin import note_in_state_dict
 from hyper_parallel.sharding.params.param import param_of
 from hyper_parallel.sharding.torch_hooks import before_zero_grad
 from hyper_parallel.sharding.unit import offload
@@ -514,7 +516,10 @@ class HSDPModule(fsdp.FSDPModule):
             # Pin now, or the first forward would move the shards from under this dict.
             place_on_host(state.scheduler.groups(), for_training=False)
         with shards_on_this_rank([state]):
-            return _plain(self).state_dict(*args, **kwargs)
+            earlier = len(kwargs.get("destination") or ())
+            entries = _plain(self).state_dict(*args, **kwargs)
+        note_in_state_dict(islice(entries.values(), earlier, None))
+        return entries
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         _state_of(self).before_loading()

@@ -69,3 +69,15 @@ def as_class(kind: type, tensor: torch.Tensor, requires_grad: bool) -> Any:
 def is_wrapper(kind: type) -> bool:
     """Whether tensors of this class keep their values elsewhere than in their own storage."""
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+
+
+def on_own_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias, with the same version counter, whose storage is only the tensor's own bytes."""
+    if type(tensor) is not torch.Tensor or tensor.is_meta or not tensor.is_contiguous():
+        return tensor
+    storage, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize
+    if tensor.grad_fn is not None or storage.nbytes() <= tensor.nbytes:
+        return tensor
+    alias, own = tensor.detach(), storage[start : start + tensor.nbytes]
+    alias.data = tensor.new_empty(0).set_(own, 0, tensor.shape, tensor.stride())
+    return alias

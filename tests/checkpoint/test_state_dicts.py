@@ -25,6 +25,7 @@ from tests.checkpoint.state_twins import (
     two_groups,
 )
 from tests.ranks import ALL_DEVICES, on_ranks
+from tests.support import oracle
 
 Options = hp.StateDictOptions
 FULL = Options(full_state_dict=True)
@@ -216,3 +217,22 @@ def test_a_state_dict_that_does_not_fit_on_one_rank_changes_nothing_on_any():
     )
     with pytest.raises(ValueError, match=r"'first.weight' is sharded in another way"):
         hp.set_model_state_dict(model, elsewhere)
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_no_two_values_of_a_state_dict_look_tied(device):
+    alone = hp.init_device_mesh(device, (2, 1), mesh_dim_names=("other", "shard"))["shard"]
+    options = torch_helpers.StateDictOptions(full_state_dict=True)
+    for mesh in oracle.mesh_of(device), alone:
+        pair = oracle.Twins(ranks=mesh.size(), rank=mesh.get_local_rank()).sharded(mesh)
+        state = pair.train(steps=1).model.state_dict()
+        for tensors in (
+            [value.to_local() for value in state.values()],
+            [value.full_tensor() for value in state.values()],
+            torch_helpers.get_model_state_dict(pair.model, options=options).values(),
+            hp.get_model_state_dict(pair.model, options=options).values(),
+        ):
+            assert len({each.untyped_storage().data_ptr() for each in tensors}) == len(state)
+        state["stem.weight"].to_local().mul_(2)  # they are still the live shards
+        pair.plain.stem.weight.detach().mul_(2)
+        pair.train(steps=1)

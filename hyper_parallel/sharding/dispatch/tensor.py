@@ -23,11 +23,12 @@ from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.params.origin import (
     Origin,
     derived,
+    is_from_state_dict,
     param_behind,
 )
 from hyper_parallel.sharding.params.param import ORIGIN, HSDPParamV2, param_aliased_by, param_of
 from hyper_parallel.torch_internals import autograd, dtensor, patches
-from hyper_parallel.torch_internals.tensors import no_torch_function
+from hyper_parallel.torch_internals.tensors import no_torch_function, on_own_storage
 
 _CHANGE_NO_VALUE = names("requires_grad_ detach_ share_memory_ rename_")
 _VIEW_ATTRIBUTES = names("T mT H mH real imag")
@@ -71,8 +72,14 @@ class WatchedTensor(DTensor):
         return object.__getattribute__(self, name)
 
     def to_local(self, **options: Any) -> torch.Tensor:
+        """What writes a state dict takes tensors on one storage for ties, and keeps only one."""
         _settle(self)
-        return super().to_local(**options)
+        local = super().to_local(**options)
+        return on_own_storage(local) if is_from_state_dict(self) else local
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+        result = super().redistribute(*args, **kwargs)
+        return derived(result, self) if is_from_state_dict(self) else result
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
         """DTensor would take each rank's own gradient for that of all."""
@@ -80,7 +87,8 @@ class WatchedTensor(DTensor):
             param = param_behind(self) if autograd.needs_graph([self]) else None
             if grad_placements is None and param and reads.is_data_parallel_only(param):
                 return reads.whole_of(self, param, [], announces=False).to(self.device)
-            return super().full_tensor(grad_placements=grad_placements)
+            whole = super().full_tensor(grad_placements=grad_placements)
+            return on_own_storage(whole) if is_from_state_dict(self) else whole
 
     def data_ptr(self) -> int:
         if autograd.in_custom_code() and (param := param_behind(self)) is not None:

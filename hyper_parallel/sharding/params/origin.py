@@ -1,7 +1,7 @@
 """Where a DTensor that the user holds came from."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -32,11 +32,12 @@ class Recipe(NamedTuple):
 class Origin:
     """The parameter is held weakly, or a copy of a weight would keep its model alive."""
 
-    __slots__ = ("_param", "recipe", "view")
+    __slots__ = ("_param", "is_in_state_dict", "recipe", "view")
 
     def __init__(self, param: HSDPParamV2, view: View | None = None) -> None:
         self._param, self.view = weakref.ref(param), view
         self.recipe: Recipe | None = None
+        self.is_in_state_dict = False
 
     @property
     def param(self) -> HSDPParamV2 | None:
@@ -67,6 +68,17 @@ def set_recipe(tensor: torch.Tensor, recipe: Recipe | None) -> None:
         origin.recipe = recipe
 
 
+def note_in_state_dict(values: Iterable[Any]) -> None:
+    for value in values:
+        if (origin := getattr(value, "__dict__", {}).get(ORIGIN)) is not None:
+            origin.is_in_state_dict = True
+
+
+def is_from_state_dict(tensor: torch.Tensor) -> bool:
+    origin = vars(tensor).get(ORIGIN)
+    return origin is not None and origin.is_in_state_dict
+
+
 def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     return storage_id(local_or_self(first)) == storage_id(local_or_self(second))
 
@@ -81,5 +93,6 @@ def derived(result: Any, source: torch.Tensor, take: Callable[..., Any] | None =
     if is_new and (param := param_behind(source)) is not None:
         is_false = take and (view_behind(source) or not share_memory(result, source))
         vars(result)[ORIGIN] = Origin(param, View(source, take) if take and is_false else None)
+        vars(result)[ORIGIN].is_in_state_dict = is_from_state_dict(source)
         set_class(result, own_class(source))
     return result
