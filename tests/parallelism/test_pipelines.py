@@ -40,6 +40,8 @@ def test_every_schedule_trains_and_evaluates_as_the_plain_model(device):
             with torch.no_grad():
                 pipeline.evaluate()
             assert all(isinstance(param, DTensor) for _, param, _ in pipeline.pairs())
+            if torch.__version__ < "2.12":  # its stages cannot train if they began by evaluating
+                pipeline.connect()
             pipeline.train(1)
             with logged() as lines:
                 pipeline.train(1)
