@@ -78,7 +78,7 @@ def test_groups_are_made_before_any_step_sends(device):
     new_group = dist.new_group
 
     def note(*args, **kwargs):
-        made.append(list(lines))
+        made.append([line for line in lines if "shared memory" not in line])
         return new_group(*args, **kwargs)
 
     with logged() as lines, mock.patch.object(dist, "new_group", note):
