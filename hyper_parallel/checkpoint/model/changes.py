@@ -40,12 +40,7 @@ def not_reentrant() -> Iterator[None]:
 def being_loaded(modules: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Iterator[None]:
     _half_loaded.update(dict.fromkeys(modules, next(steps.clock)))
     yield
-    for loaded in (each for module in modules for each in module.modules()):
-        _half_loaded.pop(loaded, None)
-    for step in ChangeWatch(modules).latest_steps().values():
-        step.tears_weights = False
-    for step in filter(None, map(steps.latest.get, optimizers)):
-        step.tears_state = False
+    ChangeWatch(modules, optimizers).note_loaded()
 
 
 def _params_of(optimizer: Optimizer) -> Iterable[Tensor]:
@@ -66,12 +61,21 @@ class ChangeWatch:
             return not self._params.isdisjoint(_params_of(changer))
         return isinstance(changer, nn.Module) and changer in self._modules
 
-    def latest_steps(self) -> dict[Optimizer, Step]:
+    def note_loaded(self) -> None:
+        """Whatever an earlier step or load tore of them has been replaced."""
+        for module in self._modules:
+            _half_loaded.pop(module, None)
+        for step in self._latest_steps().values():
+            step.tears_weights = False
+        for step in filter(None, map(steps.latest.get, self._optimizers)):
+            step.tears_state = False
+
+    def _latest_steps(self) -> dict[Optimizer, Step]:
         return {o: step for o, step in list(steps.latest.items()) if self._is_touched_by(o)}
 
     def check(self) -> None:
         """Raise if the model is half changed, or has been stepped since this was made."""
-        in_their_hooks, latest = self._check_stacks(), self.latest_steps()
+        in_their_hooks, latest = self._check_stacks(), self._latest_steps()
         for optimizer, step in latest.items():
             name = f"{type(optimizer).__name__}.step()"
             if step.began > self._began:
