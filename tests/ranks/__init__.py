@@ -8,9 +8,11 @@ Each test gets new processes, forked from a server that has done the slow import
 one test does reaches the next. `HP_TEST_DEVICES=cpu,sim` narrows the devices. Under
 `torchrun --nproc-per-node N -m pytest`, each process supplies one rank of every test.
 `HP_TEST_SHARING=nccl` or `gloo` runs the tests that have more ranks than there are GPUs.
+Under `scripts/test-cuda` the device `cuda` is emulated, and whatever fault the emulator finds on a
+rank fails the test.
 """
 
-from .decorator import ALL_DEVICES, on_ranks
+from .decorator import ACCELERATORS, ALL_DEVICES, EMULATED_CUDA, on_ranks
 from .examples import given_on_ranks
 
-__all__ = ["ALL_DEVICES", "given_on_ranks", "on_ranks"]
+__all__ = ["ACCELERATORS", "ALL_DEVICES", "EMULATED_CUDA", "given_on_ranks", "on_ranks"]

@@ -39,7 +39,7 @@ def torchrun_variables():
     return {name: os.environ.pop(name) for name in names}
 
 
-def run_on_ranks(test, arguments, *, world_size, device, backend, shared_devices, timeout):
+def run_on_ranks(test, arguments, *, world_size, device, backend, shared_devices, timeout, bare):
     """Return the outcomes of all the ranks, in the order in which they ended."""
     launched = torchrun_variables()
     own = int(launched.get("RANK", 0))
@@ -63,6 +63,7 @@ def run_on_ranks(test, arguments, *, world_size, device, backend, shared_devices
         backend=backend,
         shared_devices=shared_devices,
         timeout=timeout,
+        bare=bare,
         store=(host_store.host, host_store.port, prefix),
         environment=environment,
         import_path=sys.path,

@@ -6,21 +6,27 @@ import os
 import pytest
 import torch
 
-from tests import simdevice
+from tests import emulated_cuda, simdevice
 
 from .client import run_on_ranks, torchrun_variables
 from .sharing import shared_backend
 
 _accelerator = torch.accelerator.current_accelerator()
 ALL_DEVICES = tuple(dict.fromkeys(["cpu", "sim", _accelerator.type if _accelerator else "cpu"]))
+ACCELERATORS = ALL_DEVICES[1:]
+EMULATED_CUDA = ("cuda",) if emulated_cuda.is_active() else ()
+"""For a test that reads the emulator's counters, and so cannot run on a real GPU."""
 
 
-def on_ranks(world_size, *, devices=("cpu",), backend=None, timeout=120, isolated=False):
+def on_ranks(
+    world_size, *, devices=("cpu",), backend=None, timeout=120, isolated=False, bare=False
+):
     """Run a module-level test on `world_size` ranks, once a device, with the default group up.
 
     An argument `device` gets the device type, `tmp_path` is shared, and `monkeypatch` is the rank's
     own. Other fixtures are pickled. `backend` replaces the device's usual one. A test that may
-    break its group or store says `isolated=True`, which keeps it off torchrun's store.
+    break its group or store says `isolated=True`, which keeps it off torchrun's store. With
+    `bare=True` a rank has only what torchrun gives it: no group is up, and no device is chosen.
     """
 
     def decorate(body):
@@ -29,7 +35,7 @@ def on_ranks(world_size, *, devices=("cpu",), backend=None, timeout=120, isolate
 
         def test(*, device, **arguments):
             __tracebackhide__ = True
-            if reason := skip_reason(world_size, device, isolated):
+            if reason := skip_reason(world_size, device, isolated or bare):
                 pytest.skip(reason)
             if device == "sim":
                 simdevice.build()  # here, so that compiling does not count against the timeout
@@ -38,6 +44,7 @@ def on_ranks(world_size, *, devices=("cpu",), backend=None, timeout=120, isolate
             options = {
                 "device": device,
                 "timeout": timeout,
+                "bare": bare,
                 **placement(world_size, device, backend),
             }
             conclude(run_on_ranks(test, arguments, world_size=world_size, **options))

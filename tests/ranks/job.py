@@ -18,6 +18,7 @@ class Job:
     backend: str | None
     shared_devices: int  # how many there are, if the ranks outnumber them, or else 0
     timeout: float
+    bare: bool
     store: tuple[str, int, str]  # host, port, prefix
     environment: dict[str, str]
     import_path: list[str]

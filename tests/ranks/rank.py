@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests import simdevice
+from tests import emulated_cuda, simdevice
 
 from .job import Outcome, unpack_argument
 from .sharing import shared_environment
@@ -40,11 +40,12 @@ def run_rank(job, rank, log_path, server):
 def _run_test(job, rank):
     try:
         _set_environment(job, rank)
-        _start_device(job.device)
+        _start_device(job)
     except Exception:
         return "no device", traceback.format_exc()
     try:
-        _join_world(job, rank)
+        if not job.bare:
+            _join_world(job, rank)
         test = job.find_test()
         test.body(**{name: unpack_argument(test, *sent) for name, sent in job.arguments.items()})
     except pytest.skip.Exception as skip:
@@ -53,7 +54,16 @@ def _run_test(job, rank):
         return "xfailed", expected.msg
     except BaseException:
         return "failed", traceback.format_exc()
+    if emulated_cuda.is_active() and (faults := _emulator_faults()):
+        return "failed", "\n".join(f"EmulatorError: {fault}" for fault in faults)
     return "passed", ""
+
+
+def _emulator_faults():
+    emulated_cuda.finish_ready_work()
+    others = set(range(torch.cuda.device_count())) - {int(os.environ["LOCAL_RANK"])}
+    strays = [f"a stray context on GPU {n}" for n in others if torch._C._cuda_hasPrimaryContext(n)]
+    return emulated_cuda.take_faults() + strays
 
 
 def _set_environment(job, rank):
@@ -64,16 +74,22 @@ def _set_environment(job, rank):
         os.environ.update(shared_environment(rank, job.shared_devices))
     os.environ.setdefault("LOCAL_RANK", str(rank))
     os.environ.setdefault("LOCAL_WORLD_SIZE", str(job.world_size))
+    if job.bare:
+        host, port, _ = job.store
+        os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+        os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")
     os.chdir(job.folder)
     torch.default_generator.seed()  # as in separate launches, the ranks start with unequal seeds
 
 
-def _start_device(device):
-    if device == "sim":
+def _start_device(job):
+    if job.device == "sim":
         simdevice.install()
-    elif device != "cpu":
+    elif job.device != "cpu" and job.bare:
+        torch.get_device_module(job.device).init()  # fails in a forked child that cannot have it
+    elif job.device != "cpu":
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-        torch.zeros(1, device=device)
+        torch.zeros(1, device=job.device)
 
 
 def _join_world(job, rank):
