@@ -1,6 +1,7 @@
 """Plain tensors and their storage."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -75,9 +76,24 @@ def on_own_storage(tensor: torch.Tensor) -> torch.Tensor:
     """An alias, with the same version counter, whose storage is only the tensor's own bytes."""
     if type(tensor) is not torch.Tensor or tensor.is_meta or not tensor.is_contiguous():
         return tensor
-    storage, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize
+    storage, start = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize
     if tensor.grad_fn is not None or storage.nbytes() <= tensor.nbytes:
         return tensor
     alias, own = tensor.detach(), storage[start : start + tensor.nbytes]
+    if not tensor.is_cpu and hasattr(storage, method := f"_share_{tensor.device.type}_"):
+        setattr(own, method, partial(_share_slice, getattr(storage, method), start, tensor.nbytes))
     alias.data = tensor.new_empty(0).set_(own, 0, tensor.shape, tensor.stride())
     return alias
+
+
+def _share_slice(share_whole: Callable[[], Any], start: int, nbytes: int) -> tuple[Any, ...]:
+    """Describe a slice of a device's storage to another process, as a part of the whole storage.
+
+    The allocator gives a handle only for the first address of a block. The receiver caches storages
+    by that handle and an offset, so a slice at the very start must have the size of the whole. An
+    empty slice goes as the whole too, or the receiver would never let go of it.
+    """
+    device, handle, size, offset, *rest = share_whole()
+    if start and nbytes:
+        size, offset = nbytes, offset + start
+    return device, handle, size, offset, *rest

@@ -9,6 +9,7 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.reductions import reduce_tensor
 
 import hyper_parallel as hp
 from hyper_parallel.comm.abort import break_connections
@@ -153,3 +154,31 @@ def test_no_thread_makes_a_context_on_another_gpu(device, tmp_path):
         squares(model, step, 0).backward()
     hp.save_checkpoint(tmp_path, Twins().sharded(mesh_of(device)).model, blocking=False).result()
     assert not torch._C._cuda_hasPrimaryContext(1 - dist.get_rank())
+
+
+def address_sent(tensor):
+    """Where another process would find the tensor, within the allocation that it opens."""
+    _, (_, _, _, offset, _, _, _, _, size, start, *_) = reduce_tensor(tensor.detach())
+    assert offset * tensor.itemsize + tensor.nbytes <= size
+    return start + offset * tensor.itemsize
+
+
+@on_ranks(2, devices=("cuda",))
+def test_all_that_is_handed_out_can_be_shared_with_another_process(device):
+    """As trainers hand weights to an inference engine on the same GPU."""
+    alone = hp.init_device_mesh(device, (2, 1), mesh_dim_names=("other", "shard"))["shard"]
+    for mesh in mesh_of(device), alone:
+        model = Twins().sharded(mesh).model
+        optimizer = hp.optim.AdamW(params := list(model.parameters()))
+        squares(model, 0, dist.get_rank()).backward()
+        optimizer.step()
+        values = list(model.state_dict().values())
+        for value, param in zip(values, params, strict=True):
+            assert address_sent(value.to_local()) == address_sent(param.to_local())
+        moments = [state["exp_avg"] for state in optimizer.state_dict()["state"].values()]
+        for tensor in *values, *params, *moments, *(param.grad for param in params):
+            address_sent(tensor.to_local())
+            address_sent(tensor.full_tensor())
+        full = hp.get_model_state_dict(model, options=hp.StateDictOptions(full_state_dict=True))
+        for tensor in *full.values(), *dict(hp.whole_parameters(model)).values():
+            address_sent(tensor)
