@@ -1,7 +1,7 @@
 """The thread of the one non-blocking save in flight, and process groups beside training's."""
 
 import atexit
-import concurrent.futures.thread  # noqa: F401  # see the last line
+import contextlib
 import itertools
 import logging
 import threading
@@ -67,8 +67,10 @@ def start(write: Callable[[], Any]) -> Future[Any]:
         else:
             future.set_result(save)
 
-    # Not a daemon: Python waits for it at exit.
-    threading.Thread(target=run, name="hyper_parallel save", daemon=False).start()
+    if threading.main_thread().is_alive():  # not a daemon: Python waits for it at exit
+        threading.Thread(target=run, name="hyper_parallel save", daemon=False).start()
+    else:  # Python is exiting, and may no longer start a thread or wait for one
+        run()
     _latest = future
     return future
 
@@ -91,4 +93,7 @@ def raise_failure() -> None:
 
 # Thread pools, which an object store's driver needs, shut down before Python joins other threads.
 # These callbacks run last to first, so ours comes before theirs.
-threading._register_atexit(wait)  # type: ignore[attr-defined]
+with contextlib.suppress(RuntimeError):  # the main thread has ended, so no save gets a thread
+    import concurrent.futures.thread  # noqa: F401
+
+    threading._register_atexit(wait)  # type: ignore[attr-defined]

@@ -123,7 +123,9 @@ class Order:
         self._store = private_store(groups)
         self._rank, self._timeout = dist.get_rank(), timeout_of(groups[0], self._device)
         _connected.append(weakref.ref(self))
-        Watchdog(self, self._store.clone(), self._size).start()  # type: ignore[attr-defined]
+        watchdog = Watchdog(self, self._store.clone(), self._size)  # type: ignore[attr-defined]
+        with contextlib.suppress(RuntimeError):  # Python may be too near its exit for a thread
+            watchdog.start()
 
     def close_if_destroyed(self) -> bool:
         groups = self._live_groups()

@@ -49,10 +49,7 @@ class Jobs:
         """One at a time, so that the worker's queue stays short for what is urgent."""
         while self._unstarted:
             if not (job := self._unstarted.popleft()).is_requested:
-                try:
-                    return job.request()
-                except RuntimeError:  # Python is exiting, and its exit handlers may yet save
-                    job.run()
+                return job.request()
 
     def wait(self) -> None:
         for job in self._all:
