@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count
 from typing import Any
@@ -19,6 +19,8 @@ from torch.optim.optimizer import (
 
 from hyper_parallel.comm.groups import carrier
 from hyper_parallel.comm.order import announce_call
+from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.worker import record_event
 from hyper_parallel.sharding.dispatch.tensor import WatchedTensor, assign_data, rest, watch_again
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup, group_of
 from hyper_parallel.sharding.params.param import (
@@ -27,7 +29,7 @@ from hyper_parallel.sharding.params.param import (
     param_of,
     unsharded_data,
 )
-from hyper_parallel.sharding.params.spec import is_on_our_mesh
+from hyper_parallel.sharding.params.spec import is_on_our_mesh, mesh_device
 from hyper_parallel.sharding.runtime.scheduler import (
     Scheduler,
     hook_entry_nodes,
@@ -60,6 +62,7 @@ class _Stepped:
         self.stale = [(t, p) for t, p in found if p is not None and t is not p.sharded_param]
         """Tensors that stand for one of ours, but are not its shard."""
         self.with_main_grad = [param for param in self.params if param.policy.main_grad]
+        self.any_offloaded = any(param.policy.offload for param in self.params)
         self.times_moved = 0
         self.unchecked = [t for t, p in found if p is None and not isinstance(t, DTensor)]
         """Those of no unit, until they are first stepped."""
@@ -135,10 +138,32 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     with no_torch_function():
         stepped = _stepped_by(optimizer)
         _check_step(optimizer, stepped, args, kwargs)
+        if stepped.params and isinstance(flag := vars(optimizer).get("found_inf"), torch.Tensor):
+            # A scaler adds up the flags of devices and ranks, but fused kernels skip only at 1.
+            vars(optimizer)["found_inf"] = flag.clamp(max=1).reshape(())
+        if stepped.any_offloaded:
+            _prepare_fused_step_on_host(optimizer)
         if not _has_closure(args, kwargs) and _is_known_to_suit_dtensor(optimizer):
             rest(stepped.params, [param.sharded_param for param in stepped.params])
     # What a closure raises has changed nothing.
     steps.note_begun(optimizer, may_tear=not _has_closure(args, kwargs))
+
+
+def _prepare_fused_step_on_host(optimizer: Optimizer) -> None:
+    """Leave torch's fused optimizers no scalar to download: they would read it with no wait."""
+    for name in ("grad_scale", "found_inf"):  # GradScaler sets them for this one step
+        if isinstance(value := getattr(optimizer, name, None), torch.Tensor):
+            setattr(optimizer, name, value.to(HOST))
+    updater = getattr(optimizer, "optimizer", optimizer)
+    if type(updater).step.__module__.startswith("torch.optim"):
+        for group in optimizer.param_groups:
+            on_device = group.get("fused") and getattr(group["lr"], "device", HOST) != HOST
+            if on_device and any(param.device == HOST for param in group["params"]):
+                raise RuntimeError(
+                    f"lr is a tensor on {group['lr'].device}, which a fused "
+                    f"{type(updater).__name__} cannot read safely for offloaded parameters. "
+                    "Pass a float or a CPU tensor."
+                )
 
 
 def _is_known_to_suit_dtensor(optimizer: Optimizer) -> bool:
@@ -239,8 +264,17 @@ def _with_unsharded_forms(inputs: Sequence[Any], accumulates: bool) -> Sequence[
     return inputs
 
 
-def _share_found_inf(grads: list[DTensor], found_inf: torch.Tensor) -> None:
-    """torch looks at the first gradient's placements only, and sends from the host to NCCL."""
+@contextlib.contextmanager
+def _unscaling(grads: list[DTensor], found_inf: torch.Tensor) -> Iterator[None]:
+    """Wait for GradScaler's scale and flag, and afterwards share the flag among the ranks.
+
+    For offloaded gradients it downloads both, and does not wait. Its own sharing looks at the
+    first gradient's placements only, and sends from the host to NCCL.
+    """
+    if found_inf.device == HOST:
+        for device in {mesh_device(grad) for grad in grads if is_on_our_mesh(grad)} - {HOST}:
+            record_event(device).synchronize()
+    yield
     groups = {
         grad.device_mesh.get_group(dim): None
         for grad in {(g.device_mesh, g.placements): g for g in grads}.values()
@@ -262,7 +296,7 @@ def install() -> None:
     patches.on_dtensor_data(unsharded_data, _assign_dtensor_data)
     prepare = torch.compiler.disable(hook_entry_nodes)
     patches.on_backward(prepare, _with_unsharded_forms, explain_use_of_shard)
-    patches.on_unscale(is_on_our_mesh, _share_found_inf)
+    patches.on_unscale(is_on_our_mesh, _unscaling)
     allow_in_foreach(WatchedTensor)
     watch_steps()
 

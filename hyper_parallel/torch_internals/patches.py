@@ -124,9 +124,12 @@ def on_backward(
 
 
 def on_unscale(
-    is_ours: Callable[[DTensor], bool], share: Callable[[list[DTensor], torch.Tensor], None]
+    is_ours: Callable[[DTensor], bool], around: Callable[[list[DTensor], torch.Tensor], Any]
 ) -> None:
-    """Let `share` spread GradScaler's verdict on a list of DTensors, which it edits in place."""
+    """Let GradScaler unscale local tensors in the context that `around` returns.
+
+    `around` gets the DTensors among the gradients, and the flag that says if one overflowed.
+    """
 
     def make(original: Any) -> Any:
         def handler(op_call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -134,8 +137,9 @@ def on_unscale(
             sharded = [grad for grad in grads if isinstance(grad, DTensor)]
             if not any(map(is_ours, sharded)):
                 return original(op_call, args, kwargs)
-            op_call([getattr(g, "_local_tensor", g) for g in grads], found_inf, inverse_scale)
-            return share(sharded, found_inf)
+            with around(sharded, found_inf):
+                op_call([getattr(g, "_local_tensor", g) for g in grads], found_inf, inverse_scale)
+            return None
 
         return handler
 

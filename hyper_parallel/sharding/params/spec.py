@@ -17,13 +17,18 @@ from hyper_parallel.sharding.policies import SourceShardMetaInfo, refuse_unknown
 from hyper_parallel.torch_internals import dtensor
 from hyper_parallel.torch_internals.distributed import concatenate_meshes, flatten_mesh
 
-_our_meshes: set[int] = set()
-"""Hashes, since torch may give a result an equal mesh in place of its operand's own."""
+_our_meshes: dict[int, torch.device] = {}
+"""Their devices. By hash, since torch may give a result an equal mesh in place of its own."""
 
 
 def is_on_our_mesh(tensor: DTensor) -> bool:
     """Whether it may be one of our parameters, or derived from one. Patches leave others alone."""
     return hash(tensor.device_mesh) in _our_meshes
+
+
+def mesh_device(tensor: DTensor) -> torch.device:
+    """Where a tensor on one of our meshes is computed, even if it is offloaded."""
+    return _our_meshes[hash(tensor.device_mesh)]
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class ShardingSpec:
     """Those along which the ranks' gradients of a plain parameter must be added up."""
 
     def __post_init__(self) -> None:
-        _our_meshes.add(hash(self.mesh))
+        _our_meshes[hash(self.mesh)] = self.mesh_info.device
 
 
 def mesh_info_for(mesh: DeviceMesh, dims: Any = None) -> MeshInfo:
