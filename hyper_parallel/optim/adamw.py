@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.kernels import fused_adamw_
 from hyper_parallel.diagnostics import OUTSIDE_UNITS, traced
 from hyper_parallel.optim.adamw_plan import Launch, Operands, Plan
 from hyper_parallel.optim.host_updates import HostUpdates
@@ -23,12 +23,7 @@ from hyper_parallel.optim.state import (
     state_finder,
 )
 from hyper_parallel.torch_internals.dtensor import local_or_self
-from hyper_parallel.torch_internals.optim import (
-    fused_adamw_,
-    gradients,
-    local_tensors,
-    without_hooks,
-)
+from hyper_parallel.torch_internals.optim import gradients, local_tensors, without_hooks
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
@@ -210,9 +205,7 @@ def _update(
     options: dict[str, Any], columns: Sequence[list[Tensor]], counts: Sequence[float]
 ) -> None:
     weights, grads, averages, squares, *maxima = columns
-    device, lr, scale = weights[0].device, options["lr"], options["grad_scale"]
-    if not isinstance(lr, Tensor) or lr.device != device or device == HOST:
-        lr = float(lr)
+    device = weights[0].device
     steps = {n: torch.full((), n, dtype=torch.float32, device=device) for n in set(counts)}
     fused_adamw_(
         weights,
@@ -221,12 +214,12 @@ def _update(
         squares,
         maxima[0] if maxima else [],
         [steps[count] for count in counts],
-        lr=lr,
+        lr=options["lr"],
         beta1=float(options["betas"][0]),
         beta2=float(options["betas"][1]),
         weight_decay=options["weight_decay"],
         eps=options["eps"],
         amsgrad=options["amsgrad"],
         maximize=options["maximize"],
-        grad_scale=None if scale is None else scale.to(device),
+        grad_scale=options["grad_scale"],
     )

@@ -29,6 +29,7 @@ from hyper_parallel.comm.direct import gather_small
 from hyper_parallel.comm.groups import carrier
 from hyper_parallel.comm.order import announce_call
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.kernels import foreach_norm
 from hyper_parallel.device.worker import on_host_after
 from hyper_parallel.diagnostics import OUTSIDE_UNITS, traced
 from hyper_parallel.optim.deferred import guard_of, release
@@ -43,13 +44,7 @@ from hyper_parallel.optim.offloaded import (
 )
 from hyper_parallel.optim.runs import Pattern, Run, find_runs, views
 from hyper_parallel.torch_internals.dtensor import local_or_self, sharded_dim, spec_of
-from hyper_parallel.torch_internals.optim import (
-    foreach_mul_,
-    foreach_norm,
-    gradients,
-    local_tensors,
-    specs_or,
-)
+from hyper_parallel.torch_internals.optim import foreach_mul_, gradients, local_tensors, specs_or
 
 
 class _Plain:

@@ -48,9 +48,15 @@ def watch():
 
 @contextlib.contextmanager
 def hccl_limits():
-    """Make simccl refuse what Ascend's HCCL refuses, and average and scale as it does."""
+    """Make simccl refuse what Ascend's HCCL refuses, and average and scale as it does.
+
+    The kernels that differ on Ascend then do so here too.
+    """
+    from .ascend_kernels import ascend_kernels  # it imports torch
+
     previous = library().sim_set_hccl_limits(True)
     try:
-        yield
+        with ascend_kernels():
+            yield
     finally:
         library().sim_set_hccl_limits(previous)

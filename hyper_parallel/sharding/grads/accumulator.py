@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.pool import prefer_huge_pages
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.kernels import foreach_norm
 from hyper_parallel.device.pinned import HostLoan
 from hyper_parallel.device.worker import on_host_after, record_event
 from hyper_parallel.diagnostics import OUTSIDE_UNITS, traced
@@ -20,7 +21,6 @@ from hyper_parallel.sharding.grads.plan import GradientPlan
 from hyper_parallel.sharding.params.flat import Flat
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.dtensor import local_tensor, wrap, wrap_each
-from hyper_parallel.torch_internals.optim import foreach_norm
 from hyper_parallel.torch_internals.tensors import add_each, without_view_tracking
 
 _STAGING_BUFFERS = 2
