@@ -10,6 +10,7 @@ from hyper_parallel.comm.groups import backend_name
 from hyper_parallel.device.capabilities import capabilities_of
 from hyper_parallel.device.streams import Waitable
 from hyper_parallel.torch_internals import distributed
+from hyper_parallel.torch_internals.autograd import NO_CONTEXT
 
 Tensors = Sequence[torch.Tensor]
 Issue = Callable[[], Sequence[Waitable]]
@@ -22,6 +23,11 @@ _UNIVERSAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
+
+
+def _on_wire(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` in a dtype that every backend can move."""
+    return tensor if tensor.dtype in _UNIVERSAL_DTYPES else tensor.view(torch.uint8)
 
 
 class Transport:
@@ -75,8 +81,7 @@ class Transport:
 
     def plan_gather(self, outputs: Tensors) -> Issue:
         """A call that completes `outputs`, once this rank has written its own piece of each."""
-        wire = [o if o.dtype in _UNIVERSAL_DTYPES else o.view(torch.uint8) for o in outputs]
-        pairs = [(output, output.view(self.size, -1)[self.rank]) for output in wire]
+        pairs = [(whole, whole.view(self.size, -1)[self.rank]) for whole in map(_on_wire, outputs)]
         return lambda: self._launch(
             distributed.all_gather_flat, distributed.all_gather_coalesced, pairs
         )
@@ -86,16 +91,25 @@ class Transport:
     ) -> list[Waitable]:
         pairs = [(as_real(out), as_real(whole)) for out, whole in zip(outputs, inputs, strict=True)]
         if pairs[0][0].dtype in self.capabilities.unreducible:
-            for out, whole in pairs:
-                pieces = torch.empty_like(whole)
-                dist.all_to_all_single(
-                    pieces.view(torch.uint8), whole.view(torch.uint8), group=self.group
-                )
-                torch.sum(pieces.view(self.size, -1), 0, out=out)
+            self.exchange_and_sum(*zip(*pairs, strict=True))
             return []
         return self._launch(
             distributed.reduce_scatter_flat, distributed.reduce_scatter_coalesced, pairs, op
         )
+
+    def exchange_and_sum(self, outputs: Tensors, inputs: Tensors) -> None:
+        """A reduce-scatter that sends the inputs as they are, and sums in the outputs' dtype.
+
+        It is complete in the order of the current stream.
+        """
+        sizes = [whole.numel() for whole in inputs]
+        arrived = inputs[0].new_empty(sum(sizes)).split(sizes)
+        shares_launch = self._coalesces and len(inputs) > 1
+        with distributed.one_launch(self.group, inputs[0].device) if shares_launch else NO_CONTEXT:
+            for pieces, whole in zip(arrived, inputs, strict=True):
+                dist.all_to_all_single(_on_wire(pieces), _on_wire(whole), group=self.group)
+        for output, pieces in zip(outputs, arrived, strict=True):
+            torch.sum(pieces.view(self.size, -1), 0, dtype=output.dtype, out=output)
 
     def averages(self, dtype: torch.dtype) -> bool:
         """Whether `reduce_scatter` takes AVG, and divides before it sums."""

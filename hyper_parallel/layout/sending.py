@@ -11,6 +11,8 @@ At a half, the two together would reach FSDP2's peak. This leaves room for the f
 """
 LAUNCHES = 4
 """A large unit's inputs are let go of in this many parts, so a wait for one stalls no link."""
+NARROW_LAUNCHES = 2
+"""The narrow wire holds half the bytes, and is done in half the time, so fewer parts will do."""
 LEAST_LAUNCH_BYTES = 32 << 20
 """At 150 GB/s this takes four times a collective's latency."""
 
@@ -34,8 +36,8 @@ class Sending(NamedTuple):
     """What the last unit may still hold while this one is packed."""
 
 
-def _launches(sizes: list[int]) -> tuple[slice, ...]:
-    target = max(sum(sizes) / LAUNCHES, LEAST_LAUNCH_BYTES)
+def _launches(sizes: list[int], count: int) -> tuple[slice, ...]:
+    target = max(sum(sizes) / count, LEAST_LAUNCH_BYTES)
     starts, size, rest = [0], 0, sum(sizes)
     for index, coming in enumerate(sizes):
         if size + coming > 1.25 * target and min(size, rest) >= target / 2:
@@ -51,12 +53,14 @@ def plan_sending(
     """`made` and `reduced` are item sizes. No computation follows the reduction that `is_last`."""
     counts = [bucket.size * layout.world for bucket in layout.buckets]
     large = [n * bucket.in_place for n, bucket in zip(counts, layout.buckets, strict=True)]
-    total, launches = sum(counts), _launches([count * reduced for count in counts])
+    launches = _launches([n * reduced for n in counts], NARROW_LAUNCHES if narrow else LAUNCHES)
+    total = sum(counts)
     widest = max(sum(large[part]) for part in launches)
     # The side stream's copy lasts beside all the inputs, so it must be a small part of them.
     casts_beside = made < reduced and not (narrow or is_last) and 0 < widest <= total / 2
     if narrow:
-        sizes, passing = [count * made for count in counts], max(counts) * made
+        sizes = [count * made for count in counts]
+        passing = max(sum(sizes[part]) for part in launches)
     elif casts_beside:
         sizes = [n * (made if own else reduced) for n, own in zip(counts, large, strict=True)]
         passing = widest * reduced

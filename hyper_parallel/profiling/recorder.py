@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.streams import record_timed_event
 from hyper_parallel.diagnostics import OUTSIDE_UNITS, Named
 from hyper_parallel.profiling.holders import Holders
 from hyper_parallel.profiling.report import CAUSES, COPIES, GATHERS, HOST_STEP, REDUCTIONS, Report
@@ -46,11 +47,7 @@ class Recorder:
         self._origin = self._now()
 
     def _now(self) -> Any:
-        if self._module is None:
-            return time.perf_counter()
-        event = self._module.Event(enable_timing=True)
-        event.record(self._module.current_stream(self._device))
-        return event
+        return time.perf_counter() if self._module is None else record_timed_event(self._device)
 
     def _seconds(self, moment: Any) -> float:
         if self._module is None:

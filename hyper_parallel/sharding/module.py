@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.device.streams import streams_of
+from hyper_parallel.device.streams import run_on_stream, streams_of
 from hyper_parallel.sharding.group.host_memory import place_on_host
 from hyper_parallel.sharding.group.host_state import Away
 from hyper_parallel.sharding.params.origin import note_in_state_dict
@@ -360,12 +360,7 @@ class HSDPModule(fsdp.FSDPModule):
             raise ValueError("set_all_reduce_hook takes no stream on an HSDP mesh.")
 
         def on_stream(reduced: torch.Tensor) -> None:
-            device = torch.get_device_module(mesh_info.device.type)
-            ours = device.current_stream()
-            stream.wait_stream(ours)
-            with device.stream(stream):
-                hook(reduced)
-            ours.wait_stream(stream)
+            run_on_stream(stream, mesh_info.device, functools.partial(hook, reduced))
 
         _set(self, False, all_reduce_hook=hook if stream is None else on_stream)
 

@@ -23,6 +23,7 @@ from hyper_parallel.sharding.policies import (
     SourceShardMetaInfo,
     StoragePolicy,
 )
+from hyper_parallel.sharding.runtime.scheduler import watch_streams
 from hyper_parallel.sharding.unit.averaging import Listing
 from hyper_parallel.sharding.unit.fsdp2_view import FSDPStateView
 from hyper_parallel.sharding.unit.membership import OWNED, STATE, Scan, owners_of, slot_name
@@ -205,6 +206,7 @@ class CheckedUnit:
             for original, (name, sharding_spec, policy, color) in self.fresh.items()
         ]
         torch_hooks.install()
+        watch_streams(self.mesh_info.device)
         refuse_unknown_methods()
         for original, param in zip(self.fresh, made, strict=True):
             param.replace(original)

@@ -50,6 +50,18 @@ def reduce_scatter_coalesced(
     return _coalesced(group, names, pairs, options)
 
 
+@contextlib.contextmanager
+def one_launch(group: dist.ProcessGroup, device: torch.device) -> Iterator[None]:
+    """The group's collectives inside share a launch, which the current stream waits for."""
+    group._start_coalescing(device)
+    try:
+        yield
+    finally:
+        request = group._end_coalescing(device)
+    if request is not None:
+        request.wait()
+
+
 def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
     """The backend itself, from inside the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
     backend = group._get_backend(device)

@@ -91,6 +91,24 @@ def on_zero_grad(callback: Callable[[torch.optim.Optimizer, bool], Any]) -> None
     _patch("Optimizer.zero_grad", torch.optim.Optimizer, "zero_grad", make)
 
 
+def on_stream_entered(device_type: str, callback: Callable[[], None]) -> None:
+    """Call `callback` as a `with` block makes a stream of this type of device the current one."""
+
+    def make(original: Any) -> Any:
+        @frame_not_compiled
+        def enter(self: Any) -> Any:
+            entered = original(self)
+            callback()
+            return entered
+
+        return enter
+
+    for name in "StreamContext", "Stream":
+        owner = getattr(torch.get_device_module(device_type), name, None)
+        if hasattr(owner, "__enter__") and owner is not torch.Stream:
+            _patch(f"{device_type}.{name}.__enter__", owner, "__enter__", make)
+
+
 def on_backward(
     prepare: Callable[[Sequence[Any], bool], bool],
     translate: Callable[[Sequence[Any], bool], Sequence[Any]],

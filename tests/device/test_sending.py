@@ -135,6 +135,17 @@ def test_what_was_accumulated_in_fp32_travels_in_fp32():
     assert (launches(report, "alltoall"), launches(report, "reducescatter")) == (4, 0)
 
 
+@on_ranks(2, devices=SIM)
+def test_the_narrow_wire_sends_many_buckets_in_a_launch(monkeypatch):
+    like_a_large_model_on_nccl(monkeypatch)
+    model = fresh(mesh_of("sim"))
+    assert len(hp.get_hsdp_state(model.blocks[0]).param_groups[0].layout.buckets) > 4
+    loss = squares(model, 0, 0)
+    with simdevice.watch() as report:
+        loss.backward()
+    assert launches(report, "alltoall") == 3 * 2 + 1
+
+
 class Widenings(TorchDispatchMode):
     """The elements cast from bf16 to fp32 on their own, by whether the computation does it."""
 
@@ -174,7 +185,7 @@ def test_launches_keep_the_peak_below_fsdp2s(switch, monkeypatch):
         Twins(lambda: Net(block)).sharded(mesh).train(steps=2, micro_batches=2)
 
 
-def test_a_llama_block_leaves_in_four_launches_and_is_awaited_late():
+def test_a_llama_block_leaves_in_a_few_launches_and_is_awaited_late():
     shapes = [
         (4096, 4096),
         (1024, 4096),
@@ -188,7 +199,7 @@ def test_a_llama_block_leaves_in_four_launches_and_is_awaited_late():
     layout = plan_layout([Split(shape, 0, 8) for shape in shapes], 8, 1 << 17, flags=True)
     for made, reduced, narrow in (2, 2, False), (2, 4, False), (2, 4, True):
         sending = plan_sending(layout, made, reduced, narrow=narrow, is_last=False)
-        assert [part.start for part in sending.launches] == [0, 4, 5, 6]
+        assert [part.start for part in sending.launches] == ([0, 5] if narrow else [0, 4, 5, 6])
         # On a full link a reduction shares the time with a gather. No wait may come earlier.
         room, gradients, carried = sending.room, layout.numel * 8 * made, 0
         wire = made if narrow else reduced

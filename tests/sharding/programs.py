@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import hyper_parallel as hp
 from tests.support.oracle import Twins, whole
+from tests.support.streams import beside
 
 WIDTH, ROWS = 3, 2
 BETWEEN_PASSES = ["start", "after forward", "after backward"]
@@ -50,6 +51,8 @@ class Program:
     accumulation: str
     steps: list
     overlap: bool = False
+    streams: tuple = (None, None)
+    """For each block, what of it runs on a second stream."""
 
 
 PROGRAMS = st.builds(
@@ -60,6 +63,7 @@ PROGRAMS = st.builds(
     accumulation=st.sampled_from(["none", "none", "none", "no sync", "stay gathered"]),
     steps=st.lists(st.lists(EVENTS, max_size=4), min_size=2, max_size=2),
     overlap=st.booleans(),
+    streams=st.tuples(*[st.sampled_from([None, None, "all", "up", "down"])] * 2),
 )
 
 
@@ -68,12 +72,17 @@ class Failure(Exception):
 
 
 class Block(nn.Module):
+    on_second_stream = None
+
     def __init__(self):
         super().__init__()
         self.up, self.down = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH, bias=False)
 
     def forward(self, x, visit=lambda x: x):
-        return self.down(visit(self.up(x).tanh()))
+        return self.run("down", self.down, visit(self.run("up", self.up, x).tanh()))
+
+    def run(self, part, function, x):
+        return beside(function, x)() if part == self.on_second_stream else function(x)
 
 
 class Model(nn.Module):
@@ -88,9 +97,10 @@ class Model(nn.Module):
         for index, block in enumerate(self.blocks):
             x = visit(f"before {index}", x)
             if reentrant is None:
-                x = x + block(x, lambda x, point=f"inside {index}": visit(point, x))
+                call = functools.partial(block, visit=functools.partial(visit, f"inside {index}"))
             else:
-                x = x + checkpoint(block, x, use_reentrant=reentrant)
+                call = functools.partial(checkpoint, block, use_reentrant=reentrant)
+            x = x + block.run("all", call, x)
         return self.head(visit("before head", x))
 
 
@@ -261,6 +271,8 @@ def run(program, mesh):
     """Returns whether it ran to its end: the plain model refuses some changes before a backward."""
     twins = Twins(Model, tolerance=2e-5)
     model, other = twins.model, Block()
+    for block, part in zip(model.blocks, program.streams, strict=True):
+        block.on_second_stream = part
     plain = Runner(program, twins.plain, copy.deepcopy(other), range(twins.ranks), "cpu")
     offload = hp.CPUOffloadPolicy() if program.offload else hp.OffloadPolicy()
     for unit in (*model.blocks, model.head, model, other):

@@ -65,15 +65,19 @@ def default_stream(device=None):
     return torch.Stream(0, 0, current_stream().device_type)
 
 
-@contextlib.contextmanager
-def stream(stream):
-    previous = current_stream()
-    if stream is not None:
-        set_stream(stream)
-    try:
-        yield
-    finally:
-        set_stream(previous)
+class StreamContext:
+    def __init__(self, stream):
+        self._stream = stream
+
+    def __enter__(self):
+        self._previous = current_stream()
+        set_stream(self._stream or self._previous)
+
+    def __exit__(self, *error):
+        set_stream(self._previous)
+
+
+stream = StreamContext
 
 
 def is_available():

@@ -3,7 +3,6 @@
 import os
 import socket
 import weakref
-from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -35,14 +34,3 @@ def choose(group: dist.ProcessGroup, device: torch.device) -> None:
 
 def is_chosen(group: dist.ProcessGroup) -> bool:
     return _is_chosen.get(group, False)
-
-
-def reduce_scatter(
-    outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], group: dist.ProcessGroup
-) -> None:
-    """Sums, in the outputs' dtype. It is complete in the order of the current stream."""
-    for output, whole in zip(outputs, inputs, strict=True):
-        pieces = torch.empty_like(whole)
-        dist.all_to_all_single(pieces, whole, group=group)
-        torch.sum(pieces.view(group.size(), -1), 0, dtype=output.dtype, out=output)
-        del pieces  # before the next is allocated

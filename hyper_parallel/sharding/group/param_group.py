@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.order import Order
 from hyper_parallel.comm.transport import CustomTransport, Transport
+from hyper_parallel.device.compute_streams import ComputeStreams
 from hyper_parallel.diagnostics import traced
 from hyper_parallel.layout.buckets import FlatLayout, own_bucket_size, plan_layout
 from hyper_parallel.layout.sending import Sending
@@ -67,6 +68,7 @@ class _UnshardedHook(_Hook):
 
     def __call__(self, unsharded: torch.Tensor) -> None:
         if (group := self.group()) is not None:
+            group.note_stream()
             group.listener.on_unsharded_gradient(group, self.nbytes)
 
 
@@ -129,7 +131,10 @@ class HSDPParamGroup:
         make_gather = functools.partial(
             _make_gather, params, self.layout, settings, self.is_offloaded
         )
-        self.residency = Residency(params, settings, make_gather, self.host.forget_cast)
+        self.streams = ComputeStreams(device)
+        self.residency = Residency(
+            params, settings, self.streams, make_gather, self.host.forget_cast
+        )
         self.gradients = GradientState(params, own_bucket, on_host=self.is_offloaded)
         self.all_reduce = AllReduceParamGroup(replicas, device) if replicas else None
         is_widened = self.dtypes.compute.itemsize < self.dtypes.reduce.itemsize
@@ -177,6 +182,11 @@ class HSDPParamGroup:
 
     def expect_clipping(self) -> None:
         self.gradients.is_clipped = True
+
+    def note_stream(self) -> None:
+        """Note that the current stream uses the unsharded parameters or their gradients."""
+        if self.streams.has_streams:
+            self.streams.add_current()
 
     def _announce(self, action: str) -> None:
         self.mesh_info.order.announce(f"{action}\0{self.label.serial} {self.params[0].name}")
@@ -374,7 +384,9 @@ class HSDPParamGroup:
         if plan is None:
             return None
         if not self.settings.sync_gradients:
-            self.gradients.keep_local(plan)
+            with self.streams.at_home():
+                self.gradients.keep_local(plan)
+                self.streams.wait_for_home()
             return None
         action = f"{'reduces' if self.settings.all_reduce else 'reduce-scatters'} {self.label.name}"
         if len(plan.params) < len(self.params):

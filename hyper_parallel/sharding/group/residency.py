@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hyper_parallel.comm.transport import Transport
+from hyper_parallel.device.compute_streams import ComputeStreams
 from hyper_parallel.device.streams import Work, streams_of
 from hyper_parallel.diagnostics import transition
 from hyper_parallel.sharding.all_gather.gather import Gather, write_back
@@ -132,10 +133,11 @@ class Residency:
         self,
         params: Sequence[HSDPParamV2],
         settings: Settings,
+        streams: ComputeStreams,
         make_gather: Callable[[], Gather],
         on_edit: Callable[[], None],
     ) -> None:
-        self._params, self._settings = params, settings
+        self._params, self._settings, self._streams = params, settings, streams
         self._make_gather, self._on_edit = make_gather, on_edit
         self._stream = streams_of(params[0].mesh_info.device).gather
         self.registration = Registration(params)
@@ -224,16 +226,16 @@ class Residency:
         if self.state is PARTLY_SHARDED and versions != self._versions:
             self.drop_share()
         self._versions = None
-        if self._gather is not None and self._gather.is_planned_for(source):
-            self._work = self._gather.start(source, transport, self._stream)
-        else:
-            with (
-                torch.inference_mode(False),
-                torch.no_grad(),
-            ):  # what is made here outlives the call
-                self._gather = self._gather or self._make_gather()
-                self.registration.unsharded = []
+        if self.state is SHARDED:
+            self._streams.move_home()
+        with self._streams.at_home(after_current=True):  # which may have written the shards
+            if self._gather is not None and self._gather.is_planned_for(source):
                 self._work = self._gather.start(source, transport, self._stream)
+            else:
+                with torch.inference_mode(False), torch.no_grad():  # this outlives the call
+                    self._gather = self._gather or self._make_gather()
+                    self.registration.unsharded = []
+                    self._work = self._gather.start(source, transport, self._stream)
         self.state = transition(self.state, GATHERING, _TRANSITIONS)
         self.forward_id, self._locals, self._versions = forward_id, shards, versions
         return None if self._work is None else self._work.event
@@ -241,7 +243,9 @@ class Residency:
     def finish_gather(self, on_new_parameters: Callable[[], None]) -> None:
         assert self._gather is not None
         self.wait()
-        self._gather.finish()
+        with self._streams.at_home():
+            self._gather.finish()
+        self._streams.wait_for_home()
         if not self.registration.unsharded:
             on_new_parameters()
             self.registration.refresh()
@@ -269,7 +273,9 @@ class Residency:
             if on_all_ranks:
                 self._edits.start(self.registration.unsharded)
             was_current = self.is_current()
-            write_back([self._params[index] for index in edited], check=on_all_ranks)
+            with self._streams.at_home(after_current=True):
+                write_back([self._params[index] for index in edited], check=on_all_ranks)
+            self._streams.join()
             self._versions = list(map(version_of, self._locals)) if was_current else None
             self._on_edit()
 
@@ -282,14 +288,15 @@ class Residency:
             return
         state = PARTLY_SHARDED if self.state is PARTLY_SHARDED else SHARDED
         self.wait()  # if this fails, the memory may still be written to
-        try:
-            self.settle()
-            if keep_on is not None and self.state is UNSHARDED:
-                self._gather.keep_share(keep_on)
-                state = PARTLY_SHARDED
-        finally:
-            self.state = transition(self.state, state, _TRANSITIONS)
-            self._gather.release(keep_storage=self._settings.keep_unsharded_storage)
+        with self._streams.at_home():
+            try:
+                self.settle()
+                if keep_on is not None and self.state is UNSHARDED:
+                    self._gather.keep_share(keep_on)
+                    state = PARTLY_SHARDED
+            finally:
+                self.state = transition(self.state, state, _TRANSITIONS)
+                self._gather.release(keep_storage=self._settings.keep_unsharded_storage)
 
     def reshard_if_free(self) -> None:
         if self.has_values and self.may_reshard():

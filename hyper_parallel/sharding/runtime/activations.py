@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import flat_tensor
-from hyper_parallel.device.streams import Work, streams_of
+from hyper_parallel.device.streams import Work, current_stream, streams_of
 from hyper_parallel.diagnostics import traced
 from hyper_parallel.sharding.group.param_group import Label
 from hyper_parallel.sharding.runtime.unit import Unit
@@ -48,7 +48,7 @@ class _Batch:
     def __init__(self, device: torch.device, label: Label, earlier: "_Batch | None") -> None:
         self._copying: Work | None = None
         self.device, self.label = device, label
-        self.stream = torch.accelerator.current_stream(device)
+        self.stream = current_stream(device)
         self.spans: weakref.WeakValueDictionary[int | None, _Span] = weakref.WeakValueDictionary()
         self.is_open = True
         self._is_in_use = False
@@ -73,7 +73,7 @@ class _Batch:
 
     def __del__(self) -> None:
         if self._copying is not None:
-            self.stream.wait_event(self._copying.event)
+            self._copying.wait()
 
     def download(self) -> None:
         self.is_open, pairs = False, []
@@ -190,7 +190,7 @@ class _Saving(threading.local):
         if (batch := self.newest()) is not None and batch.is_open:
             if (earlier := batch.earlier()) is not None:
                 earlier.join()
-            if batch.stream == torch.accelerator.current_stream(batch.device):
+            if batch.stream == current_stream(batch.device):
                 batch.download()
 
     @torch.compiler.disable
@@ -216,7 +216,7 @@ class _Saving(threading.local):
 
     def _span_of(self, local: Tensor, label: Label) -> _Span | None:
         batch, storage = self.newest(), local.untyped_storage()
-        stream = torch.accelerator.current_stream(local.device)
+        stream = current_stream(local.device)
         if batch is None or not batch.is_open or batch.stream != stream:
             batch = _Batch(local.device, label, batch)
             self.newest = weakref.ref(batch)

@@ -117,6 +117,9 @@ class Forward:
         for group in arrived:
             if group not in call.groups:
                 group.residency.reshard_if_free()
+        for group in call.groups:
+            if group.streams.has_streams:
+                group.streams.begin_call()
         stale = [group for group in call.groups if not group.residency.is_fresh_for(self._id)]
         self._mention(call, stale, arrived, records)
         self.touched.update(dict.fromkeys(call.groups))

@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 from hyper_parallel.comm.pool import prefer_huge_pages
 from hyper_parallel.comm.transport import Transport
+from hyper_parallel.device.compute_streams import ComputeStreams
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.streams import SideStream, Waitable, Work, streams_of
 from hyper_parallel.diagnostics import traced
 from hyper_parallel.layout.sending import Sending
-from hyper_parallel.sharding.grads import narrow_wire
 from hyper_parallel.sharding.grads.accumulator import GradientAccumulator
 from hyper_parallel.sharding.grads.hooks import vote_for_hooks
 from hyper_parallel.sharding.grads.plan import GradientPlan
@@ -61,6 +61,9 @@ class Reduction:
         self._hooked_as = group.label.serial if has_hooks else None
         self._transport = group.reduce_transport()
         self._flat: torch.Tensor | None = None
+        # An output that becomes the gradient comes from the compute stream's pool. One that is
+        # only passed on comes from the side stream's, which can have it back without a join.
+        self._output_lasts = group.gradients.host_loan is None and plan.dtype == plan.grad_dtype
         self._missing: set[int] = set()
         self._earlier: Scattered | None = None
         self._stages = self._plan_stages()
@@ -92,8 +95,9 @@ class Reduction:
                 step()
 
         self._stage_name = stage.name
-        with traced(stage.name, self.group.label):
+        with traced(stage.name, self.group.label), self.group.streams.at_home():
             launches = stage.before()
+            self.group.streams.wait_for_home()  # packing has freed gradients that they made
             for launch in launches:
                 then = after if launch is launches[-1] else None
                 self._running.append(stage.stream.run(launch.issue, then, launch.held))
@@ -106,6 +110,14 @@ class Reduction:
     def _join_one(self) -> None:
         with traced(f"wait for {self._stage_name}", self.group.label):
             self._running[0].wait()
+        self._end_launch()
+
+    def _end_launch(self) -> None:
+        """Order after the oldest launch every stream whose memory it used, and let go of it."""
+        if (event := self._running[0].event) is not None:
+            self.group.streams.wait_for_home(event)
+            if self._stage_name == "all-reduce" and not self._output_lasts:
+                streams_of(self.group.mesh_info.device).reduce.stream.wait_event(event)
         self._running.popleft()
 
     def make_room(self) -> int:
@@ -127,7 +139,7 @@ class Reduction:
         self._stages.clear()
         while self._running:
             self._running[0].abandon()
-            self._running.popleft()
+            self._end_launch()
         self._plan.release()
 
     def _output(self) -> torch.Tensor:
@@ -157,10 +169,7 @@ class Reduction:
         scatter = functools.partial(
             self._scatter, transport, op, plan.scratch(size) if size else None
         )
-        # An output that becomes the gradient comes from the compute stream's pool. One that is
-        # only passed on comes from the side stream's, which can have it back without a join.
-        lasts = self.group.gradients.host_loan is None and plan.dtype == plan.grad_dtype
-        output = self._output() if lasts else None
+        output = self._output() if self._output_lasts else None
         return [
             Launch(functools.partial(scatter, part, inputs[part]), (inputs[part], output))
             for part in self.sending.launches
@@ -194,7 +203,7 @@ class Reduction:
             flat[start:stop].zero_()
         outputs = [flat[bucket.start : bucket.stop] for bucket in plan.layout.buckets[part]]
         if self.sending.narrow:
-            narrow_wire.reduce_scatter(outputs, inputs, transport.group)
+            transport.exchange_and_sum(outputs, inputs)
             return ()
         if self.sending.casts_beside:
             inputs = [whole.to(plan.dtype) for whole in inputs]
@@ -246,6 +255,8 @@ class ReduceQueue:
         self._scattering: deque[list[Reduction]] = deque()
         self._scattered: list[Reduction] = []
         self._all_reducing: deque[list[Reduction]] = deque()
+        self._streams: dict[ComputeStreams, None] = {}
+        """Those of the groups that were pushed, on which their reductions are joined."""
 
     def push(
         self, groups: Sequence[HSDPParamGroup], counts_agree: bool = False, is_last: bool = False
@@ -254,6 +265,7 @@ class ReduceQueue:
 
         `counts_agree` says that all ranks are known to have run equally many micro-batches.
         """
+        self._streams.update((g.streams, None) for g in groups if g.streams.has_streams)
         plans = [(g, *how) for g in groups if (how := g.prepare_reduce(counts_agree, is_last))]
         if not plans:
             return
@@ -314,10 +326,15 @@ class ReduceQueue:
                 reduction.wait()
             self._all_reducing.popleft()
 
+    def _join_streams(self) -> None:
+        for streams in self._streams:
+            streams.join()
+
     def before_sharded_gradient(self, param: HSDPParamV2) -> None:
         """Let what has been delivered arrive, and keep this gradient even if no forward used it."""
         self._wait_for_scatters(0)
         self._wait_for_all_reduces(0)
+        self._join_streams()
         self._accumulator.wait_for_host()
         self._accumulator.confirm(param)
 
@@ -332,6 +349,8 @@ class ReduceQueue:
         self._wait_for_scatters(0)
         self._start_all_reduces()
         self._wait_for_all_reduces(0)
+        self._join_streams()
+        self._streams = {}
         with no_torch_function():
             return self._accumulator.finish()
 
@@ -343,5 +362,6 @@ class ReduceQueue:
         for unit in units:
             for reduction in unit:
                 reduction.abandon()
+        self._join_streams()
         self._accumulator.wait_for_host()
         self._accumulator.forget()

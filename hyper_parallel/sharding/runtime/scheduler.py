@@ -17,6 +17,7 @@ from hyper_parallel.device.streams import join_streams
 from hyper_parallel.diagnostics import transition
 from hyper_parallel.optim.offloaded import OWNERS
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
+from hyper_parallel.sharding.group.residency import SHARDED
 from hyper_parallel.sharding.params.containers import Conversion, cast_floats
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.sharding.runtime.backward import Backward
@@ -26,8 +27,9 @@ from hyper_parallel.sharding.runtime.reduction import ReduceQueue
 from hyper_parallel.sharding.runtime.tape import Call, Graph, Tape, Tapes, Ticket, thread_token
 from hyper_parallel.sharding.runtime.unit import Unit, groups_of
 from hyper_parallel.sharding.runtime.weight_backward import WeightBackward
-from hyper_parallel.torch_internals import autograd
+from hyper_parallel.torch_internals import autograd, patches
 from hyper_parallel.torch_internals.modules import compiler_is_on, frame_not_compiled
+from hyper_parallel.torch_internals.streams import current_stream_id
 from hyper_parallel.torch_internals.tensors import storage_key
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -93,6 +95,18 @@ def trains_beside_a_unit(tensor: torch.Tensor) -> bool:
     return any(storage_key(tensor) in (each.leaf_storages or ()) for each in _with_tapes)
 
 
+def watch_streams(device: torch.device) -> None:
+    """Tell running units of the streams that they enter. See Note [Compute streams]."""
+    if device.type != "cpu":
+        patches.on_stream_entered(device.type, _note_stream)
+
+
+@frame_not_compiled
+def _note_stream() -> None:
+    for scheduler in _with_tapes:
+        scheduler.note_stream()
+
+
 def _refuse_backward_in_join(*_: Any) -> NoReturn:
     raise RuntimeError(
         "A backward cannot run through a forward that ran inside hp.join, or inside the block, "
@@ -143,6 +157,8 @@ class Scheduler:
         self._finalizations = 0
         self._inputs_selected = False
         self._wait_before_forward: Any = None
+        self._stream_id = -1
+        """The stream that the last outermost forward began on."""
         self._interrupting = threading.RLock()
 
     def _enter_phase(self, phase: Phase) -> None:
@@ -202,6 +218,7 @@ class Scheduler:
                 call.is_passive, call.repeats, call.groups = True, original, original.groups
                 for group in call.groups:
                     group.residency.enter(call)
+                    group.note_stream()
             else:
                 call.groups = unit.groups_to_gather()
                 (self._forward or self._begin_forward(call, module)).enter(call, (args, kwargs))
@@ -229,10 +246,32 @@ class Scheduler:
         if OWNERS or unit.settings.policy.offload:
             forward.start_casts(unit)
         if not recomputes:
+            self._follow_to_stream(unit.mesh_info.device)
             self._hush()
             self._enter_phase(FORWARD)
         self._forward, self._outermost = forward, (call, module)
         return forward
+
+    def _follow_to_stream(self, device: torch.device) -> None:
+        """Forget the streams of earlier forwards, if the model has left them for another."""
+        if device.type != "cpu" and (current := current_stream_id(device)) != self._stream_id:
+            self._stream_id = current
+            for group in () if self.tapes.any_open else self.groups():
+                if group.residency.state is SHARDED:
+                    group.streams.restart()
+
+    @frame_not_compiled
+    def note_stream(self) -> None:
+        """Add the current stream to those of the running calls, if it is they who entered it."""
+        forward = self._forward
+        if forward is not None and self._calls and self._calls[-1].in_user_code:
+            self._note_stream_in(forward)
+
+    @torch.compiler.disable
+    def _note_stream_in(self, forward: Forward) -> None:
+        if forward.tape.thread is thread_token():
+            for group in (group for call in self._calls for group in call.groups):
+                group.note_stream()
 
     @communicates
     def exit(self, call: Call, output: Any) -> Any:

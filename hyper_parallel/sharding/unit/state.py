@@ -196,6 +196,7 @@ class HSDPStateV2:
             if group.residency.has_values:
                 if not group.residency.is_current():
                     group.start_gather(group.residency.forward_id)
+                group.note_stream()
                 group.wait_for_gather()
                 group.residency.pin(Pin.UNTIL_RESHARD)
                 self._scheduler.expose([group])
