@@ -19,16 +19,15 @@ class CannotBuild(Exception):
 
 def build_driver():
     """The library that is preloaded in place of CUDA's runtime and driver, cuBLAS and NCCL."""
-    sources = sorted(set(SOURCES.glob("*.cpp")) - {SOURCES / "kernels.cpp"})
     # torch opens the driver by this name, and is then given the library that is already loaded.
-    return _build("driver", sources, ["-O2", "-Wl,-soname,libcuda.so.1", "-ldl"])
+    return _build("driver", ["-O2", "-Wl,-soname,libcuda.so.1", "-ldl"])
 
 
 def build_kernels():
     """The library that gives torch's CUDA operators their results."""
     torch = _torch_folder()
     linking = [f"-L{torch / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"]
-    return _build("kernels", [SOURCES / "kernels.cpp"], ["-O0", f"-I{torch / 'include'}", *linking])
+    return _build("kernels", ["-O0", f"-I{torch / 'include'}", *linking])
 
 
 def _torch_folder():
@@ -49,11 +48,11 @@ def _header_options():
     return [f"-isystem{folder}" for folder in folders]
 
 
-def _build(name, sources, options):
+def _build(name, options):
     compiler = [*shlex.split(os.environ.get("CXX") or "c++"), "-std=c++20", "-shared", "-fPIC"]
     options = [*_header_options(), *options]
     digest = hashlib.sha256(repr((compiler, options)).encode())
-    for file in *sources, *sorted(SOURCES.glob("*.h")), _torch_folder() / "version.py":
+    for file in *sorted(SOURCES.iterdir()), _torch_folder() / "version.py":
         digest.update(file.read_bytes())
     library = BUILD_DIR / f"{name}-{digest.hexdigest()[:16]}.so"
     if library.exists():
@@ -64,8 +63,9 @@ def _build(name, sources, options):
         if not library.exists():
             print(f"Compiling the emulator's {name}", file=sys.stderr)
             partial = library.with_suffix(".partial")
+            command = [*compiler, SOURCES / f"{name}.cpp", *options, "-o", partial]
             try:
-                subprocess.run([*compiler, *sources, *options, "-o", partial], check=True)
+                subprocess.run(command, check=True)
             except (OSError, subprocess.CalledProcessError) as error:
                 raise CannotBuild(f"it needs g++ 12 or later, or CXX set: {error}") from None
             partial.replace(library)
