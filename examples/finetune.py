@@ -35,18 +35,28 @@ def parse_arguments() -> argparse.Namespace:
     add("--encoding", default="utf-8", help="of a file that has no byte-order mark")
     add("--ranks", type=positive, default=1, help="ranks to start, when not under torchrun")
     add("--replicas", type=positive, default=1, help="copies of the sharded model (HSDP)")
+    add("--device", help="cpu, cuda or npu (default: the accelerator, if there is one)")
     add("--offload", action="store_true", help="keep shards and optimizer state on the host")
     add("--bf16", action="store_true", help="compute in bfloat16")
     add("--steps", type=positive, default=60, help="steps to take in this run")
     add("--batch", type=positive, default=2, help="sequences a rank a step")
     add("--length", type=positive, default=128, help="tokens a sequence")
     add("--lr", type=float, default=1e-4, help="learning rate")
+    add("--no-dropout", action="store_true", help="so that losses compare between devices")
     add("--save", type=Path, metavar="FOLDER", help="save there at the end, or on SIGTERM")
     add("--resume", type=Path, metavar="FOLDER", help="go on from the checkpoint there")
     args = parser.parse_args()
     args.ranks = int(os.environ.get("WORLD_SIZE", args.ranks))
     if args.ranks % args.replicas:
         parser.error(f"--replicas {args.replicas} does not divide the {args.ranks} ranks")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    present = "cpu" if accelerator is None or accelerator.type == "mps" else accelerator.type
+    args.device = args.device or present
+    if args.device not in ("cpu", present):
+        parser.error(f"--device {args.device}: torch finds no such device")
+    count = torch.accelerator.device_count()
+    if args.device != "cpu" and "RANK" not in os.environ and args.ranks > count:
+        parser.error(f"there are {count} {present} devices: use --ranks {count} or --device cpu")
     if args.resume and not args.resume.is_dir():
         parser.error(f"--resume {args.resume}: there is no such folder")
     if args.save and args.save.is_file():
@@ -111,9 +121,10 @@ def next_token_loss(model: Any, batch: torch.Tensor) -> torch.Tensor:
 
 @torch.no_grad()
 def evaluate(model: Any, sequences: torch.Tensor) -> float:
+    was_training = model.training
     model.eval()
     total = sum(next_token_loss(model, batch).item() * len(batch) for batch in sequences.split(4))
-    model.train()
+    model.train(was_training)
     return total / len(sequences)
 
 
@@ -123,12 +134,15 @@ def say(line: str) -> None:
 
 
 def train(args: argparse.Namespace, model: Any, data: torch.Tensor, held_out: torch.Tensor) -> None:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    device = "cpu" if accelerator is None or accelerator.type == "mps" else accelerator.type
-    mesh = None  # all ranks, in one dimension
-    if args.replicas > 1:
-        shape = (args.replicas, args.ranks // args.replicas)
-        mesh = hp.init_device_mesh(device, shape, mesh_dim_names=("replicate", "shard"))
+    device = args.device
+    if device != "cpu":
+        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
+    if not dist.is_initialized():
+        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        backend = dist.get_default_backend_for_device(device)
+        dist.init_process_group(backend, **({} if "RANK" in os.environ else alone))
+    shape = (args.replicas, args.ranks // args.replicas) if args.replicas > 1 else (args.ranks,)
+    mesh = hp.init_device_mesh(device, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
     options: dict[str, Any] = {
         "mp_policy": hp.MixedPrecisionPolicy(param_dtype=torch.bfloat16 if args.bf16 else None),
         "offload_policy": hp.CPUOffloadPolicy() if args.offload else hp.OffloadPolicy(),
@@ -142,6 +156,7 @@ def train(args: argparse.Namespace, model: Any, data: torch.Tensor, held_out: to
     last = done + args.steps
     say(f"{model.num_parameters():,} parameters on {args.ranks} {device} ranks, from step {done}")
     preemption = hp.Preemption() if args.save else None
+    model.train(not args.no_dropout)
     before = evaluate(model, held_out.to(device))
     for step in range(done + 1, last + 1):
         # Batches and dropout follow from the step, so a resumed run goes on as an unbroken one.
@@ -153,7 +168,7 @@ def train(args: argparse.Namespace, model: Any, data: torch.Tensor, held_out: to
         hp.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        progress = f"step {step}/{last}  training loss {loss.item():.3f}"
+        progress = f"step {step}/{last}  training loss {loss.item():.4f}"
         speed = args.ranks * args.batch * args.length / (time.perf_counter() - started)
         say(f"{progress}  {speed:,.0f} tokens/s")
         if preemption and preemption.requested():

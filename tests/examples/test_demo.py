@@ -7,10 +7,12 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch.distributed as dist
 
+from tests.examples import demo_on_cuda
 from tests.ranks import on_ranks
 
 finetune = pytest.importorskip("examples.finetune")
@@ -28,7 +30,7 @@ def signalling(function):
 
 
 def test_the_demo_starts_its_ranks_and_learns():
-    command = [sys.executable, finetune.__file__, *QUICK, "--ranks=2", "--steps=10"]
+    command = [sys.executable, finetune.__file__, *QUICK, "--ranks=2", "--steps=10", "--device=cpu"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
     assert "on 2 " in result.stdout and "tokens/s" in result.stdout
@@ -36,18 +38,26 @@ def test_the_demo_starts_its_ranks_and_learns():
     assert after < before - 1
 
 
+def run_in_this_process(monkeypatch, *options):
+    monkeypatch.setattr(dist, "destroy_process_group", lambda: None)
+    monkeypatch.setattr(sys, "argv", ["finetune.py", *QUICK, *options])
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        finetune.main()
+    return output.getvalue()
+
+
+@on_ranks(2, devices=("cuda",), backend="cpu:gloo,cuda:nccl")
+def test_on_cuda_it_saves_and_resumes_with_the_losses_of_the_cpu(tmp_path, monkeypatch):
+    found = demo_on_cuda.run_all(partial(run_in_this_process, monkeypatch), 2, tmp_path)
+    if dist.get_rank() == 0:
+        assert len(found["cpu"]) == 5
+        assert demo_on_cuda.largest_difference(found) <= demo_on_cuda.TOLERANCE, found
+
+
 @pytest.mark.parametrize("options", [[], ["--replicas=2", "--offload", "--bf16"]], ids=" ".join)
 @on_ranks(2)
 def test_a_preempted_run_resumes_and_ends_as_an_unbroken_one(options, tmp_path, monkeypatch):
-    monkeypatch.setattr(dist, "destroy_process_group", lambda: None)
-    monkeypatch.setattr("torch.accelerator.current_accelerator", lambda **_: None)
-
-    def run(*more):
-        monkeypatch.setattr(sys, "argv", ["finetune.py", *QUICK, *options, *more])
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            finetune.main()
-        return output.getvalue()
-
+    run = partial(run_in_this_process, monkeypatch, "--device=cpu", *options)
     unbroken = run("--steps=4")
     with monkeypatch.context() as patch:  # a signal to one rank, during the first step
         if dist.get_rank() == 1:
@@ -83,6 +93,7 @@ def test_an_unmarked_encoding_is_asked_for_and_not_guessed(encoding, text, tmp_p
         (["--tiny", "--data=binary"], "NUL"),
         (["--tiny", "--length=2000"], "at most 1024"),
         (["--ranks=2", "--replicas=3"], "does not divide"),
+        (["--device=tpu"], "no such device"),
         (["--resume=missing"], "no such folder"),
         (["--save=short.txt"], "not a folder"),
         (["--model=./missing"], "--tiny"),
