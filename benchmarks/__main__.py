@@ -19,6 +19,7 @@ COMMANDS = {
     "checkpoints": "consolidating, saving and loading",
     "offload": "swapping and giving the device back",
     "modelled": "Llama-3-8B on a model of an H100 job",
+    "allocator": "Llama-3-8B's memory and launches, under scripts/emulate-cuda",
     "switching": "unedited jobs with and without `run`, and whole_parameters",
     "chart": "draw the JSON of a run as an SVG",
 }

@@ -22,6 +22,7 @@ from benchmarks.options import add_shared_options, fit_to_device, positive
 from benchmarks.report import as_table, describe_machine
 from benchmarks.suites import SUITES
 from hyper_parallel.device.discovery import default_device_type
+from tests import emulated_cuda
 
 CASTING_ARMS = ("ours-host-cast", "ours-device-cast", "fsdp2")
 # Each is a suite, its arms, and what is changed. All but the last three say much on one device.
@@ -36,6 +37,7 @@ BENCHMARKS: list[tuple[str, tuple[str, ...], dict[str, Any]]] = [
 ]
 BENCHMARKS_SHARE = 0.25
 """Of the time. They get more if the tests end early."""
+TESTS_NEED = ("pytest", "hypothesis", "numpy", "xxhash")
 MOST_RANKS = 4
 PROBE = "tests/device/test_hardware.py::test_four_ranks_can_talk"
 PROBE_SECONDS = 90
@@ -98,7 +100,7 @@ def choose_sharing(report: Report, deadline: float) -> dict[str, str]:
 
 
 def check_tests(args: argparse.Namespace, report: Report, deadline: float) -> None:
-    if missing := [name for name in ("pytest", "hypothesis") if not importlib.util.find_spec(name)]:
+    if missing := [name for name in TESTS_NEED if not importlib.util.find_spec(name)]:
         advice = f"not run. They need: {sys.executable} -m pip install {' '.join(missing)}"
         report.add(Verdict("the tests", "failed", advice))
         return
@@ -115,7 +117,8 @@ def check_tests(args: argparse.Namespace, report: Report, deadline: float) -> No
 
 
 def check_speed(args: argparse.Namespace, report: Report, deadline: float) -> None:
-    workloads = args.workloads or ["deep" if args.device in ("cpu", "sim") else "large"]
+    usual = "deep" if args.device in ("cpu", "sim") else "large"
+    workloads = args.workloads or ["tiny" if emulated_cuda.is_active() else usual]
     shared = {"device": args.device, "threads": args.threads}
     shared |= {"rounds": args.rounds} if args.rounds else {}
     for name, arms, settings in BENCHMARKS:
@@ -164,8 +167,8 @@ def main() -> None:
     args = parse_arguments()
     report, seconds = Report(args.output), 60 * args.minutes
     report.say(describe_machine(args.device))
-    if args.device == "sim":
-        report.say("The simulated device's times say nothing of a real one's.")
+    if args.device == "sim" or emulated_cuda.is_active():
+        report.say("This device is not real, and its times say nothing of a real one's.")
     if not args.no_tests:
         share = 1 if args.no_benchmarks else 1 - BENCHMARKS_SHARE
         check_tests(args, report, started + share * seconds)

@@ -115,6 +115,13 @@ def _tell_outcome(report: Any) -> None:
     _tell(Verdict(report.nodeid, report.outcome, detail.removeprefix("Skipped: "), seconds))
 
 
+def pytest_ignore_collect(collection_path: Path) -> bool | None:
+    """A file that names no device has no test for one, and may need libraries that are missing."""
+    if os.environ[_DEVICE] != "cpu" and collection_path.match("test_*.py"):
+        return "devices=" not in collection_path.read_text() or None
+    return None
+
+
 def pytest_collectreport(report: Any) -> None:
     if not report.passed:
         _tell_outcome(report)

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from benchmarks.cases import Case, Result
 from benchmarks.namespaces import INTERFACE, Host
 from hyper_parallel.torch_internals.fake_group import start_fake_group
+from tests import emulated_cuda
 
 ROOT = Path(__file__).resolve().parents[1]
 Measure = Callable[[Case], Result]
@@ -107,6 +108,8 @@ def _be_a_rank(folder: Path) -> None:
     measure, case = pickle.loads((folder / "job").read_bytes())
     _join_world(case)
     result = measure(case)
+    if emulated_cuda.is_active() and (faults := emulated_cuda.take_faults()):
+        raise RuntimeError(f"The emulator found: {faults}")
     if dist.get_rank() == 0:
         (folder / "result").write_bytes(pickle.dumps(result))
     dist.all_reduce(torch.zeros(1))

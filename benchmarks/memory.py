@@ -25,6 +25,8 @@ def peak_bytes(build: Callable[[], T], use: Callable[[T], object], device: str) 
     and gloo's, but no other. It does not see shared memory, so all of this rank's own is added if
     `build` made any. What it only reads is counted by the peer that owns it.
     """
+    if device == "cuda":
+        _allocate_cublas_workspaces()
     gc.collect()
     HOST_POOL.clear()
     if device != "cpu":
@@ -46,6 +48,12 @@ def peak_bytes(build: Callable[[], T], use: Callable[[T], object], device: str) 
         trace = Path(folder, "trace.json")
         profiler.export_chrome_trace(str(trace))
         return shared + _replay(json.loads(trace.read_text())["traceEvents"])
+
+
+def _allocate_cublas_workspaces() -> None:
+    """The first product on each thread makes one, which stays. No caller should pay for that."""
+    layer = torch.nn.Linear(16, 16, device="cuda")
+    layer(layer.weight).sum().backward()
 
 
 def _replay(events: list[dict]) -> int:
