@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import hyper_parallel as hp
-from tests.ranks import on_ranks
+from tests.ranks import ACCELERATORS, on_ranks
 from tests.support.oracle import mesh_of, whole
 from tests.support.record import no_races
 
@@ -87,9 +87,9 @@ def test_more_memory_buys_speed_and_the_budget_holds():
     assert choices[-1] == (0, DEPTH)
 
 
-@on_ranks(2, devices=SIM)
-def test_ranks_choose_alike_and_fail_together():
-    mesh, rank = mesh_of("sim"), dist.get_rank()
+@on_ranks(2, devices=ACCELERATORS)
+def test_ranks_choose_alike_and_fail_together(device):
+    mesh, rank = mesh_of(device), dist.get_rank()
     large = choice(hp.auto_shard(Model(), mesh, memory=1_300_000, batch=tokens(0, 96)))
     assert large != choice(hp.auto_shard(Model(), mesh, memory=1_300_000, batch=tokens(0, 2)))
     assert large == choice(
@@ -112,20 +112,20 @@ def test_ranks_choose_alike_and_fail_together():
         hp.auto_shard(model, mesh, memory="1GB")
 
 
-@on_ranks(2, devices=SIM)
-def test_a_meta_model_with_ties_and_a_conditional_unit(tmp_path):
-    mesh = mesh_of("sim")
+@on_ranks(2, devices=ACCELERATORS)
+def test_a_meta_model_with_ties_and_a_conditional_unit(device, tmp_path):
+    mesh = mesh_of(device)
     with torch.device("meta"):
         model = Model()
     model.blocks[5][0].weight = model.blocks[0][0].weight
     hp.auto_shard(model, mesh, memory=1_000_000, batch=tokens(0), conditional=[model.blocks[4][2]])
-    assert "meta, for cpu" in hp.summary(model) and "meta, for sim" in hp.summary(model)
-    model.to_empty(device="sim")
+    assert "meta, for cpu" in hp.summary(model) and f"meta, for {device}" in hp.summary(model)
+    model.to_empty(device=device)
     for param in model.parameters():
         nn.init.constant_(param, 0.01)
     optimizer = hp.optim.AdamW(model.parameters(), overlap=True)
     train(model, lambda: model(tokens(0)), optimizer)
-    assert {param.to_local().device.type for param in model.parameters()} == {"cpu", "sim"}
+    assert {param.to_local().device.type for param in model.parameters()} == {"cpu", device}
     hp.save_checkpoint(tmp_path / "run", model, optimizer)
     loss = model(tokens(0)).item()
     train(model, lambda: model(tokens(0)), optimizer)

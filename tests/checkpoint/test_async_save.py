@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint import state_dict as helpers
 
 import hyper_parallel as hp
@@ -28,6 +29,9 @@ def test_it_saves_the_values_at_its_call(device, tmp_path, monkeypatch):
     def live_state():
         return {"m": dict(model.named_parameters()), "o": [*optimizer.state.values()]}
 
+    # From torch's new thread, this loader would wait for a stream of GPU 0 on every rank.
+    serial = filesystem._SerialCpuLoader
+    monkeypatch.setattr(filesystem, "_OverlappingCpuLoader", lambda resolve, **_: serial(resolve))
     LateWorker(monkeypatch)
     group = dist.new_group(backend="gloo")
     for number, (state, policy) in enumerate(

@@ -11,7 +11,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save_file
 from torch import nn
 
 import hyper_parallel as hp
@@ -20,6 +19,7 @@ from hyper_parallel.checkpoint.format import checksums, pieces, tensor_files
 from hyper_parallel.checkpoint.format.tensor_files import read_header
 from hyper_parallel.checkpoint.storage.local import LocalPath
 from hyper_parallel.torch_internals import checkpoint as internals
+from tests.support.safetensors_files import load_file, save_file
 
 
 def round_trip(path, extra):

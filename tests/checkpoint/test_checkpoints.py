@@ -16,7 +16,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import hyper_parallel as hp
 from hyper_parallel.checkpoint.format.tensor_files import read_header
 from hyper_parallel.checkpoint.storage.local import LocalPath
-from tests import simdevice
 from tests.checkpoint.state_twins import (
     OPTIMIZERS,
     assert_same,
@@ -29,7 +28,8 @@ from tests.checkpoint.state_twins import (
     twins,
     two_groups,
 )
-from tests.ranks import ALL_DEVICES, on_ranks
+from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
+from tests.support.record import no_races
 
 
 def stored_names(save):
@@ -298,12 +298,11 @@ def test_wrappers_mixed_precision_and_a_gathered_model(device, tmp_path):
     assert_same(*(hp.consolidate_optimizer_state(*p, recipient_rank=None) for p in pairs), 0)
 
 
-@on_ranks(2, devices=("sim",))
+@on_ranks(2, devices=ACCELERATORS)
 def test_a_non_blocking_save_races_with_nothing(device, tmp_path):
     mesh = mesh_of(device)
     model, optimizer, *_ = trained(mesh)
-    with simdevice.watch() as report:
+    with no_races(device, device_syncs=0):
         future = hp.save_checkpoint(tmp_path, model, optimizer, blocking=False)
         train(model, optimizer, mesh=mesh)
         future.result()
-    assert report.races == [] and report.device_syncs == 0

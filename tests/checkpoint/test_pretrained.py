@@ -7,8 +7,6 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
-from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.tensor import Shard
 
@@ -19,6 +17,10 @@ from hyper_parallel.checkpoint.huggingface import hub_files
 from hyper_parallel.sharding.unit.blank_buffers import blank_buffers
 from tests.checkpoint.state_twins import assert_same, assert_same_weights, mesh_of, twins
 from tests.ranks import ALL_DEVICES, on_ranks
+from tests.support.safetensors_files import load_file
+
+transformers = pytest.importorskip("transformers", minversion="5")
+
 
 # Named here so that the slow imports are made once, before the ranks are forked.
 GPT2, MIXTRAL = transformers.GPT2LMHeadModel, transformers.MixtralForCausalLM

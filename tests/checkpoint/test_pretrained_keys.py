@@ -6,13 +6,15 @@ import warnings
 
 import pytest
 import torch
-import transformers
-from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers.core_model_loading import PermuteForRope, WeightConverter
 
 import hyper_parallel as hp
 from hyper_parallel.checkpoint.huggingface import hub_files
+from tests.support.safetensors_files import load_file, save_file
+
+transformers = pytest.importorskip("transformers", minversion="5")
+loading = pytest.importorskip("transformers.core_model_loading")
+
 
 SIZES = {"hidden_size": 8, "intermediate_size": 6, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -102,10 +104,10 @@ def test_prefix_old_names_new_head_and_dtype(tmp_path):
 def test_a_conversion_that_keeps_name_and_shape_is_not_skipped(tmp_path, monkeypatch):
     model = llama()
     hp.export_safetensors(model, tmp_path)
-    rule = WeightConverter("q_proj.weight", "q_proj.weight", [PermuteForRope()])
+    rule = loading.WeightConverter("q_proj.weight", "q_proj.weight", [loading.PermuteForRope()])
     mapping = importlib.import_module("transformers.conversion_mapping")
     monkeypatch.setattr(mapping, "get_model_conversion_mapping", lambda _: [rule])
-    with pytest.raises(ValueError, match=r"q_proj\.weight by PermuteForRope"):
+    with pytest.raises(ValueError, match=r"q_proj\.weight by loading.PermuteForRope"):
         hp.load_pretrained(model, tmp_path)
     with pytest.raises(ValueError, match=r"would convert.*q_proj\.weight"):
         hp.export_safetensors(model, tmp_path)

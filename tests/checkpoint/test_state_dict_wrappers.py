@@ -19,7 +19,7 @@ from tests.checkpoint.state_twins import (
     twins,
     two_groups,
 )
-from tests.ranks import ALL_DEVICES, on_ranks
+from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
 
 FULL = hp.StateDictOptions(full_state_dict=True)
 
@@ -93,12 +93,12 @@ def test_fp32_state_on_bf16_shards_stays_fp32(masters):
         assert_same(local_copy(resumed.state_dict()), local_copy(optimizer.state_dict()), 0)
 
 
-@on_ranks(2, devices=("sim",))
-def test_swapped_state_is_never_whole_on_the_device(monkeypatch):
+@on_ranks(2, devices=ACCELERATORS)
+def test_swapped_state_is_never_whole_on_the_device(device, monkeypatch):
     monkeypatch.setattr(groups, "STAGING_BYTES", 32 << 10)
-    model = hp.fully_shard(torch.nn.Linear(512, 513), mesh=mesh_of("sim"))
+    model = hp.fully_shard(torch.nn.Linear(512, 513), mesh=mesh_of(device))
     optimizer = swapped(torch.optim.AdamW(model.parameters()))
-    model(torch.ones(512, device="sim")).sum().backward()
+    model(torch.ones(512, device=device)).sum().backward()
     optimizer.step()
     fresh = swapped(torch.optim.AdamW(model.parameters()))
     before = torch.accelerator.memory_allocated()

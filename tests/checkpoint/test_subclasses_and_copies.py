@@ -5,13 +5,13 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import hyper_parallel as hp
 from tests.checkpoint.state_twins import assert_same, mesh_of, plain_net, trained, twins
 from tests.ranks import ALL_DEVICES, on_ranks
+from tests.support.safetensors_files import load_file
 
 
 @on_ranks(4, devices=ALL_DEVICES)

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch import nn
 
 import hyper_parallel as hp
 from hyper_parallel.cli.main import main
+from tests.support.safetensors_files import load_file
 
 
 @pytest.fixture

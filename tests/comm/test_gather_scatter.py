@@ -6,7 +6,6 @@ import errno
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -21,6 +20,7 @@ from hyper_parallel.torch_internals.dtensor import local_tensor
 from tests import simdevice
 from tests.checkpoint.state_twins import assert_same, mesh_of
 from tests.ranks import ALL_DEVICES, on_ranks
+from tests.support.safetensors_files import load_file
 
 DTYPES = (torch.float32, torch.bool, torch.complex128, torch.bfloat16, torch.int16)
 # On NCCL and HCCL each of these connects pairs of ranks, and each connection keeps device memory.

@@ -20,7 +20,7 @@ from hyper_parallel.device import capabilities, pinned
 from hyper_parallel.device.streams import streams_of
 from hyper_parallel.sharding.params.flat import Shards
 from tests import simdevice
-from tests.ranks import on_ranks
+from tests.ranks import ACCELERATORS, on_ranks
 from tests.support.oracle import DIM, Net, Twins, mesh_of, squares
 from tests.support.record import no_races
 
@@ -189,13 +189,13 @@ def failing_at(call, function):
     return counted
 
 
-@on_ranks(2, devices=SIM)
-def test_parked_weights_may_be_written_after_a_failed_onload(monkeypatch):
-    model = Twins().sharded(mesh_of("sim")).model
+@on_ranks(2, devices=ACCELERATORS)
+def test_parked_weights_may_be_written_after_a_failed_onload(device, monkeypatch):
+    model = Twins().sharded(mesh_of(device)).model
     model.offload_weights()
     on_host = model.state_dict()
     monkeypatch.setattr(Shards, "onload", failing_at(3, Shards.onload))
-    with no_races("sim"):
+    with no_races(device):
         with pytest.raises(torch.OutOfMemoryError):
             model.onload_weights()
         for value in on_host.values():
@@ -203,19 +203,19 @@ def test_parked_weights_may_be_written_after_a_failed_onload(monkeypatch):
 
 
 @pytest.mark.parametrize("swapped", [False, True])
-@on_ranks(1, devices=SIM)
-def test_optimizer_state_may_be_written_after_an_upload_is_cut_short(swapped):
-    model = nn.Linear(64, 64).to("sim")
+@on_ranks(1, devices=ACCELERATORS)
+def test_optimizer_state_may_be_written_after_an_upload_is_cut_short(device, swapped):
+    model = nn.Linear(64, 64).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
     if swapped:
         config = hp.SwapOptimizerConfig(packed_swap=False, swap_times=1)
         optimizer = hp.swap_optimizer(optimizer, config)
-    model(torch.ones(64, device="sim")).sum().backward()
+    model(torch.ones(64, device=device)).sum().backward()
     optimizer.step()
     if not swapped:
         hp.offload_optimizer_states(optimizer)
     failing = mock.patch.object(torch.Tensor, "copy_", failing_at(2, torch.Tensor.copy_))
-    with no_races("sim"):
+    with no_races(device):
         with failing, pytest.raises(torch.OutOfMemoryError):
             optimizer.step() if swapped else hp.onload_optimizer_states(optimizer)
         for value in optimizer.state[model.weight].values():

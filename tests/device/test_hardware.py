@@ -20,11 +20,10 @@ from hyper_parallel.device.discovery import current_device
 from hyper_parallel.device.pinned import allocate_host
 from hyper_parallel.device.streams import SideStream, streams_of
 from hyper_parallel.layout import buckets
-from tests.ranks import ALL_DEVICES, on_ranks
+from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
 from tests.support.oracle import DIM, Twins, mesh_of, sgd, squares
 from tests.support.record import no_races
 
-DEVICES = ALL_DEVICES[1:]
 REAL = ALL_DEVICES[2:]
 OFFLOAD = hp.CPUOffloadPolicy()
 
@@ -35,7 +34,7 @@ def stall(device, cycles):
         torch.cuda._sleep(cycles)
 
 
-@on_ranks(4, devices=DEVICES, timeout=60)
+@on_ranks(4, devices=ACCELERATORS, timeout=60)
 def test_four_ranks_can_talk(device):
     """The probe for a backend. It uses torch alone, so no fault of ours can cause a fallback."""
     total = torch.ones(4, device=device)
@@ -61,19 +60,19 @@ def gather_and_reduce(device, monkeypatch):
         assert torch.cat(pieces).unique().tolist() == [(rank + 1) * (1 if averages else size)]
 
 
-@on_ranks(1, devices=DEVICES)
+@on_ranks(1, devices=ACCELERATORS)
 def test_coalesced_calls_on_one_rank(device, monkeypatch):
     """This reaches NCCL even where it refuses to share a GPU."""
     gather_and_reduce(device, monkeypatch)
 
 
-@on_ranks(2, devices=DEVICES)
+@on_ranks(2, devices=ACCELERATORS)
 def test_coalesced_calls_with_and_without_the_debug_wrapper(device, monkeypatch):
     gather_and_reduce(device, monkeypatch)
 
 
 @pytest.mark.parametrize("slow", ["streams", "computation"])
-@on_ranks(2, devices=DEVICES)
+@on_ranks(2, devices=ACCELERATORS)
 def test_training_does_not_depend_on_which_stream_is_ahead(device, slow, monkeypatch):
     def run_late(stream, issue, *args, run=SideStream.run, **kwargs):
         def late():
@@ -92,7 +91,7 @@ def test_training_does_not_depend_on_which_stream_is_ahead(device, slow, monkeyp
             Twins().sharded(mesh_of(device, shape), **options).train(steps=2, micro_batches=2)
 
 
-@on_ranks(1, devices=DEVICES)
+@on_ranks(1, devices=ACCELERATORS)
 def test_a_freed_pinned_block_is_not_reused_under_a_copy(device):
     source = torch.ones(1024, dtype=torch.uint8, device=device)
     slices = [run.tensor(torch.uint8) for (run,) in allocate_host([[1024], [1024]], pin=True)]

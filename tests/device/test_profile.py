@@ -14,7 +14,7 @@ from hyper_parallel.profiling.recorder import Recorder
 from hyper_parallel.sharding.all_gather.gather import FlatGather
 from hyper_parallel.sharding.runtime.reduction import Reduction
 from tests import simdevice
-from tests.ranks import on_ranks
+from tests.ranks import ALL_DEVICES, on_ranks
 from tests.support.oracle import Net, Twins, mesh_of, shard, squares
 
 UNITS = ["(root)", "blocks.0", "blocks.1", "blocks.2"]
@@ -35,7 +35,7 @@ def stopped_clock(monkeypatch):
     return slow_down
 
 
-@on_ranks(2, devices=("cpu", "sim"))
+@on_ranks(2, devices=ALL_DEVICES)
 def test_each_wait_is_billed_to_its_unit_and_cause(device, monkeypatch):
     model = shard(Net(), mesh_of(device), offload_policy=hp.CPUOffloadPolicy())
     optimizer = hp.optim.AdamW(model.parameters())

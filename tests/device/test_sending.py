@@ -18,7 +18,7 @@ from hyper_parallel.layout.splits import Split
 from hyper_parallel.sharding.grads import narrow_wire
 from tests import simdevice
 from tests.device.test_on_device import peak
-from tests.ranks import on_ranks
+from tests.ranks import ALL_DEVICES, on_ranks
 from tests.support.oracle import DIM, Net, Twins, batch, mesh_of, shard, squares, whole
 from tests.support.record import logged, no_races, units
 
@@ -219,7 +219,7 @@ class Vocabulary(Net):
         return logits.square().mean() if self.gives_loss else logits
 
 
-@on_ranks(2, devices=("cpu", "sim"))
+@on_ranks(2, devices=ALL_DEVICES)
 def test_the_unit_that_backward_needs_next_stays_gathered(device):
     mesh = mesh_of(device)
     for make, gives_loss, policy, stays in (

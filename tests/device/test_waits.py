@@ -4,12 +4,11 @@ import pytest
 import torch
 
 import hyper_parallel as hp
-from tests.ranks import on_ranks
+from tests.ranks import ACCELERATORS, on_ranks
 from tests.support.late_worker import LateWorker
 from tests.support.oracle import DIM, Twins, mesh_of, sgd, squares
 from tests.support.record import no_races
 
-SIM = ("sim",)
 OFFLOAD = hp.CPUOffloadPolicy()
 
 
@@ -19,15 +18,15 @@ def halve(params):
         param.mul_(0.5)
 
 
-@on_ranks(2, devices=SIM)
-def test_the_host_never_writes_to_what_is_being_uploaded():
-    x = torch.ones(4, DIM, device="sim")
+@on_ranks(2, devices=ACCELERATORS)
+def test_the_host_never_writes_to_what_is_being_uploaded(device):
+    x = torch.ones(4, DIM, device=device)
     for policy in hp.MixedPrecisionPolicy(), hp.MixedPrecisionPolicy(torch.bfloat16):
-        twins = Twins().sharded(mesh_of("sim"), mp_policy=policy, offload_policy=OFFLOAD)
+        twins = Twins().sharded(mesh_of(device), mp_policy=policy, offload_policy=OFFLOAD)
         model, state = twins.model, twins.plain.state_dict()
         shards, optimizer = list(model.parameters()), sgd(model)
         squares(model, 0, 0).backward()
-        with no_races("sim"):
+        with no_races(device):
             with torch.no_grad():
                 model(x)
             halve(shards)
@@ -37,22 +36,22 @@ def test_the_host_never_writes_to_what_is_being_uploaded():
             model.load_state_dict(state)
             model(x)
             model(x)
-        with no_races("sim"):
+        with no_races(device):
             model.blocks[0].unshard()
             halve(shards)
 
 
-@on_ranks(2, devices=SIM)
-def test_training_does_not_depend_on_the_host_workers_speed(monkeypatch):
+@on_ranks(2, devices=ACCELERATORS)
+def test_training_does_not_depend_on_the_host_workers_speed(device, monkeypatch):
     LateWorker(monkeypatch)
     policy = hp.MixedPrecisionPolicy(torch.float64)
-    twins = Twins().sharded(mesh_of("sim"), mp_policy=policy, offload_policy=OFFLOAD)
-    with no_races("sim"):
+    twins = Twins().sharded(mesh_of(device), mp_policy=policy, offload_policy=OFFLOAD)
+    with no_races(device):
         twins.train(steps=1)
         twins.train(steps=2, micro_batches=2)
 
         squares(twins.model, 8, 0).backward()
-        x = torch.ones(4, DIM, device="sim", requires_grad=True)
+        x = torch.ones(4, DIM, device=device, requires_grad=True)
         x.register_hook(lambda grad: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             twins.model(x).sum().backward()
@@ -60,10 +59,10 @@ def test_training_does_not_depend_on_the_host_workers_speed(monkeypatch):
         twins.train(steps=1)
 
 
-@on_ranks(2, devices=SIM)
-def test_parked_weights_may_be_read_and_written_at_once():
-    twins = Twins().sharded(mesh_of("sim"))
-    with no_races("sim"):
+@on_ranks(2, devices=ACCELERATORS)
+def test_parked_weights_may_be_read_and_written_at_once(device):
+    twins = Twins().sharded(mesh_of(device))
+    with no_races(device):
         twins.model.offload_weights()
         twins.check_weights()
         on_host = twins.model.state_dict()
@@ -72,12 +71,13 @@ def test_parked_weights_may_be_read_and_written_at_once():
     twins.check_weights()
 
 
-@on_ranks(2, devices=SIM)
-def test_the_next_forward_follows_the_post_optimizer_event():
-    model, side = Twins().sharded(mesh_of("sim")).train(steps=1).model, torch.sim.Stream()
-    x = torch.ones(4, DIM, device="sim")
-    with no_races("sim"):
-        with torch.sim.stream(side):
+@on_ranks(2, devices=ACCELERATORS)
+def test_the_next_forward_follows_the_post_optimizer_event(device):
+    model, module = Twins().sharded(mesh_of(device)).train(steps=1).model, getattr(torch, device)
+    x, side = torch.ones(4, DIM, device=device), module.Stream()
+    side.wait_stream(module.current_stream())
+    with no_races(device):
+        with module.stream(side):
             halve(model.parameters())
         model.set_post_optim_event(side.record_event())
         model(x)

@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import hyper_parallel as hp
 from tests.integrations.hub_models import build, inputs
-from tests.ranks import ALL_DEVICES, on_ranks
+from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
 from tests.support.oracle import Net, Twins, mesh_of, mlp, shard, squares
 
 peft = pytest.importorskip("peft")
@@ -71,7 +71,7 @@ def test_it_follows_training_and_what_is_kept_stays(device):
         next(hp.whole_parameters(twins.model, dtype="bfloat16"))
 
 
-@on_ranks(2, devices=[device for device in ALL_DEVICES if device != "cpu"])
+@on_ranks(2, devices=ACCELERATORS)
 def test_one_bucket_is_on_the_device_at_a_time(device):
     model = shard(Net(lambda: mlp(20_000), depth=8), mesh_of(device))
     unit = sum(param.numel() * 4 for param in model.blocks[0].parameters())

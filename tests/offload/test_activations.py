@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hyper_parallel as hp
 from tests import simdevice
-from tests.ranks import on_ranks
+from tests.ranks import ACCELERATORS, on_ranks
 from tests.support.oracle import Twins, mesh_of
 from tests.support.record import no_races
 
@@ -60,7 +60,8 @@ def build(mesh, depth=4, checkpointing=None, blocks=True, root=True, **options):
 
 def inputs(seed=0):
     generator = torch.Generator().manual_seed(10 * seed + dist.get_rank())
-    return torch.randn(ROWS, WIDTH, generator=generator).to("sim").requires_grad_()
+    x = torch.randn(ROWS, WIDTH, generator=generator)
+    return x.to(torch.accelerator.current_accelerator()).requires_grad_()
 
 
 def once(model):
@@ -99,14 +100,14 @@ def partway_first(model):
 
 
 def gradients(model, program):
-    with no_races("sim"):
+    with no_races(torch.accelerator.current_accelerator().type):
         program(model)
     return [param.grad.to_local().cpu() for param in model.parameters()]
 
 
-@on_ranks(2, devices=SIM)
-def test_the_numbers_are_the_same_to_the_bit():
-    mesh = mesh_of("sim")
+@on_ranks(2, devices=ACCELERATORS)
+def test_the_numbers_are_the_same_to_the_bit(device):
+    mesh = mesh_of(device)
     bf16 = {"mp_policy": hp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
     for program, options in (
         (once, {}),

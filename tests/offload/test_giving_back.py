@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import hyper_parallel as hp
 from examples import train_and_generate
 from tests import simdevice
-from tests.ranks import ALL_DEVICES, given_on_ranks, on_ranks
+from tests.ranks import ACCELERATORS, ALL_DEVICES, given_on_ranks, on_ranks
 from tests.support.oracle import Net, Twins, mesh_of, squares
 from tests.support.record import no_races
 
@@ -194,10 +194,10 @@ class Machine:
             self.twins.optimizers[1].load_state_dict(state)
 
 
-@on_ranks(2, devices=("sim",))
-def test_any_sequence_of_phases_steps_and_checkpoints(tmp_path):
+@on_ranks(2, devices=ACCELERATORS)
+def test_any_sequence_of_phases_steps_and_checkpoints(device, tmp_path):
     """A state machine driven by a drawn list, since every rank must take the same path."""
-    mesh = mesh_of("sim")
+    mesh = mesh_of(device)
     rules = st.sampled_from(["take", "give", "backward", "step", "lend", "save", "load"])
     scripts = st.lists(st.tuples(rules, st.integers(0, 11)), min_size=6, max_size=14)
 
@@ -205,7 +205,7 @@ def test_any_sequence_of_phases_steps_and_checkpoints(tmp_path):
     def check(swap, script):
         machine = Machine(mesh, swap, tmp_path)
         ending = [("give", 0), ("backward", 0), ("step", 0)]
-        with no_races("sim"):
+        with no_races(device):
             for rule, number in [("backward", 0), ("step", 0), *script, *ending]:
                 getattr(machine, rule)(number)
                 machine.twins.check_weights()
@@ -213,7 +213,7 @@ def test_any_sequence_of_phases_steps_and_checkpoints(tmp_path):
     check()
 
 
-@on_ranks(2, devices=("sim",))
+@on_ranks(2, devices=ACCELERATORS)
 def test_the_example_that_alternates_with_generation_learns():
     printed = io.StringIO()
     with contextlib.redirect_stdout(printed):
@@ -223,9 +223,9 @@ def test_the_example_that_alternates_with_generation_learns():
         assert float(last) > 2 * float(first)
 
 
-@on_ranks(2, devices=("sim",))
-def test_a_state_dict_read_while_offloaded_is_not_overwritten():
-    twins = Twins().sharded(mesh_of("sim"))
+@on_ranks(2, devices=ACCELERATORS)
+def test_a_state_dict_read_while_offloaded_is_not_overwritten(device):
+    twins = Twins().sharded(mesh_of(device))
     with hp.offloaded(twins.model):
         kept = twins.model.state_dict()["stem.weight"]
     values = twins.plain.stem.weight.clone()

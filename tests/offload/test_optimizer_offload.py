@@ -11,7 +11,7 @@ from hyper_parallel.offload.optimizer import optimizer_states_offloaded
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from tests import simdevice
 from tests.optim.flat_shards import assert_same_bits, sharded, step_all
-from tests.ranks import ALL_DEVICES, on_ranks
+from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
 
 SHAPES = [(64, 32), (32,), (32, 32), (1, 5), (), (40, 31), (9,)]
 
@@ -85,7 +85,7 @@ def test_a_load_while_offloaded_is_kept(device):
             assert_same_bits(mine[0].params, theirs[0].params)
 
 
-@on_ranks(1, devices=("sim",))
+@on_ranks(1, devices=ACCELERATORS)
 def test_loaded_state_follows_weights_that_return_after_it(device):
     param = torch.nn.Parameter(torch.ones(4, device=device))
     optimizer = optim.AdamW([param], fused=True)

@@ -10,7 +10,7 @@ import hyper_parallel as hp
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from tests import simdevice
 from tests.optim.flat_shards import Shards
-from tests.ranks import ALL_DEVICES, on_ranks
+from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
 
 SHAPES = [(5, 3), (1, 4), (7,), (6, 5), (), (3, 3), (0, 2), (9, 2)]
 ORDERS = [2, 1, 3.5, 0.5, math.inf, -math.inf, 0, -1.5]
@@ -74,7 +74,7 @@ def test_one_collective_a_dimension_and_no_host_wait(device):
             assert (report.races, report.host_wait_reasons, report.device_syncs) == ([], [], 0)
 
 
-@on_ranks(2, devices=("sim",))
+@on_ranks(2, devices=ACCELERATORS)
 def test_host_gradients_on_a_device_only_backend(device):
     mesh = init_device_mesh(device, (2,))
     shards = Shards(SHAPES[:4], [(mesh, [Shard(0)])] * 4, "cpu")

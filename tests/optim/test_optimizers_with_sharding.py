@@ -9,9 +9,9 @@ from torch import nn
 
 import hyper_parallel as hp
 from hyper_parallel.torch_internals.dtensor import local_or_self
-from tests import simdevice
 from tests.optim.flat_shards import assert_same_bits, piece
-from tests.ranks import ALL_DEVICES, on_ranks
+from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
+from tests.support.record import no_races
 
 
 def swapped(make, **options):
@@ -72,7 +72,7 @@ def test_trains_as_one_process_does(device, shape):
     ids=["flat", "swapped", "masters"],
 )
 @pytest.mark.parametrize("main_grad", [False, True])
-@on_ranks(2, devices=("sim",))
+@on_ranks(2, devices=ACCELERATORS)
 def test_bf16_training_resumes_to_the_bit(device, tmp_path, make, main_grad):
     def build():
         policy = hp.MixedPrecisionPolicy(apply_grad_on_fp32_main_grad=main_grad)
@@ -80,9 +80,8 @@ def test_bf16_training_resumes_to_the_bit(device, tmp_path, make, main_grad):
         return model, make(model.parameters(), lr=0.01)
 
     first, second = build(), build()
-    with simdevice.watch() as report:
+    with no_races(device, device_syncs=0):
         train(*first, device, range(2))
-    assert (report.races, report.device_syncs) == ([], 0)
     hp.save_checkpoint(tmp_path, *first)
     hp.load_checkpoint(tmp_path, *second)
     assert train(*first, device, range(2, 4)) == train(*second, device, range(2, 4))

@@ -14,12 +14,11 @@ import hyper_parallel as hp
 from hyper_parallel.device import cores
 from hyper_parallel.device.worker import worker
 from hyper_parallel.optim import adamw, clip
-from tests.ranks import on_ranks
+from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
 from tests.support.late_worker import LateWorker
 from tests.support.oracle import Net, Twins, batch, mesh_of, shard, squares, whole
 from tests.support.record import no_races
 
-SIM = ("sim",)
 BF16 = hp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
 
@@ -121,12 +120,12 @@ MEANWHILE = {
 }
 
 
-@on_ranks(2, devices=SIM)
-def test_whatever_looks_sees_what_it_would_without_overlap(monkeypatch):
-    mesh, _ = mesh_of("sim"), LateWorker(monkeypatch)
+@on_ranks(2, devices=ACCELERATORS)
+def test_whatever_looks_sees_what_it_would_without_overlap(device, monkeypatch):
+    mesh, _ = mesh_of(device), LateWorker(monkeypatch)
     for index, (name, meanwhile) in enumerate(MEANWHILE.items()):
         options = {"lr": torch.tensor(0.01)} | ({"mp_policy": BF16} if index % 2 else {})
-        with no_races("sim"):
+        with no_races(device):
             plain, overlapped = (Run(mesh, on, **options).train(meanwhile) for on in (False, True))
         assert_same(overlapped, plain, name)
 
@@ -155,18 +154,18 @@ def edit_before_clipping(run, step):
     scale(run.weight.grad)
 
 
-@on_ranks(4, devices=SIM)
-def test_the_same_bits_under_hsdp_and_accumulation(monkeypatch):
-    mesh = mesh_of("sim", (2, 2))
+@on_ranks(4, devices=ACCELERATORS)
+def test_the_same_bits_under_hsdp_and_accumulation(device, monkeypatch):
+    mesh = mesh_of(device, (2, 2))
     for backward in accumulate, accumulate_without_sync, leave_the_head_out, edit_before_clipping:
-        with no_races("sim"), monkeypatch.context() as patch:
+        with no_races(device), monkeypatch.context() as patch:
             plain = Run(mesh, False, mp_policy=BF16).train(backward=backward)
             assert_same(Run(mesh, True, mp_policy=BF16).train(backward=backward), plain)
             LateWorker(patch)
             assert_same(Run(mesh, True, mp_policy=BF16).train(backward=backward), plain)
 
 
-@on_ranks(2, devices=("cpu", "sim"))
+@on_ranks(2, devices=ALL_DEVICES)
 def test_it_trains_as_the_plain_model_does(device):
     twins = Twins().sharded(mesh_of(device), offload_policy=hp.CPUOffloadPolicy())
     ours = hp.optim.AdamW(twins.model.parameters(), 0.01, eps=1e-3, overlap=True)
@@ -190,10 +189,10 @@ def count_updates(monkeypatch):
     return launches
 
 
-@on_ranks(2, devices=SIM)
-def test_the_step_returns_at_once_and_a_gather_waits_only_for_its_own_update(monkeypatch):
+@on_ranks(2, devices=ACCELERATORS)
+def test_the_step_returns_at_once_and_a_gather_waits_only_for_its_own_update(device, monkeypatch):
     LateWorker(monkeypatch)
-    run, launches, done = Run(mesh_of("sim"), True), count_updates(monkeypatch), []
+    run, launches, done = Run(mesh_of(device), True), count_updates(monkeypatch), []
     run.train(steps=2)
     run.seen.clear()
     for block in run.model.blocks:
@@ -210,9 +209,9 @@ def test_the_step_returns_at_once_and_a_gather_waits_only_for_its_own_update(mon
     assert done[-3:] == [3, 4, 4]  # the root, the block that runs, and the one prefetched
 
 
-@on_ranks(2, devices=SIM)
-def test_tensors_that_were_taken_earlier_are_not_left_behind(monkeypatch):
-    mesh, _ = mesh_of("sim"), LateWorker(monkeypatch)
+@on_ranks(2, devices=ACCELERATORS)
+def test_tensors_that_were_taken_earlier_are_not_left_behind(device, monkeypatch):
+    mesh, _ = mesh_of(device), LateWorker(monkeypatch)
     for take in (
         lambda run: run.weight.detach().to_local(),
         lambda run: run.weight._local_tensor,
@@ -238,9 +237,9 @@ def test_tensors_that_were_taken_earlier_are_not_left_behind(monkeypatch):
         )
 
 
-@on_ranks(2, devices=SIM)
-def test_a_scaler_skips_steps_and_a_save_holds_the_finished_step(tmp_path, monkeypatch):
-    mesh, _ = mesh_of("sim"), LateWorker(monkeypatch)
+@on_ranks(2, devices=ACCELERATORS)
+def test_a_scaler_skips_steps_and_a_save_holds_the_finished_step(device, tmp_path, monkeypatch):
+    mesh, _ = mesh_of(device), LateWorker(monkeypatch)
     for fused in None, True:
         results = []
         for overlap in False, True:
@@ -262,12 +261,12 @@ def test_a_scaler_skips_steps_and_a_save_holds_the_finished_step(tmp_path, monke
         assert_same(*results)
 
 
-@on_ranks(2, devices=SIM)
-def test_an_error_in_the_update_surfaces_at_the_next_call(monkeypatch):
+@on_ranks(2, devices=ACCELERATORS)
+def test_an_error_in_the_update_surfaces_at_the_next_call(device, monkeypatch):
     def fail(*_):
         raise MemoryError("no room")
 
-    mesh, _ = mesh_of("sim"), LateWorker(monkeypatch)
+    mesh, _ = mesh_of(device), LateWorker(monkeypatch)
     for next_call in (
         lambda run: run.optimizer.wait(),
         lambda run: run.optimizer.step(),
@@ -316,8 +315,8 @@ def test_the_worker_takes_its_cores_and_leaves_the_users_setting(monkeypatch):
     assert counts == [3, 1, 1]
 
 
-@on_ranks(2, devices=SIM)
-def test_a_child_that_is_forked_after_the_step_sees_the_update(monkeypatch):
+@on_ranks(2, devices=ACCELERATORS)
+def test_a_child_that_is_forked_after_the_step_sees_the_update(device, monkeypatch):
     def fork(run):
         reading, writing = os.pipe()
         if not (child := os.fork()):
@@ -327,18 +326,18 @@ def test_a_child_that_is_forked_after_the_step_sees_the_update(monkeypatch):
         assert os.waitpid(child, 0)[1] == 0
         return list(os.read(reading, 1 << 16))
 
-    mesh, _ = mesh_of("sim"), LateWorker(monkeypatch)
+    mesh, _ = mesh_of(device), LateWorker(monkeypatch)
     assert_same(*(Run(mesh, overlap).train(fork, steps=1) for overlap in (True, False)))
 
 
-@on_ranks(2, devices=SIM)
-def test_aliases_from_before_the_first_forward_follow_the_weight():
+@on_ranks(2, devices=ACCELERATORS)
+def test_aliases_from_before_the_first_forward_follow_the_weight(device):
     for take in (
         lambda weight: weight.data,
         lambda weight: weight.detach(),
         lambda weight: weight.to_local(),
     ):
-        run = Run(mesh_of("sim"), True)
+        run = Run(mesh_of(device), True)
         alias = take(run.weight)
         run.train(steps=1)
         assert_same(snapshot(alias), snapshot(run.weight))

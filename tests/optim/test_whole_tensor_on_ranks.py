@@ -30,7 +30,7 @@ from tests.optim.whole_tensors import (
     train,
     whole_tensor,
 )
-from tests.ranks import ALL_DEVICES, on_ranks
+from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
 from tests.support.oracle import Net, Twins, mesh_of, mlp, squares, whole
 
 
@@ -174,7 +174,7 @@ def test_settings_and_other_classes(monkeypatch):
     train(twins, range(1, 3))
 
 
-@on_ranks(2, devices=("sim",))
+@on_ranks(2, devices=ACCELERATORS)
 def test_state_leaves_the_device_and_comes_back(device):
     mesh = mesh_of(device)
     for make in MAKERS.values():

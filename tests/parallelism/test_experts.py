@@ -1,7 +1,6 @@
 """Experts on an expert mesh and a smaller data-parallel one, beside dense weights on all ranks."""
 
 import pytest
-import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -15,6 +14,7 @@ from tests.parallelism.experts import Mixture, meshes, shard_model, spread
 from tests.ranks import ALL_DEVICES, on_ranks
 from tests.support.oracle import Net, Twins, squares
 from tests.support.record import logged, no_races
+from tests.support.safetensors_files import load_file
 
 
 def twins_of_experts():
@@ -58,7 +58,7 @@ def test_training_clipping_consolidation_export_and_a_resume_on_other_degrees(de
         state = hp.consolidate_optimizer_state(twins.model, own, recipient_rank=None)
         torch.testing.assert_close(state["state"], optimizer.state_dict()["state"])
     hp.export_safetensors(twins.model, tmp_path / "final")
-    exported = safetensors.torch.load_file(tmp_path / "final/model.safetensors")
+    exported = load_file(tmp_path / "final/model.safetensors")
     torch.testing.assert_close(exported, dict(plain.state_dict()))
 
 

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import hyper_parallel as hp
 from benchmarks.memory import peak_bytes
 from tests.parallelism.pipelines import SCHEDULES, Block, Pipeline, grid, mse, sharding
-from tests.ranks import ALL_DEVICES, on_ranks
+from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
 from tests.support.oracle import DIM
 from tests.support.record import logged, no_races, units
 
@@ -289,7 +289,7 @@ def test_reductions_that_the_schedule_awaits_later():
     Pipeline(SPLIT, mesh, sharding(mesh["dp"]), defer_reduce_grad_wait=True).train()
 
 
-@on_ranks(4, devices=[device for device in ALL_DEVICES if device != "cpu"])
+@on_ranks(4, devices=ACCELERATORS)
 def test_the_peak_is_within_fsdp2s(device):
     mesh, width = grid(device), 128
 

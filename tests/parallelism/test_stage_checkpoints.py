@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -13,6 +12,7 @@ import hyper_parallel as hp
 from tests.parallelism.pipelines import Part, Pipeline, grid, sharding
 from tests.ranks import ALL_DEVICES, on_ranks
 from tests.support import oracle
+from tests.support.safetensors_files import load_file
 
 
 def muon_and_adamw(net, library):

@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from torch import nn
 
 import hyper_parallel as hp
 from hyper_parallel.cli.main import main
 from hyper_parallel.planner.sizes import parse_size
+
+transformers = pytest.importorskip("transformers", minversion="5")
+
 
 LLAMA_405B = Path(__file__).parents[1] / "fixtures" / "llama_405b" / "config.json"
 TINY = {"model_type": "gpt2", "n_embd": 32, "n_head": 2, "n_layer": 2, "n_positions": 2048}

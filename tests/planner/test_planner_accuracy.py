@@ -5,13 +5,15 @@ import gc
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from torch import nn
 
 import hyper_parallel as hp
 from hyper_parallel.device import capabilities
 from hyper_parallel.planner.source import checkpointing_switch
 from tests.ranks import on_ranks
+
+transformers = pytest.importorskip("transformers", minversion="5")
+
 
 MIXED = hp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 FP32 = hp.MixedPrecisionPolicy()  # for real batches, since bf16 is slow on most CPUs

@@ -5,13 +5,15 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from torch import nn
 
 import hyper_parallel as hp
 from hyper_parallel.planner import source
 from hyper_parallel.planner.code import lines_to_paste
 from tests.ranks import on_ranks
+
+transformers = pytest.importorskip("transformers", minversion="5")
+
 
 AWKWARD_NAME = "it's a \"model\"')\nraise SystemExit # {0} \\"
 

@@ -37,16 +37,14 @@ def on_ranks(
             __tracebackhide__ = True
             if reason := skip_reason(world_size, device, isolated or bare):
                 pytest.skip(reason)
+            placed = placement(world_size, device, backend)
+            if placed["shared_devices"] and (bare or backend) and shared_backend(device) != "nccl":
+                pytest.skip("needs NCCL, and its ranks would share a GPU on gloo")
             if device == "sim":
                 simdevice.build()  # here, so that compiling does not count against the timeout
             if wants_device:
                 arguments["device"] = device
-            options = {
-                "device": device,
-                "timeout": timeout,
-                "bare": bare,
-                **placement(world_size, device, backend),
-            }
+            options = {"device": device, "timeout": timeout, "bare": bare, **placed}
             conclude(run_on_ranks(test, arguments, world_size=world_size, **options))
 
         parameters = [p for p in signature.parameters.values() if p.name != "device"]

@@ -67,7 +67,8 @@ def train(model, optimizer, steps, log):
             torch.manual_seed(100 * step + 10 * micro + dist.get_rank())
             tokens = torch.randint(19, (3, 6))
             logits = model(tokens[:, :-1])
-            loss = nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+            targets = tokens[:, 1:].flatten().to(logits.device)
+            loss = nn.functional.cross_entropy(logits.flatten(0, 1), targets)
             loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
@@ -75,9 +76,9 @@ def train(model, optimizer, steps, log):
         log.append((loss.item(), norm.full_tensor().item()))
 
 
-def main(folder, mesh_shape):
+def main(folder, mesh_shape, device="cpu"):
     names = ("replicate", "shard")[-len(mesh_shape) :]
-    mesh = init_device_mesh("cpu", mesh_shape, mesh_dim_names=names)
+    mesh = init_device_mesh(device, mesh_shape, mesh_dim_names=names)
     torch.manual_seed(0)
     pretrained, log = Model().state_dict() if dist.get_rank() == 0 else {}, []
 

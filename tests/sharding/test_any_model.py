@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import hyper_parallel as hp
-from tests.ranks import ALL_DEVICES, on_ranks
+from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
 from tests.sharding.test_same_numbers import OFFLOADS, accumulations
 from tests.support.oracle import DIM, Net, Twins, batch, mesh_of, mlp, squares, whole
 from tests.support.record import logged, no_races, units
@@ -286,7 +286,7 @@ def test_float16_headroom_leaves_flowing_gradients_alone():
     twins.check_gradients()
 
 
-@on_ranks(1, devices=("sim",))
+@on_ranks(1, devices=ACCELERATORS)
 def test_a_packed_sequence_keeps_its_sizes_on_the_host(device):
     class Reading(nn.Linear):
         def forward(self, packed):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import hyper_parallel as hp
 from hyper_parallel.comm import mesh as meshes
 from hyper_parallel.comm import order
-from tests.ranks import ALL_DEVICES, on_ranks
+from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
 from tests.support.oracle import DIM, Net, Twins, batch, mesh_of, mlp, sgd, shard, squares
 from tests.support.record import logged, no_races
 
@@ -138,7 +138,7 @@ class HostBranch(nn.Module):
 
 
 @pytest.mark.parametrize("recomputed", [None, False, True])
-@on_ranks(2, devices=ALL_DEVICES[1:])
+@on_ranks(2, devices=ACCELERATORS)
 def test_a_unit_with_a_branch_on_the_host(device, recomputed):
     class Model(Net):
         def forward(self, x):
@@ -155,7 +155,7 @@ def test_a_unit_with_a_branch_on_the_host(device, recomputed):
         twins.train(lambda net, step, rank: net(batch(step, rank, net)), steps=2)
 
 
-@on_ranks(1, devices=ALL_DEVICES[1:])
+@on_ranks(1, devices=ACCELERATORS)
 def test_an_engine_started_directly_may_not_enter_units_from_two_threads(device):
     class OnHost(nn.Linear):
         def forward(self, x):

@@ -23,9 +23,9 @@ def importing_ours(*modules):
 
 
 @pytest.mark.parametrize("mesh_shape", [(4,), (2, 2)], ids=["fsdp", "hsdp"])
-@on_ranks(4)
-def test_only_the_import_changes(mesh_shape, tmp_path):
-    expected = fsdp2_script.main(tmp_path / "torch", mesh_shape)
+@on_ranks(4, devices=("cpu", "cuda"))
+def test_only_the_import_changes(device, mesh_shape, tmp_path):
+    expected = fsdp2_script.main(tmp_path / "torch", mesh_shape, device)
     for modules in ([SHARDING], [SHARDING, STATE_DICTS]):
-        got = importing_ours(*modules)(tmp_path / str(len(modules)), mesh_shape)
+        got = importing_ours(*modules)(tmp_path / str(len(modules)), mesh_shape, device)
         torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-4)

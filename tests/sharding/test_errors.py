@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 import hyper_parallel as hp
-from tests.ranks import ALL_DEVICES, on_ranks
+from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
 from tests.support.oracle import DIM, Net, Twins, batch, mesh_of, mlp, sgd, shard, squares
 
 
@@ -60,7 +60,7 @@ def test_parameters_left_on_meta_are_listed(device):
     assert model(batch(0, 0, model)).shape == (4, 2)
 
 
-@on_ranks(2, devices=ALL_DEVICES[1:])
+@on_ranks(2, devices=ACCELERATORS)
 def test_offloaded_parameters_on_the_device_are_listed(device):
     twins = Twins().sharded(mesh_of(device), offload_policy=hp.CPUOffloadPolicy())
     if dist.get_rank() == 1:
@@ -137,9 +137,9 @@ def test_ranks_that_differ_from_the_start_all_raise_and_can_go_on(device):
 
 
 @pytest.mark.parametrize("shape", [(3,), (3, 1)])
-@on_ranks(3, isolated=True)
-def test_a_rank_that_departs_later_takes_all_with_it(shape):
-    twins = Twins(Wayward).sharded(mesh_of("cpu", shape)).train()
+@on_ranks(3, devices=("cpu", "cuda"), isolated=True)
+def test_a_rank_that_departs_later_takes_all_with_it(device, shape):
+    twins = Twins(Wayward).sharded(mesh_of(device, shape)).train()
     with pytest.raises(RuntimeError, match=r"rank 1 runs blocks\.2, but rank \d runs blocks\.1"):
         go_astray(twins.model, (0, 2))
     with pytest.raises(RuntimeError, match="Ranks disagree"):

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hyper_parallel as hp
 from hyper_parallel.layout import buckets
-from tests.ranks import given_on_ranks, on_ranks
+from tests.ranks import ALL_DEVICES, given_on_ranks, on_ranks
 from tests.support.oracle import Twins, mesh_of
 from tests.support.record import no_races
 
@@ -269,7 +269,7 @@ def run_examples(device, shapes, monkeypatch):
 TIMEOUT = 120 + 5 * EXAMPLES
 
 
-@on_ranks(2, devices=("cpu", "sim"), timeout=TIMEOUT)
+@on_ranks(2, devices=ALL_DEVICES, timeout=TIMEOUT)
 def test_on_two_ranks(device, monkeypatch):
     run_examples(device, [(2,), (2, 1)], monkeypatch)
 

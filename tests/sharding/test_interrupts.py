@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 import hyper_parallel as hp
-from tests.ranks import on_ranks
+from tests.ranks import ACCELERATORS, on_ranks
 from tests.support.oracle import Net, Twins, mesh_of, sgd, squares
 
 EVERY = int(os.environ.get("HP_INTERRUPT_EVERY", "41"))
@@ -101,7 +101,7 @@ def test_sharded(device, accumulation):
 
 
 @pytest.mark.parametrize("accumulation", [None, "no sync"])
-@on_ranks(2, devices=("sim",), timeout=TIMEOUT, isolated=True)
+@on_ranks(2, devices=ACCELERATORS, timeout=TIMEOUT, isolated=True)
 def test_offloaded(device, accumulation):
     sweep(mesh_of(device), accumulation, offload_policy=hp.CPUOffloadPolicy())
 

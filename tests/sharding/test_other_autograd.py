@@ -12,7 +12,7 @@ from torch.distributed import fsdp
 from torch.utils.checkpoint import checkpoint
 
 import hyper_parallel as hp
-from tests.ranks import on_ranks
+from tests.ranks import ALL_DEVICES, on_ranks
 from tests.support.oracle import Net, Twins, batch, mesh_of, squares
 
 
@@ -47,7 +47,7 @@ def test_torch_func(name):
     Twins().sharded(mesh_of("cpu")).train(loss)
 
 
-@on_ranks(2, devices=("cpu", "sim"))
+@on_ranks(2, devices=ALL_DEVICES)
 def test_hooks_on_one_rank_cause_no_collective(device):
     twins, seen = Twins().sharded(mesh_of(device)), []
     if dist.get_rank() == 0:

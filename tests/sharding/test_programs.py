@@ -4,7 +4,7 @@ import os
 
 import torch.distributed as dist
 
-from tests.ranks import given_on_ranks, on_ranks
+from tests.ranks import ALL_DEVICES, given_on_ranks, on_ranks
 from tests.sharding import programs
 from tests.support.late_worker import LateWorker
 from tests.support.oracle import mesh_of
@@ -28,7 +28,7 @@ def run_examples(device, shape):
         print(f"{sum(finished)} of {len(finished)} programs ran to their end on {device} {shape}")
 
 
-@on_ranks(2, devices=("cpu", "sim"), timeout=TIMEOUT)
+@on_ranks(2, devices=ALL_DEVICES, timeout=TIMEOUT)
 def test_sharded(device, monkeypatch):
     LateWorker(monkeypatch)
     run_examples(device, (2,))

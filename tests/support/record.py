@@ -3,7 +3,7 @@
 import contextlib
 import logging
 
-from tests import simdevice
+from tests import emulated_cuda, simdevice
 
 
 class _Collect(logging.Handler):
@@ -26,10 +26,19 @@ def logged():
 
 
 @contextlib.contextmanager
-def no_races(device):
-    with simdevice.watch() if device == "sim" else contextlib.nullcontext() as report:
+def no_races(device, device_syncs=None):
+    """Check the block, and count its whole-device syncs if asked, on the devices that can tell."""
+    if device == "sim":
+        with simdevice.watch() as report:
+            yield
+        assert not report.races, report.races
+        assert device_syncs in (None, report.device_syncs)
+    elif device == "cuda" and emulated_cuda.is_active():  # which looks for races all the time
+        with emulated_cuda.counting() as counts:
+            yield
+        assert device_syncs in (None, counts["device_syncs"])
+    else:
         yield
-    assert report is None or not report.races, report.races
 
 
 def units(lines, action):

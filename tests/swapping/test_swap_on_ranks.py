@@ -11,7 +11,8 @@ from hyper_parallel.optim.state import moved
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from tests import simdevice
 from tests.optim.flat_shards import assert_same_bits, sharded, step_all
-from tests.ranks import ALL_DEVICES, on_ranks
+from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
+from tests.support.record import no_races
 
 SHAPES = [(301, 9), (5, 3), (1, 1100), (), (41, 31), (1101,), (35, 33)]
 LARGE = [(1024, 128), *[(128, 64), (128,)] * 16, (64, 64)]
@@ -85,7 +86,7 @@ def test_same_bits_as_unswapped(device):
         train_and_compare(*pair(make, device, dtypes=dtypes, min_numel=0, swap_times=5))
 
 
-@on_ranks(2, devices=("sim",))
+@on_ranks(2, devices=ACCELERATORS)
 def test_options_choose_what_is_on_the_host(device):
     for config, large, small in [
         ({}, {"exp_avg", "exp_avg_sq"}, set()),
@@ -95,9 +96,8 @@ def test_options_choose_what_is_on_the_host(device):
     ]:
         for make in (optim.AdamW, hp.optim.AdamW):
             mine, theirs = pair(make, device, **config)
-            with simdevice.watch() as report:
+            with no_races(device):
                 train_and_compare(mine, theirs, script=((4,), ()))
-            assert report.races == []
             assert [on_host(mine[1], param) for param in mine[0].params[:2]] == [large, small]
 
 
@@ -110,7 +110,7 @@ def test_host_resident_parameters_never_touch_the_device(device):
         assert torch.sim.max_memory_allocated() == before
 
 
-@on_ranks(1, devices=("sim",))
+@on_ranks(1, devices=ACCELERATORS)
 def test_plain_models_with_other_layouts_and_optimizers(device):
     for make in (optim.Adafactor, optim.Muon, optim.Rprop, partial(optim.AdamW, fused=True)):
         results = []
@@ -166,7 +166,7 @@ def test_peak_traffic_and_ordering(device, make):
     assert torch.sim.pinned_bytes() < 1.1 * swapped_bytes
 
 
-@on_ranks(1, devices=("sim",))
+@on_ranks(1, devices=ACCELERATORS)
 def test_state_that_a_changed_setting_brings_is_swapped_too(device):
     mine, theirs = pair(optim.RMSprop, device)
     train_and_compare(mine, theirs, script=[(0,)])
@@ -190,17 +190,16 @@ def test_packing_and_missing_gradients_set_the_copies(device):
         assert (torch.sim.h2d_copies() - up, torch.sim.d2h_copies() - down) == (expected,) * 2
 
 
-@on_ranks(1, devices=("sim",))
+@on_ranks(1, devices=ACCELERATORS)
 def test_a_failed_step_leaves_no_copy_under_way(device, monkeypatch):
     mine, theirs = pair(optim.Adam, device, LARGE)
     step_all(mine, theirs)
-    with simdevice.watch() as report:
+    with no_races(device):
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(optim.Adam, "step", lambda self: 1 / 0)
             mine[0].give_grads()
             mine[1].step()
         local_or_self(mine[1].state[mine[0].params[0]]["exp_avg"]).mul_(1)
-    assert report.races == []
     theirs[0].give_grads()
     train_and_compare(mine, theirs, script=[()])
 
