@@ -16,6 +16,14 @@ from hyper_parallel.comm.groups import is_fake
 from hyper_parallel.device.discovery import HOST
 
 
+def _signals(*names: str) -> tuple[int, ...]:
+    """Those that this system has. Windows has few."""
+    return tuple(getattr(signal, name) for name in names if hasattr(signal, name))
+
+
+_WARNINGS = _signals("SIGTERM", "SIGUSR1")
+
+
 def _shelter_loader_worker() -> None:
     """Its death would end the rank before the save. It exits by itself once its rank has."""
     modules = (
@@ -32,12 +40,13 @@ class Preemption:
     and a data loader's workers leave the process group, all of which torchrun signals.
 
     Args:
-        signals: Those by which the cluster warns that it will end the job.
+        signals: Those by which the cluster warns that it will end the job. By default, SIGTERM
+            and SIGUSR1.
     """
 
-    def __init__(self, signals: Iterable[int] | int = (signal.SIGTERM, signal.SIGUSR1)) -> None:
+    def __init__(self, signals: Iterable[int] | int = _WARNINGS) -> None:
         numbers = list(signals) if isinstance(signals, Iterable) else [signals]
-        if not set(numbers) <= signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        if not set(numbers) <= signal.valid_signals() - set(_signals("SIGKILL", "SIGSTOP")):
             raise ValueError(
                 f"signals must be ones that a process can catch, such as [signal.SIGTERM], not "
                 f"{signals!r}."
@@ -47,8 +56,9 @@ class Preemption:
         self._earlier: dict[int, Any] = {}
         for number in set(numbers):
             self._earlier[number] = signal.signal(number, self._note)
-        os.register_at_fork(after_in_child=self._restore)
-        os.register_at_fork(after_in_child=_shelter_loader_worker)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._restore)
+            os.register_at_fork(after_in_child=_shelter_loader_worker)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self._was_signalled = True

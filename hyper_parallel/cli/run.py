@@ -8,6 +8,7 @@ the script starts itself, as Lightning and `torch.multiprocessing.spawn` do.
 import argparse
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -38,7 +39,10 @@ def run(args: argparse.Namespace) -> NoReturn:
     announce()
     path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
     command = [sys.executable, *_python_options(), "-m" if args.module else "--", *script]
-    os.execve(sys.executable, command, {**os.environ, "PYTHONPATH": path})
+    environment = {**os.environ, "PYTHONPATH": path}
+    if sys.platform == "win32":  # whose exec ends this process, and with it the launcher's wait
+        sys.exit(subprocess.call(command, env=environment))
+    os.execve(sys.executable, command, environment)
 
 
 def _python_options() -> list[str]:

@@ -173,6 +173,10 @@ def limit_to_what_it_has():
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
 
+def limit_address_space():
+    resource.setrlimit(resource.RLIMIT_AS, (1 << 46, resource.RLIM_INFINITY))
+
+
 def forbid(owner, name):
     mock.patch.object(owner, name, side_effect=PermissionError(1, "Not permitted")).start()
 
@@ -185,6 +189,9 @@ def forbid(owner, name):
         ("after training", limit_to_what_it_has, "could not get"),
         ("at once", lambda: forbid(os, "memfd_create"), "cannot share any (Not permitted)"),
         ("after sharding", lambda: forbid(link, "map_to_read"), "could not map"),
+        ("at once", lambda: delattr(os, "memfd_create"), "runs on a Python without"),
+        ("at once", limit_address_space, "has a limit on its address space"),
+        ("after training", limit_address_space, "has a limit on its address space"),
     ],
 )
 @on_ranks(3)

@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -28,6 +29,16 @@ def _naming(path: Path, *, reading: bool = False) -> Iterator[None]:
         if reading and error.errno in _UNREADABLE:
             raise DamagedFileError(f"{path} cannot be read: {error.strerror}") from None
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+
+
+def _flush(descriptor: int) -> None:
+    """Put an open file's contents on the disk."""
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # whose fsync stops at the disk's cache
+        import fcntl
+
+        with contextlib.suppress(OSError):  # not every file system has it
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
 @dataclass(frozen=True)
@@ -100,7 +111,10 @@ class LocalPath(Location):
 
     def move_to(self, other: Location) -> None:
         assert isinstance(other, LocalPath)
-        shutil.move(self.path, other.path, copy_function=_copy)
+        try:
+            os.replace(self.path, other.path)  # on Windows, `move` would copy over an older file
+        except OSError:
+            shutil.move(self.path, other.path, copy_function=_copy)
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)
@@ -116,9 +130,11 @@ class LocalPath(Location):
             self.path.rmdir()
 
     def sync(self) -> None:
+        if sys.platform == "win32":  # it cannot open a folder
+            return
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _flush(descriptor)
         except OSError as error:
             if error.errno not in _NOT_IMPLEMENTED:  # a bucket has no folders to sync
                 raise
@@ -142,7 +158,7 @@ class _NewFile:
 
     def finish(self) -> None:
         with _naming(self._path):
-            os.fsync(self._file.fileno())
+            _flush(self._file.fileno())
             self._file.close()
 
     def close(self) -> None:

@@ -43,6 +43,8 @@ def _url(text: str) -> Location:
         with contextlib.suppress(UnicodeDecodeError):  # then it was never quoted, as in "10%data"
             rest = unquote(rest, errors="strict")
         local = re.sub(r"^(localhost|127\.0\.0\.1)/", "/", rest)
+        if os.name == "nt":
+            local = re.sub("^/(?=[A-Za-z]:)", "", local)  # file:///C:/run
         return LocalPath(Path(local).expanduser().absolute(), is_url=True)
     login = match[0] if (match := _LOGIN.match(rest)) else ""
     place, _, query = rest[len(login) :].partition("?")

@@ -6,7 +6,6 @@ import os
 import secrets
 import socket
 import struct
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -14,7 +13,7 @@ import torch.distributed as dist
 
 from hyper_parallel.comm.groups import gather_objects
 from hyper_parallel.comm.shared.link import Link, Peer
-from hyper_parallel.comm.shared.memory import ARENA
+from hyper_parallel.comm.shared.memory import ARENA, NOT_LINUX, obstacle
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.torch_internals.distributed import default_store, timeout_of
 
@@ -53,7 +52,7 @@ def agree_on_gloo(group: dist.ProcessGroup, problem: str | None) -> bool:
         return False
     links[group] = None
     rank, problem = found[0]
-    level = logging.INFO if problem in (_SWITCHED_OFF, _ELSEWHERE) else logging.WARNING
+    level = logging.INFO if problem in (_SWITCHED_OFF, _ELSEWHERE, NOT_LINUX) else logging.WARNING
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
     first_in_job = f"hyper_parallel/uses gloo/{restart}/{level}"
     if group.rank() == 0 and default_store().add(first_in_job, 1) == 1:
@@ -88,8 +87,8 @@ class _Handshake:
     def listen(self) -> str | None:
         if not is_switched_on():
             return _SWITCHED_OFF
-        if sys.platform != "linux":
-            return "does not run on Linux"
+        if (problem := obstacle()) is not None:
+            return problem
         self.listener = self._socket()
         self.listener.bind(self.name)
         self.listener.listen(socket.SOMAXCONN)

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import mmap
 import os
+import sys
 import threading
 from typing import Any
 
@@ -20,6 +21,20 @@ _MAP_FIXED = 0x10  # Python's mmap module lacks it
 _READ_AND_WRITE = 0x3
 _MOVE_TO_FIXED = 0x3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _NO_FILE = -1
+NOT_LINUX = "does not run on Linux"
+
+
+def obstacle() -> str | None:
+    """Why this process should share no memory, if there is a reason, as a predicate of "rank"."""
+    if sys.platform != "linux":
+        return NOT_LINUX
+    if not hasattr(os, "memfd_create"):
+        return "runs on a Python without memfd_create"
+    import resource  # Windows lacks it
+
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        return "has a limit on its address space (ulimit -v), where it would map the whole model"
+    return None
 
 
 @functools.cache
@@ -97,8 +112,6 @@ class Arena:
 
     @functools.cached_property
     def file(self) -> int:
-        if not hasattr(os, "memfd_create"):
-            raise OSError("this system has no memfd_create")
         file = os.memfd_create("hyper_parallel")
         os.fchmod(file, 0o600)
         return file
@@ -108,7 +121,10 @@ class Arena:
         return sum(nbytes for _, nbytes in list(self.places.values()))
 
     def zeros(self, numel: int, dtype: torch.dtype) -> torch.Tensor | None:
-        """A flat tensor, or `None` if there is no room."""
+        """A flat tensor, or `None` if there is no room, or an `obstacle`."""
+        if (problem := obstacle()) is not None:
+            self.shortage = problem
+            return None
         nbytes = numel * dtype.itemsize
         try:
             with self._lock:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from hyper_parallel.comm.direct import DirectTransport
 from hyper_parallel.comm.shared.connect import agree_on_gloo, connect, is_switched_on, links
 from hyper_parallel.comm.shared.link import Link
-from hyper_parallel.comm.shared.memory import ARENA
+from hyper_parallel.comm.shared.memory import ARENA, obstacle
 from hyper_parallel.comm.transport import Issue, PairUp, Read, Tensors, as_real
 from hyper_parallel.device.streams import Waitable
 from hyper_parallel.torch_internals.tensors import copy_each
@@ -100,6 +100,8 @@ class SharedTransport(DirectTransport):
         """Each rank's block. If there are none, some rank has a problem to tell."""
         if _NO_ROOM in offsets:
             return (), ARENA.shortage if offsets[self.rank] == _NO_ROOM else None
+        if (problem := obstacle()) is not None:
+            return (), problem
         try:
             return link.map(offsets, own), None
         except OSError as error:
