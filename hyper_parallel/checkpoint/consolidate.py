@@ -21,8 +21,10 @@ from hyper_parallel.comm.agreement import (
     this_rank,
     world_size,
 )
+from hyper_parallel.device.discovery import on_rank_device
 
 
+@on_rank_device()
 def consolidate_optimizer_state(
     model: nn.Module, optimizer: torch.optim.Optimizer, *, recipient_rank: int | None = 0
 ) -> dict[str, Any] | None:
@@ -52,6 +54,7 @@ def consolidate_optimizer_state(
         return gather_nested(state, recipient_rank, rank_set=rank_set)
 
 
+@on_rank_device()
 def load_consolidated_optimizer_state(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,

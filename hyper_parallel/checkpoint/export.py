@@ -22,7 +22,7 @@ from hyper_parallel.checkpoint.writing.division import Division
 from hyper_parallel.checkpoint.writing.snapshot import Snapshot
 from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks, this_rank
 from hyper_parallel.comm.gather_scatter import gather, scatter
-from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.discovery import HOST, on_rank_device
 from hyper_parallel.text import listing
 
 BATCH_BYTES = 16 << 20
@@ -37,6 +37,7 @@ class _Source(NamedTuple):
     ranks: Sequence[int]
 
 
+@on_rank_device()
 def export_safetensors(model: Models, path: PathOrUrl) -> None:
     """Write the model's weights in Hugging Face's layout.
 

@@ -25,6 +25,7 @@ from hyper_parallel.checkpoint.reading.model import names_in_all_stages, plan_mo
 from hyper_parallel.checkpoint.reading.optimizers import plan_optimizers
 from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
 from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks
+from hyper_parallel.device.discovery import on_rank_device
 
 
 class _Read(NamedTuple):
@@ -35,6 +36,7 @@ class _Read(NamedTuple):
     extra: Any
 
 
+@on_rank_device()
 def load_checkpoint(path: PathOrUrl, model: Models, optimizer: Optimizers = None) -> Any:
     """Load a save onto any mesh. Everything is read and checked before anything changes.
 

@@ -13,10 +13,12 @@ from hyper_parallel.checkpoint.model.skeleton import skeleton
 from hyper_parallel.checkpoint.model.ties import fill_ties, ties_of
 from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
 from hyper_parallel.comm.agreement import raise_on_all_ranks
+from hyper_parallel.device.discovery import on_rank_device
 from hyper_parallel.sharding import blank_buffers, shards_on_all_ranks
 from hyper_parallel.text import listing
 
 
+@on_rank_device()
 def load_pretrained(model: nn.Module, name_or_path: PathOrUrl, *, strict: bool = True) -> None:
     """Fill the model from weights in Hugging Face's layout, each rank its own slices.
 

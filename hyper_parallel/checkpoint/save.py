@@ -11,6 +11,7 @@ from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
 from hyper_parallel.checkpoint.writing.snapshot import Snapshot
 from hyper_parallel.checkpoint.writing.writer import Writer
 from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks
+from hyper_parallel.device.discovery import on_rank_device
 
 
 @overload
@@ -74,7 +75,7 @@ def save_checkpoint(
     Returns:
         The save's own folder, as a `Path` or a URL, or with `blocking=False` a future of it.
     """
-    with not_reentrant():
+    with not_reentrant(), on_rank_device():
         world = RankSet.world().announce("saves a checkpoint")
         with raise_on_all_ranks(world.groups):
             background.raise_failure()

@@ -25,7 +25,7 @@ from hyper_parallel.checkpoint.tensors.nesting import Path, gather_nested, map_l
 from hyper_parallel.checkpoint.tensors.source import StateSource
 from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks
 from hyper_parallel.comm.regions import sharded_like
-from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.discovery import HOST, on_rank_device
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.state_dicts import IncompatibleKeys
 
@@ -43,6 +43,7 @@ StateDict = dict[str, Any]
 Optimizers = Optimizer | Iterable[Optimizer]
 
 
+@on_rank_device()
 def get_model_state_dict(
     model: nn.Module,
     *,
@@ -82,6 +83,7 @@ def get_model_state_dict(
         return _presented(state, options, rank_set)
 
 
+@on_rank_device()
 def get_optimizer_state_dict(
     model: nn.Module,
     optimizers: Optimizers,
@@ -153,6 +155,7 @@ def get_state_dict(
     )
 
 
+@on_rank_device()
 def set_model_state_dict(
     model: nn.Module, model_state_dict: StateDict, *, options: StateDictOptions | None = None
 ) -> IncompatibleKeys:
@@ -171,6 +174,7 @@ def set_model_state_dict(
     return _load(model, model_state_dict, [], {}, _checked(options))
 
 
+@on_rank_device()
 def set_optimizer_state_dict(
     model: nn.Module,
     optimizers: Optimizers,
@@ -192,6 +196,7 @@ def set_optimizer_state_dict(
     _load(model, {}, _listed(optimizers, required=True), optim_state_dict, _checked(options))
 
 
+@on_rank_device()
 def set_state_dict(
     model: nn.Module,
     optimizers: Optimizers,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.device.discovery import HOST, current_device
+from hyper_parallel.device.discovery import HOST, rank_device
 from hyper_parallel.torch_internals.distributed import all_gather_flat, default_store
 
 STAGING_BYTES = 64 << 20
@@ -35,7 +35,7 @@ def carrier(group: dist.ProcessGroup | None, device: torch.device = HOST) -> tor
     backends = _backends(group)
     if device.type in backends:
         return device
-    return current_device("cpu" if "cpu" in backends else next(iter(backends)))
+    return rank_device("cpu" if "cpu" in backends else next(iter(backends)))
 
 
 def broadcast_(tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
@@ -53,10 +53,10 @@ def broadcast_(tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
 
 def max_over(values: Sequence[int], groups: Sequence[dist.ProcessGroup | None]) -> list[int]:
     """Each value's maximum over all ranks of a mesh, given one group for each of its dimensions."""
-    tensor = torch.tensor(values, dtype=torch.int64, device=HOST)
+    tensor = mine = torch.tensor(values, dtype=torch.int64, device=HOST)
     for group in groups:
         if not is_fake(group):
-            tensor = tensor.to(carrier(group))
+            tensor = tensor.to(carrier(group), non_blocking=tensor is mine)
             dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
     return tensor.tolist()
 
@@ -79,10 +79,9 @@ def gather_objects(mine: Any, groups: Sequence[dist.ProcessGroup | None]) -> lis
         (longest,) = max_over([len(payload)], [group])
         # Unpickling stops at the end of the object, so the padding needs no length.
         sent = torch.frombuffer(bytearray(payload.ljust(longest)), dtype=torch.uint8)
-        sent = sent.to(carrier(group))
         received = bytearray(size * longest)
-        staged = sent.new_empty(len(received))
-        all_gather_flat(staged, sent, group=group)
+        staged = sent.new_empty(len(received), device=carrier(group))
+        all_gather_flat(staged, sent.to(staged.device, non_blocking=True), group=group)
         torch.frombuffer(received, dtype=torch.uint8).copy_(staged)
         pieces = (received[rank * longest : (rank + 1) * longest] for rank in range(size))
         objects = [item for piece in pieces for item in pickle.loads(piece)]

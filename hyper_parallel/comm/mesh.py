@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from hyper_parallel.comm.order import order_of
 from hyper_parallel.comm.shared.transport import SharedTransport
 from hyper_parallel.comm.transport import Transport
-from hyper_parallel.device.discovery import current_device
+from hyper_parallel.device.discovery import claim_device
 from hyper_parallel.torch_internals.distributed import new_groups_split_the_world, timeout_of
 
 _subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, dist.ProcessGroup]]
@@ -28,7 +28,7 @@ class MeshInfo:
 
     def __init__(self, mesh: DeviceMesh, shard_dim: int | None) -> None:
         self.mesh, self.shard_dim = mesh, shard_dim
-        self.device = current_device(mesh.device_type)
+        self.device = claim_device(mesh.device_type)
         self.groups = mesh.get_all_groups()
         self.order = order_of(self.groups, self.device)
         self.size = mesh.size()

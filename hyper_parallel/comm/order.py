@@ -11,8 +11,11 @@ NCCL hangs on unequal sizes before anyone reads it.
 
 Where ranks expect nothing, as in the first step, none goes ahead. So they compare their actions in
 a tiny collective, and spare the store: it is one server for all ranks. The store serves departures,
-and the first action after the user's own code, whose collectives could pair with ours. An allowance
-of those, renewed by a cycle without surprises, keeps the requests independent of the model's size.
+and the first action after the user's own code, whose collectives could pair with ours. Allowances
+of both, renewed by a cycle without surprises, keep the requests independent of the model's size.
+
+On a device each comparison blocks the host. There, ranks expect a stack of blocks to go on as it
+began: after blocks 0, 1 and 2 comes block 3. Any guess is safe, as long as all ranks make the same.
 
 An action that sends nothing is only mentioned. It counts once something in the same forward or
 backward does send, so ranks may run unequal numbers of passes that need no communication.
@@ -24,10 +27,12 @@ import json
 import logging
 import math
 import os
+import re
 import threading
 import time
 import weakref
 import zlib
+from collections import deque
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -40,7 +45,8 @@ from hyper_parallel.comm.direct import disconnect, gather_small
 from hyper_parallel.comm.groups import carrier, gather_objects, is_fake, private_store
 from hyper_parallel.comm.shared.connect import links
 from hyper_parallel.comm.watchdog import POLL_SECONDS, SLOWEST_POLL_SECONDS, Watchdog, join_hint
-from hyper_parallel.device.streams import streams_of
+from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.streams import OnStream, streams_of
 from hyper_parallel.torch_internals.distributed import is_destroyed, timeout_of
 
 _log = logging.getLogger(__name__)
@@ -48,6 +54,9 @@ _log = logging.getLogger(__name__)
 _GRACE_SECONDS = 30.0
 _MOST_HISTORIES = 1 << 17
 _STORE_ALLOWANCE = 3
+_WRONG_GUESSES = 5
+"""Each stack of blocks ends unexpectedly, once in the first forward and once in its backward."""
+_LONGEST_PERIOD = 16
 _AGREED = "agreed"
 
 
@@ -61,6 +70,20 @@ def _conflict(first: tuple[object, str], second: tuple[object, str]) -> str:
         "settings. If some ranks may skip a unit, shard it with conditional=True."
         f"{join_hint(*texts)}"
     )
+
+
+def _extrapolate(actions: Sequence[str]) -> str | None:
+    """The next action, if the last ones have repeated with their numbers rising or falling."""
+    parts = [re.split("([0-9]+)", action) for action in actions]
+    for period in range(1, len(parts) // 3 + 1):
+        first, second, third = parts[-3 * period :: period]
+        if not first[::2] == second[::2] == third[::2] or second == third:
+            continue
+        numbers = [[int(text) for text in each[1::2]] for each in (first, second, third)]
+        if all(b - a == c - b and 2 * c >= b for a, b, c in zip(*numbers, strict=True)):
+            third[1::2] = [str(2 * c - b) for _, b, c in zip(*numbers, strict=True)]
+            return "".join(third)
+    return None
 
 
 class NeverArrivedError(RuntimeError):
@@ -93,7 +116,8 @@ class Order:
     def _forget(self) -> None:
         self._position = self._history = 0
         self._last = ""
-        self._allowance = _STORE_ALLOWANCE
+        self._recent: deque[str] = deque(maxlen=3 * _LONGEST_PERIOD)
+        self._allowance, self._wrong_guesses_left = _STORE_ALLOWANCE, _WRONG_GUESSES
         self._cycle_start = 0
         self._surprised = False
         self._after_history: dict[int, str] = {}
@@ -172,6 +196,7 @@ class Order:
         if self._mentioned is None and ends_cycle:
             if not self._surprised:
                 self._allowance = _STORE_ALLOWANCE
+                self._wrong_guesses_left = max(self._wrong_guesses_left, 1)
             self._history, self._cycle_start = hash(self._last), self._position
             self._surprised = False
         self._mentioned = []
@@ -181,7 +206,7 @@ class Order:
         self.hush()
         self.announce(action if self.is_suspended else None)
         if patience is not None and self._store is not None:
-            expected = self._after_history.get(self._history) or self._after_action.get(self._last)
+            expected = self._expected()
             self._depart(self._store, action, expected or "", timedelta(seconds=patience))
         else:
             self._announce(action, follows_user=True)
@@ -192,17 +217,24 @@ class Order:
             return
         if self._failure is not None:
             self.raise_if_diverged()
-        expected = self._after_history.get(self._history)
-        if action != expected:
-            if expected is None and self._allowance > 0:  # a wrong guess goes through the store
-                expected = self._after_action.get(self._last)
-            if action != expected:
+        if action != self._after_history.get(self._history):
+            if action != (expected := self._expected()):
                 self._agree(self._store, action, expected, follows_user)
             if len(self._after_history) >= _MOST_HISTORIES:
                 self._after_history.clear()
             self._after_history[self._history] = self._after_action[self._last] = action
+            self._recent.append(action)
         self._history, self._last = hash((self._history, action)), action
         self._position += 1
+
+    def _expected(self) -> str | None:
+        """The action that a rank may take without a word. All with this history get the same."""
+        if self._history in self._after_history or self._wrong_guesses_left <= 0:
+            return self._after_history.get(self._history)
+        if self._last in self._after_action:
+            return self._after_action[self._last]
+        compares_on_host = all(carrier(group) == HOST for group in self._wide_groups())
+        return None if compares_on_host else _extrapolate(self._recent)
 
     def _agree(
         self, store: dist.Store, action: str, expected: str | None, follows_user: bool
@@ -211,17 +243,26 @@ class Order:
         follows_user |= self._position == self._cycle_start
         if expected is None and not (follows_user and self._allowance > 0):
             self._compare(action)
-        else:
+            return
+        if expected is not None:
+            self._wrong_guesses_left -= 1
+            self._recent.clear()
+        if expected is None or follows_user:
             self._allowance -= 1
-            self._depart(store, action, expected or "", self._timeout)
+        self._depart(store, action, expected or "", self._timeout)
 
     def exchange(self, number: int) -> list[int]:
         """Collective. Every rank's number."""
+        groups = self._wide_groups()
+        device = carrier(groups[0]) if groups else HOST
         # On a stream of its own, so that the host does not wait for the computation.
-        stream = streams_of(self._device).agreement.stream
-        with torch.get_device_module(self._device.type).stream(stream):
-            numbers = torch.tensor([number, 0], device="cpu")  # 16 bytes, as every piece is
-            for group in self._wide_groups():
+        with (
+            contextlib.nullcontext()
+            if device == HOST
+            else OnStream(streams_of(device).agreement.stream)
+        ):
+            numbers = torch.full((2,), number, device=device)  # 16 bytes, as every piece is
+            for group in groups:
                 numbers = gather_small(numbers.to(carrier(group)), group).view(-1)
             return numbers.tolist()[::2]
 
@@ -266,25 +307,16 @@ class Order:
         if first[:2] != mine[:2]:
             early, late = sorted([first, mine])
             if early[0] != late[0]:  # the later one has sent what the earlier one never will
-                store.set(f"{key}/broken", "")
+                store.add(f"{key}/broken", 1)
             other = late[1] if early[0] == late[0] else early[2]
             verdict = _conflict((early[3], early[1]), (late[3], other))
             store.compare_set(f"{key}/verdict", "", verdict)
         if store.add(f"{key}/arrived", 1) == self._size:
-            store.compare_set(f"{key}/verdict", "", _AGREED)
+            verdict = store.compare_set(f"{key}/verdict", "", _AGREED).decode()
             for suffix in ("", "/arrived", "/verdict"):  # every rank has left the last one behind
                 store.delete_key(f"{self._departures - 1}{suffix}")
-        try:
-            self._departing = action
-            store.wait([f"{key}/verdict"], timeout)
-        except dist.DistError as error:
-            with contextlib.suppress(dist.DistError):  # withdraw, so that the job can go on
-                if not store.add(f"{key}/arrived", -1):
-                    store.delete_key(key)
-            raise self._left_alone(action) from error
-        finally:
-            self._departing = None
-        verdict = store.get(f"{key}/verdict").decode()
+        else:
+            verdict = self._await_verdict(store, key, action, timeout)
         if verdict == _AGREED:
             self._departures += 1
             return
@@ -296,13 +328,26 @@ class Order:
             self._failure_raised.set()
         raise RuntimeError(verdict)
 
+    def _await_verdict(self, store: dist.Store, key: str, action: str, timeout: timedelta) -> str:
+        try:
+            self._departing = action
+            store.wait([f"{key}/verdict"], timeout)
+        except dist.DistError as error:
+            with contextlib.suppress(dist.DistError):  # withdraw, so that the job can go on
+                if not store.add(f"{key}/arrived", -1):
+                    store.delete_key(key)
+            raise self._left_alone(action) from error
+        finally:
+            self._departing = None
+        return store.get(f"{key}/verdict").decode()
+
     def _all_stopped_in_time(self, store: dist.Store, key: str) -> bool:
         """Whether every rank stopped before sending, so that the connections are still good."""
         deadline = time.monotonic() + SLOWEST_POLL_SECONDS
         with contextlib.suppress(dist.DistError):  # the store's host may have raised and left
             while time.monotonic() < deadline:
                 arrived = store.add(f"{key}/arrived", 0)
-                if store.check([f"{key}/broken"]):
+                if store.add(f"{key}/broken", 0):
                     time.sleep(2 * POLL_SECONDS)  # the other watchdogs still need the store
                     break
                 if arrived == self._size:
@@ -313,13 +358,13 @@ class Order:
     def _find_missed_departure(self, store: dist.Store) -> str | None:
         departures = self._departures
         key = str(departures)
-        if not store.check([key]):
+        if not store.add(f"{key}/arrived", 0):  # Ascend's store refuses `check`
             return None
         position, action, expected, rank = json.loads(store.get(key))
         comparing = self._comparing  # in a collective that the departed rank will not join
         if self._position + bool(comparing) <= position or self._departures != departures:
             return None
-        store.set(f"{key}/broken", "")
+        store.add(f"{key}/broken", 1)
         verdict = _conflict((rank, action), (self._rank, expected or comparing or self._last))
         return store.compare_set(f"{key}/verdict", "", verdict).decode()
 

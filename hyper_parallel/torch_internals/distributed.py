@@ -92,6 +92,11 @@ def aborting_together(backend: Any) -> Iterator[None]:
         yield
 
 
+def has_context(device_type: str, index: int) -> bool:
+    """Whether this process may have used that device. Only CUDA can say that it has not."""
+    return device_type != "cuda" or vars(torch._C)["_cuda_hasPrimaryContext"](index)
+
+
 def default_store() -> dist.Store:
     return distributed_c10d._get_default_store()
 

@@ -16,7 +16,7 @@ from hyper_parallel.comm.abort import break_connections
 from hyper_parallel.comm.groups import backend_name
 from hyper_parallel.comm.transport import Transport
 from hyper_parallel.device import capabilities
-from hyper_parallel.device.discovery import current_device
+from hyper_parallel.device.discovery import rank_device
 from hyper_parallel.device.pinned import allocate_host
 from hyper_parallel.device.streams import SideStream, streams_of
 from hyper_parallel.layout import buckets
@@ -50,7 +50,7 @@ def gather_and_reduce(device, monkeypatch):
     if device != "sim":  # which steps in before the wrapper
         groups.append(dist.new_group())
     for group in groups:
-        transport = Transport(group, current_device(device))
+        transport = Transport(group, rank_device(device))
         wholes = [torch.full((size, n), rank + 1.0, device=device).view(-1) for n in (4, 1 << 16)]
         pieces = [whole.new_empty(len(whole) // size) for whole in wholes]
         averages = transport.averages(torch.float32)
@@ -119,7 +119,7 @@ def test_a_rank_that_is_stuck_in_two_groups_is_freed(device):
         stuck = [
             dist.all_reduce(t, group=g, async_op=True) for t, g in zip(tensors, groups, strict=True)
         ]
-        watchdog = threading.Thread(target=break_connections, args=(groups, current_device(device)))
+        watchdog = threading.Thread(target=break_connections, args=(groups, rank_device(device)))
         watchdog.start()
         for request in stuck:
             with contextlib.suppress(RuntimeError):

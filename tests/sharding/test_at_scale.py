@@ -62,14 +62,15 @@ def test_store_requests_do_not_grow_with_the_units(device, options):
         assert 0 < len(requests) <= 150
 
 
-@on_ranks(4, devices=ALL_DEVICES)
+@on_ranks(4, devices=ALL_DEVICES, isolated=True)
 def test_a_rank_that_differs_deep_in_the_first_step_is_named_on_all(device):
     model = shard(Net(depth=20), mesh_of(device, (2, 2)))
     if dist.get_rank() == 3:
         hp.get_hsdp_state(model).lazy_init()
         model.blocks[17].register_forward_pre_hook(lambda _, args: model.blocks[2](*args))
-    with pytest.raises(RuntimeError, match=r"rank 0 runs blocks\.18, but rank 3 runs blocks\.2\b"):
+    with pytest.raises(RuntimeError, match=r"rank 3 runs blocks\.2\b") as raised:
         squares(model, 0, 0)
+    assert raised.match(r"rank [012] runs blocks\.18")
 
 
 @on_ranks(4, devices=ALL_DEVICES)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+from unittest import mock
 
 from .native import library
 
@@ -55,8 +56,9 @@ def hccl_limits():
     from .ascend_kernels import ascend_kernels  # it imports torch
 
     previous = library().sim_set_hccl_limits(True)
+    refusal = RuntimeError("Ascend's store does not implement check")
     try:
-        with ascend_kernels():
+        with ascend_kernels(), mock.patch("torch.distributed.Store.check", side_effect=refusal):
             yield
     finally:
         library().sim_set_hccl_limits(previous)

@@ -1,6 +1,8 @@
 """Tells torch about the device, its autocast rules and its backend."""
 
+import contextlib
 import functools
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -24,6 +26,7 @@ def register():
     _register_autocast()
     _register_backends()
     _add_coalescing()
+    dist.ProcessGroupGloo.abort = _abort
 
 
 def _register_autocast():
@@ -53,6 +56,13 @@ def _register_backends():
 
 def _create_transport(store, rank, world_size, timeout):
     return dist.ProcessGroupGloo(store, rank, world_size, timeout)
+
+
+def _abort(transport):
+    """End every wait, as NCCL's does. gloo's does nothing, but a timeout closes its sockets."""
+    for peer in set(range(transport.size())) - {transport.rank()}:
+        with contextlib.suppress(RuntimeError):
+            transport.recv([torch.empty(1)], peer, 0xAB0).wait(timedelta(milliseconds=1))
 
 
 def _add_coalescing():

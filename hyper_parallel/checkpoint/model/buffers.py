@@ -14,7 +14,7 @@ from hyper_parallel.checkpoint.huggingface.transformers_models import (
 )
 from hyper_parallel.checkpoint.model.skeleton import skeleton
 from hyper_parallel.comm.regions import region_of
-from hyper_parallel.device.discovery import HOST, current_device
+from hyper_parallel.device.discovery import HOST, rank_device
 from hyper_parallel.sharding import blank_buffers
 from hyper_parallel.torch_internals.checkpoint import non_persistent_buffer_names, own_tensors
 from hyper_parallel.torch_internals.dtensor import local_or_self
@@ -112,7 +112,7 @@ def _initialise(
 def place_buffers(model: nn.Module, computed: dict[Place, torch.Tensor]) -> None:
     """Give every meta buffer storage where the model computes, and fill in `computed`."""
     params = list(model.parameters())
-    meshes = (current_device(p.device_mesh.device_type) for p in params if isinstance(p, DTensor))
+    meshes = (rank_device(p.device_mesh.device_type) for p in params if isinstance(p, DTensor))
     device = next(meshes, None) or next((p.device for p in params if not p.is_meta), HOST)
     made: dict[torch.Tensor, torch.Tensor] = {}
     for module in model.modules():

@@ -13,7 +13,7 @@ from hyper_parallel.checkpoint.format.store import Save
 from hyper_parallel.checkpoint.model.stages import widest_mesh
 from hyper_parallel.checkpoint.tensors.placement import storage_device
 from hyper_parallel.comm.regions import region_at, region_of, sharded_like
-from hyper_parallel.device.discovery import HOST, current_device
+from hyper_parallel.device.discovery import HOST, rank_device
 from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import make_spec, wrap
 
@@ -41,7 +41,7 @@ def plan_extra(save: Save, encoded: Any, tensors: Mapping[str, torch.Tensor], re
             return reads.new(stored)
         placements = _placements(about, tuple(mesh.shape))
         box = region_at(stored.shape, placements, mesh.shape, mesh.get_coordinate() or ())
-        device = HOST if about["on_host"] else current_device(mesh.device_type)
+        device = HOST if about["on_host"] else rank_device(mesh.device_type)
         spec = make_spec(mesh, placements, stored.shape, stored.dtype)
         return wrap(reads.new(stored, box, device), spec)
 

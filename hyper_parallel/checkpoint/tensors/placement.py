@@ -4,7 +4,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from hyper_parallel.device.discovery import HOST, current_device, default_device_type
+from hyper_parallel.device.discovery import HOST, default_device_type, rank_device
 from hyper_parallel.offload.optimizer import optimizer_states_offloaded
 from hyper_parallel.optim.state import layers_of
 from hyper_parallel.sharding import param_of
@@ -19,8 +19,8 @@ def storage_device(tensor: torch.Tensor, default: torch.device | None = None) ->
     if (ours := param_of(tensor)) is not None:
         return ours.storage_device
     if isinstance(tensor, DTensor):
-        return current_device(tensor.device_mesh.device_type)
-    return default or current_device(default_device_type())
+        return rank_device(tensor.device_mesh.device_type)
+    return default or rank_device(default_device_type())
 
 
 def state_device(optimizer: Optimizer, param: torch.Tensor) -> torch.device:

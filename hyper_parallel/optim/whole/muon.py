@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.comm.regions import sharded_like
-from hyper_parallel.device.discovery import current_device
+from hyper_parallel.device.discovery import rank_device
 from hyper_parallel.optim.state import local_gradients
 from hyper_parallel.optim.whole.route import Cargo
 from hyper_parallel.optim.whole.team import Team, Teams, cargo_like, mesh_of
@@ -113,7 +113,7 @@ def _cargo(param: Tensor) -> Cargo:
     It runs on the mesh's device even if the shards are offloaded.
     """
     mesh = mesh_of(param)
-    device = param.device if mesh is None else current_device(mesh.device_type)
+    device = param.device if mesh is None else rank_device(mesh.device_type)
     return cargo_like(param, torch.bfloat16, device)
 
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 from hyper_parallel.comm.agreement import raise_on_all_ranks
 from hyper_parallel.comm.groups import gather_objects
 from hyper_parallel.comm.regions import region_at
-from hyper_parallel.device.discovery import HOST, current_device
+from hyper_parallel.device.discovery import HOST, rank_device
 from hyper_parallel.layout.nesting import Path, leaves, map_leaves
 from hyper_parallel.optim.whole.route import Cargo
 from hyper_parallel.optim.whole.team import Team, cargo_like
@@ -67,7 +67,7 @@ def spread(team: Team, owned: Entries) -> dict[int, Any]:
         def allocate(path: Path, value: Any, owner: int = owner) -> Any:
             if not isinstance(value, _Outline):
                 return value
-            device = HOST if value.is_on_host else current_device(mesh.device_type)
+            device = HOST if value.is_on_host else rank_device(mesh.device_type)
             found.append((owner, path, empty_spread(mesh, value.shape, value.dtype, device)))
             return found[-1][-1]
 
