@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.events import awaiting_copies
 from hyper_parallel.device.pinned import allocate_host, flat_tensor
-from hyper_parallel.device.worker import awaiting_copies
 from hyper_parallel.optim.state import layers_of, loaded_dtype, moved, placing_state
 from hyper_parallel.swapping.pytorch.optimizer import SwapOptimizer
 from hyper_parallel.torch_internals.dtensor import local_or_self

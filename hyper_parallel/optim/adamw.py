@@ -11,9 +11,10 @@ from torch import Tensor
 
 from hyper_parallel.device.kernels import fused_adamw_
 from hyper_parallel.diagnostics import OUTSIDE_UNITS, traced
+from hyper_parallel.host.groups import OFFLOADED_GROUPS, OVERLAPPING
+from hyper_parallel.host.updates import HostUpdates
+from hyper_parallel.optim.adamw_offload import defer_offloaded, guarded_local_gradients
 from hyper_parallel.optim.adamw_plan import Launch, Operands, Plan
-from hyper_parallel.optim.host_updates import HostUpdates
-from hyper_parallel.optim.offloaded import OVERLAPPING, OWNERS
 from hyper_parallel.optim.state import (
     StatesOf,
     loaded_dtype,
@@ -132,7 +133,9 @@ class AdamW(torch.optim.AdamW):
         # With fused=True, GradScaler leaves skipping and unscaling to us.
         if not getattr(self, "found_inf", None):
             states_of = state_finder(self)
-            updates = HostUpdates(self, _MOMENTS, self._overlap) if OWNERS and flatten else None
+            updates = (
+                HostUpdates(self, _MOMENTS, self._overlap) if OFFLOADED_GROUPS and flatten else None
+            )
             with torch.no_grad():
                 for index, group in enumerate(self.param_groups):
                     self._step_group(index, group, states_of, flatten, updates)
@@ -157,7 +160,7 @@ class AdamW(torch.optim.AdamW):
         operands = Operands(
             params,
             local_tensors(params),
-            (local_gradients if updates is None else updates.local_gradients)(params, grads),
+            (local_gradients if updates is None else guarded_local_gradients)(params, grads),
             states_of(params),
             _MOMENTS if group["amsgrad"] else _MOMENTS[:2],
         )
@@ -172,7 +175,7 @@ class AdamW(torch.optim.AdamW):
             if updates is None:
                 _launch(options, launch)
             else:
-                updates.take(_launch, options, launch, operands)
+                defer_offloaded(updates, _launch, options, launch, operands)
 
 
 def _launch(options: dict[str, Any], launch: Launch) -> None:

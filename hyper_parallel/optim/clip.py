@@ -30,18 +30,18 @@ from hyper_parallel.comm.groups import carrier
 from hyper_parallel.comm.order import announce_call
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.kernels import foreach_norm
-from hyper_parallel.device.worker import on_host_after
 from hyper_parallel.diagnostics import OUTSIDE_UNITS, traced
-from hyper_parallel.optim.deferred import guard_of, release
-from hyper_parallel.optim.host_norm import host_norm
-from hyper_parallel.optim.host_scaling import Scaling
-from hyper_parallel.optim.offloaded import (
+from hyper_parallel.host.groups import (
+    OFFLOADED_GROUPS,
     OVERLAPPING,
-    OWNERS,
-    Owner,
+    OffloadedGroup,
     gradients_are_private,
-    owners_by_id,
+    groups_by_param_id,
 )
+from hyper_parallel.host.guards import guard_of, release
+from hyper_parallel.host.norm import host_norm
+from hyper_parallel.host.scaling import Scaling
+from hyper_parallel.host.worker import on_host_after
 from hyper_parallel.optim.runs import Pattern, Run, find_runs, views
 from hyper_parallel.torch_internals.dtensor import local_or_self, sharded_dim, spec_of
 from hyper_parallel.torch_internals.optim import foreach_mul_, gradients, local_tensors, specs_or
@@ -132,8 +132,8 @@ def _clip(
 ) -> Tensor:
     maybe_grads = gradients(params)
     grads = [grad for grad in maybe_grads if grad is not None]
-    offloaded: dict[Owner, list[DTensor]] = {}
-    if OWNERS and order != 0:
+    offloaded: dict[OffloadedGroup, list[DTensor]] = {}
+    if OFFLOADED_GROUPS and order != 0:
         grads, offloaded = _set_offloaded_apart(params, maybe_grads)
     private = [owner for owner, each in offloaded.items() if gradients_are_private(owner, each)]
     plan = _plan_for(_spec_key(grads))
@@ -184,8 +184,8 @@ def _clip(
 
 def _set_offloaded_apart(
     params: Sequence[Tensor], grads: Sequence[Any]
-) -> tuple[list[Tensor], dict[Owner, list[DTensor]]]:
-    owners, others, offloaded = owners_by_id(), [], defaultdict(list)
+) -> tuple[list[Tensor], dict[OffloadedGroup, list[DTensor]]]:
+    owners, others, offloaded = groups_by_param_id(), [], defaultdict(list)
     for param, grad in zip(params, grads, strict=True):
         owner = owners.get(id(param))
         if owner and isinstance(grad, DTensor) and grad.placements == spec_of(param).placements:
@@ -196,7 +196,9 @@ def _set_offloaded_apart(
 
 
 def _with_offloaded(
-    measured: dict[_Kind, list[Tensor]], offloaded: dict[Owner, list[DTensor]], order: float
+    measured: dict[_Kind, list[Tensor]],
+    offloaded: dict[OffloadedGroup, list[DTensor]],
+    order: float,
 ) -> dict[_Kind, list[Tensor]]:
     """A gradient's norm stands in for it, where that is known. See Note [Guarded tensors]."""
     together = defaultdict(list, {kind: list(tensors) for kind, tensors in measured.items()})
@@ -216,7 +218,9 @@ def _with_offloaded(
 
 
 def _scale_offloaded(
-    offloaded: dict[Owner, list[DTensor]], factor: Tensor, deferred: Collection[Owner]
+    offloaded: dict[OffloadedGroup, list[DTensor]],
+    factor: Tensor,
+    deferred: Collection[OffloadedGroup],
 ) -> None:
     """What is `deferred` is scaled beside the next forward, by its update."""
     for owner, grads in offloaded.items():

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim.deferred import peek
+from hyper_parallel.host.guards import peek
 from hyper_parallel.profiling.report import OPTIMIZER_STATE
 from hyper_parallel.sharding import HSDPStateV2, collect_tensors
 from hyper_parallel.torch_internals.tensors import no_torch_function

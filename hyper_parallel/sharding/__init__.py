@@ -5,6 +5,8 @@ Other packages import from here alone. docs/architecture.md has the map of what 
 
 from hyper_parallel.sharding.grads.all_reduce import AllReduceParamGroup
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
+from hyper_parallel.sharding.interop.optimizers import watch_steps
+from hyper_parallel.sharding.interop.step_log import StepRecord, steps
 from hyper_parallel.sharding.module import (
     FSDPModule,
     GradientReductionHandle,
@@ -26,7 +28,6 @@ from hyper_parallel.sharding.policies import (
 )
 from hyper_parallel.sharding.runtime.forward import hook_nodes
 from hyper_parallel.sharding.runtime.reduction import ALL_REDUCES_IN_FLIGHT
-from hyper_parallel.sharding.torch_hooks import Step, steps, watch_steps
 from hyper_parallel.sharding.unit.blank_buffers import blank_buffers
 from hyper_parallel.sharding.unit.membership import OWNED
 from hyper_parallel.sharding.unit.offload import units_on_host
@@ -56,7 +57,7 @@ __all__ = [
     "MixedPrecisionPolicy",
     "OffloadPolicy",
     "SourceShardMetaInfo",
-    "Step",
+    "StepRecord",
     "StoragePolicy",
     "UnshardHandle",
     "blank_buffers",

@@ -13,11 +13,11 @@ from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.device.streams import run_on_stream, streams_of
+from hyper_parallel.host.shards import Away
 from hyper_parallel.sharding.group.host_memory import place_on_host
-from hyper_parallel.sharding.group.host_state import Away
+from hyper_parallel.sharding.interop.optimizers import before_zero_grad
 from hyper_parallel.sharding.params.origin import note_in_state_dict
 from hyper_parallel.sharding.params.param import param_of
-from hyper_parallel.sharding.torch_hooks import before_zero_grad
 from hyper_parallel.sharding.unit import offload
 from hyper_parallel.sharding.unit.blank_buffers import converting_buffers
 from hyper_parallel.sharding.unit.membership import STATE

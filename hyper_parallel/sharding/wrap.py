@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.mesh import MeshInfo
 from hyper_parallel.device.discovery import default_device_type, select_local_device
-from hyper_parallel.sharding import torch_hooks
+from hyper_parallel.sharding.interop.install import install_hooks
 from hyper_parallel.sharding.module import after_load, refuse_unknown_methods, sharded_class
 from hyper_parallel.sharding.params.param import HSDPParamV2, Slot, param_of
 from hyper_parallel.sharding.params.spec import ShardingSpec, mesh_info_for, plan_sharding
@@ -205,7 +205,7 @@ class CheckedUnit:
             HSDPParamV2(name, original, sharding_spec, policy, color)
             for original, (name, sharding_spec, policy, color) in self.fresh.items()
         ]
-        torch_hooks.install()
+        install_hooks()
         watch_streams(self.mesh_info.device)
         refuse_unknown_methods()
         for original, param in zip(self.fresh, made, strict=True):

@@ -2,7 +2,10 @@
 
 
 class SwapOptimizerBase:
-    """Base of each framework's wrapper. It is empty so that it mixes into any optimizer class."""
+    """Base of each framework's wrapper. It has no methods, so it mixes into any optimizer."""
+
+    keeps_state_on_host = True
+    """Tells a step's hook not to bring the state to the parameters' device."""
 
 
 def is_swap_optimizer(obj: object) -> bool:

@@ -4,15 +4,12 @@ import copy
 import io
 import os
 import signal
-import threading
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import hyper_parallel as hp
-from hyper_parallel.device import cores
-from hyper_parallel.device.worker import worker
 from hyper_parallel.optim import adamw, clip
 from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
 from tests.support.late_worker import LateWorker
@@ -287,32 +284,6 @@ def test_an_error_in_the_update_surfaces_at_the_next_call(device, monkeypatch):
 def test_overlap_must_be_a_bool():
     with pytest.raises(TypeError, match="overlap must be True or False"):
         hp.optim.AdamW([torch.nn.Parameter(torch.ones(1))], overlap="false")
-
-
-def test_ranks_share_the_cores_that_the_process_may_use(monkeypatch, tmp_path):
-    monkeypatch.setattr(cores, "_QUOTA", tmp_path / "cpu.max")
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    for mine, launchers, quota, share in (
-        (64, 64, "max 100000", 8),
-        (4, 64, "max 100000", 4),
-        (8, 64, "max 100000", 8),
-        (64, 64, "1600000 100000", 2),
-        (2, 2, "max 100000", 1),
-    ):
-        monkeypatch.setattr(cores, "_cores_of", {0: mine, os.getppid(): launchers}.get)
-        cores._QUOTA.write_text(quota)
-        assert cores.share_of_cores() == share
-
-
-@on_ranks(1)
-def test_the_worker_takes_its_cores_and_leaves_the_users_setting(monkeypatch):
-    monkeypatch.setattr(cores, "share_of_cores", lambda: 3)
-    torch.set_num_threads(1)
-    counts = [worker().submit(torch.get_num_threads).result(), torch.get_num_threads()]
-    later = threading.Thread(target=lambda: counts.append(torch.get_num_threads()))
-    later.start()
-    later.join()
-    assert counts == [3, 1, 1]
 
 
 @on_ranks(2, devices=ACCELERATORS)

@@ -19,11 +19,15 @@ class _LateFuture(Future):
 class LateWorker:
     def __init__(self, monkeypatch):
         self.queue = deque()
-        monkeypatch.setattr("hyper_parallel.device.worker.worker", lambda: self)
+        monkeypatch.setattr("hyper_parallel.host.worker.WORKER", self)
 
     def submit(self, job):
         self.queue.append((future := _LateFuture(self), job))
         return future
+
+    def finish(self):
+        while self.queue:
+            self.run_next()
 
     def run_next(self):
         thread = threading.Thread(target=self._run, args=self.queue.popleft())

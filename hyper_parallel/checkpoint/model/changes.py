@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hyper_parallel.checkpoint.model.access import shards_of
-from hyper_parallel.sharding import Step, steps, watch_steps
+from hyper_parallel.sharding import StepRecord, steps, watch_steps
 
 _REMEDY = "Nothing was saved. Save between steps; hp.Preemption turns a signal into such a save."
 _half_loaded: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
@@ -70,7 +70,7 @@ class ChangeWatch:
         for step in filter(None, map(steps.latest.get, self._optimizers)):
             step.tears_state = False
 
-    def _latest_steps(self) -> dict[Optimizer, Step]:
+    def _latest_steps(self) -> dict[Optimizer, StepRecord]:
         return {o: step for o, step in list(steps.latest.items()) if self._is_touched_by(o)}
 
     def check(self) -> None:

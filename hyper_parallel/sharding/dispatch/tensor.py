@@ -15,7 +15,7 @@ from typing import Any, cast
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.optim.deferred import own_class, set_class
+from hyper_parallel.host.guards import own_class, set_class
 from hyper_parallel.sharding.dispatch import reads, writes
 from hyper_parallel.sharding.dispatch.operation import Operation, names
 from hyper_parallel.sharding.group.host_memory import place_on_host

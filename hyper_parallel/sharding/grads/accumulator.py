@@ -10,12 +10,13 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.pool import prefer_huge_pages
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.events import record_event
 from hyper_parallel.device.kernels import foreach_norm
 from hyper_parallel.device.pinned import HostLoan
-from hyper_parallel.device.worker import on_host_after, record_event
 from hyper_parallel.diagnostics import OUTSIDE_UNITS, traced
-from hyper_parallel.optim.deferred import guard, guard_of
-from hyper_parallel.optim.host_norm import host_norm
+from hyper_parallel.host.guards import guard, guard_of
+from hyper_parallel.host.norm import host_norm
+from hyper_parallel.host.worker import on_host_after
 from hyper_parallel.sharding.grads.hooks import run_accumulation_hooks, run_gradient_hooks
 from hyper_parallel.sharding.grads.plan import GradientPlan
 from hyper_parallel.sharding.params.flat import Flat

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from hyper_parallel.comm.regions import region_of
-from hyper_parallel.device.worker import record_event
+from hyper_parallel.device.events import record_event
 from hyper_parallel.sharding.params.origin import derived
 from hyper_parallel.sharding.params.param import HSDPParamV2, OwnHook
 from hyper_parallel.torch_internals import dtensor

@@ -13,19 +13,19 @@ from hyper_parallel.comm.order import Order
 from hyper_parallel.comm.transport import CustomTransport, Transport
 from hyper_parallel.device.compute_streams import ComputeStreams
 from hyper_parallel.diagnostics import traced
+from hyper_parallel.host.groups import OFFLOADED_GROUPS
+from hyper_parallel.host.guards import jobs_on
+from hyper_parallel.host.shards import RESIDENT, HostShards
 from hyper_parallel.layout.buckets import FlatLayout, own_bucket_size, plan_layout
 from hyper_parallel.layout.sending import Sending
-from hyper_parallel.optim.deferred import jobs_on
-from hyper_parallel.optim.offloaded import OWNERS
 from hyper_parallel.sharding.all_gather.gather import FlatGather, Gather
 from hyper_parallel.sharding.all_gather.subclass_gather import SubclassGather
 from hyper_parallel.sharding.grads import narrow_wire
 from hyper_parallel.sharding.grads.all_reduce import AllReduceParamGroup
 from hyper_parallel.sharding.grads.plan import GradientPlan
 from hyper_parallel.sharding.group.gradient_state import GradientState, Pending
-from hyper_parallel.sharding.group.host_state import RESIDENT, HostState
 from hyper_parallel.sharding.group.residency import GATHERING, Residency
-from hyper_parallel.sharding.params.flat import Shards
+from hyper_parallel.sharding.params.flat import Flat, Shards
 from hyper_parallel.sharding.params.param import HSDPParamV2, OwnHook
 from hyper_parallel.sharding.policies import Settings
 from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
@@ -126,7 +126,7 @@ class HSDPParamGroup:
         splits = [param.split for param in params]
         self.layout = plan_layout(splits, self.mesh_info.shard_count, own_bucket)
         self.shards = Shards(params, self.layout, settings.zero_copy)
-        self.host = HostState(device)
+        self.host: HostShards[Flat] = HostShards(device)
         # Nothing inside points back at the group, so a replaced one frees its memory at once.
         make_gather = functools.partial(
             _make_gather, params, self.layout, settings, self.is_offloaded
@@ -147,7 +147,7 @@ class HSDPParamGroup:
                 self.gradients.inherit(earlier.gradients)
             _by_param_id[id(param)] = self
         if self.is_offloaded and self.shards.is_plain:
-            OWNERS.add(self)
+            OFFLOADED_GROUPS.add(self)
 
     @property
     def name(self) -> str:

@@ -8,9 +8,9 @@ import torch
 
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import HostRun
+from hyper_parallel.host.guards import is_private, peek
 from hyper_parallel.layout.buckets import FlatLayout
 from hyper_parallel.layout.splits import Split
-from hyper_parallel.optim.deferred import is_private, peek
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.dtensor import contiguous_strides, local_tensor
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.optim.deferred import own_class, set_class
+from hyper_parallel.host.guards import own_class, set_class
 from hyper_parallel.sharding.params.param import ORIGIN, HSDPParamV2, param_of
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.tensors import storage_id

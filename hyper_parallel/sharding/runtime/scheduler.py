@@ -15,7 +15,7 @@ from hyper_parallel.comm.direct import wait_for_posted
 from hyper_parallel.comm.order import Order
 from hyper_parallel.device.streams import join_streams
 from hyper_parallel.diagnostics import transition
-from hyper_parallel.optim.offloaded import OWNERS
+from hyper_parallel.host.groups import OFFLOADED_GROUPS
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.group.residency import SHARDED
 from hyper_parallel.sharding.params.containers import Conversion, cast_floats
@@ -243,7 +243,7 @@ class Scheduler:
             recomputes=recomputes,
             is_micro_batch=unit.settings.manual_finalization and not recomputes,
         )
-        if OWNERS or unit.settings.policy.offload:
+        if OFFLOADED_GROUPS or unit.settings.policy.offload:
             forward.start_casts(unit)
         if not recomputes:
             self._follow_to_stream(unit.mesh_info.device)

@@ -7,10 +7,11 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.pool import HOST_POOL
+from hyper_parallel.device.allocator import return_cached_memory
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.events import awaiting_copies
 from hyper_parallel.device.pinned import HostLoan, allocate_host, flat_tensor
-from hyper_parallel.device.worker import awaiting_copies, return_cached_memory
-from hyper_parallel.sharding.group.host_state import Away
+from hyper_parallel.host.shards import Away
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.flat import Flat
 from hyper_parallel.sharding.unit.state import HSDPStateV2

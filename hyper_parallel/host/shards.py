@@ -1,15 +1,21 @@
-"""What a group keeps on the host, and whether its shards have left the device."""
+"""A group's shards on the host: while they are away from the device, and on their way up to it."""
 
 from concurrent.futures import Future
 from enum import Flag, auto
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
 from hyper_parallel.device.pinned import HostLoan
-from hyper_parallel.device.worker import on_host_after
 from hyper_parallel.diagnostics import transition
-from hyper_parallel.sharding.params.flat import Flat
+from hyper_parallel.host.worker import on_host_after
+
+
+class _Buffer(Protocol):
+    def copy_from(self, other: Any) -> None: ...
+
+
+_Flat = TypeVar("_Flat", bound=_Buffer)
 
 
 class Away(Flag):
@@ -33,8 +39,8 @@ _TRANSITIONS = {
 _UNDONE_BY = {Away.OFFLOADED: "onload_weights()", Away.CLEARED: "reset_param_storage()"}
 
 
-class HostState:
-    """Owns the reasons for being away, the cast copy and the last upload."""
+class HostShards(Generic[_Flat]):
+    """Owns why a group's shards are away, their cast copy for upload, and the last upload."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -43,7 +49,7 @@ class HostState:
         """How often the shards have gone to the host, where optimizer state may have followed."""
         self.room: HostLoan | None = None
         """Where the shards wait while they are away."""
-        self.cast_copy: Flat | None = None
+        self.cast_copy: _Flat | None = None
         """Under `CPUOffloadPolicy`, the shards in the dtype that they are uploaded in."""
         self._cast_for: object = None
         self._cast: Future[None] | None = None
@@ -61,26 +67,28 @@ class HostState:
         self.state = transition(self.state, self.state & ~reason, _TRANSITIONS)
 
     def calls_to_come_back(self) -> list[str]:
+        """The methods that the user must call to make the shards resident, for an error."""
         return [call for reason, call in _UNDONE_BY.items() if reason in self.state]
 
     def set_room(self, room: HostLoan) -> None:
         self.room = room
 
-    def set_cast_copy(self, flat: Flat) -> None:
+    def set_cast_copy(self, flat: _Flat) -> None:
         self.cast_copy = flat
 
-    def start_cast(self, shards: Flat, version: object) -> None:
-        """Unless it has been started for this `version` of the shards."""
+    def start_cast(self, shards: _Flat, version: object) -> None:
+        """Have the worker fill the cast copy, unless it has been asked to for this `version`."""
         if (copy := self.cast_copy) is not None and version != self._cast_for:
             # The last upload may still be reading the copy.
             job = on_host_after(self._device, self._last_upload, lambda: copy.copy_from(shards))
             self._cast, self._cast_for = job, version
 
     def forget_cast(self) -> None:
+        """Have the next upload cast again, since the shards may have changed."""
         self._cast_for = None
 
-    def to_upload(self, shards: Flat, version: object) -> Flat:
-        """The shards or, once it is ready, their cast copy."""
+    def to_upload(self, shards: _Flat, version: object) -> _Flat:
+        """What to upload: the shards or, after waiting for it, their cast copy."""
         if self.cast_copy is None:
             return shards
         self.start_cast(shards, version)
@@ -89,11 +97,11 @@ class HostState:
         return self.cast_copy
 
     def note_upload(self, event: Any) -> None:
-        """`None` says that the host has waited for the last one in some other way."""
+        """Keep the event at an upload's end. `None` says that the host has already waited."""
         self._last_upload = event
 
     def wait_for_upload(self) -> None:
-        """Call before the host writes to offloaded shards, which the device may be reading."""
+        """Block until the device has read the shards. Call it before the host writes to them."""
         if self._last_upload is not None and self.cast_copy is None:
             self._last_upload.synchronize()
             self._last_upload = None

@@ -16,6 +16,7 @@ _ROWS_AT_ONCE = 1 << 11  # bounds the fp32 copy that the CPU makes of 16-bit inp
 
 
 def host_norm(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
+    """The fp64 norm of all the elements of `tensors`, whose parts are taken in `dtype`."""
     longest = _LONGEST_FOR_2_NORM if order == 2 else _ROW
     short, norms = [], []
     for tensor in tensors:

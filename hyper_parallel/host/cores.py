@@ -29,7 +29,7 @@ def share_of_cores() -> int:
 
 
 def take_share_of_cores() -> None:
-    """For this thread's operators alone.
+    """Let this thread's operators use the rank's share of the cores, and leave other threads' be.
 
     OpenMP keeps a count for each thread, but torch also hands the last one that was set to every
     new thread. A thread that then ends sets that back.

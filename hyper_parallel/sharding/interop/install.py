@@ -1,0 +1,36 @@
+"""Puts our hooks and patches into torch. docs/patches.md lists them."""
+
+import functools
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.sharding.dispatch.tensor import WatchedTensor, assign_data
+from hyper_parallel.sharding.interop.autograd import with_unsharded_forms
+from hyper_parallel.sharding.interop.grad_scaler import unscaling
+from hyper_parallel.sharding.interop.optimizers import before_optimizer_zero_grad, watch_steps
+from hyper_parallel.sharding.params.param import assign_unsharded_data, param_of, unsharded_data
+from hyper_parallel.sharding.params.spec import is_on_our_mesh
+from hyper_parallel.sharding.runtime.scheduler import hook_entry_nodes
+from hyper_parallel.sharding.unit.state import explain_use_of_shard
+from hyper_parallel.torch_internals import patches
+from hyper_parallel.torch_internals.dtensor import allow_in_foreach
+
+
+def _assign_dtensor_data(tensor: DTensor, value: torch.Tensor) -> None:
+    param = param_of(tensor)
+    is_shard = param is not None and tensor is param.sharded_param
+    (assign_data if is_shard else assign_unsharded_data)(tensor, value)
+
+
+@functools.cache
+def install_hooks() -> None:
+    """Install them all, once a process. The first `fully_shard` calls it."""
+    patches.let_views_be_pickled(is_on_our_mesh)
+    patches.on_zero_grad(before_optimizer_zero_grad)
+    patches.on_dtensor_data(unsharded_data, _assign_dtensor_data)
+    prepare = torch.compiler.disable(hook_entry_nodes)
+    patches.on_backward(prepare, with_unsharded_forms, explain_use_of_shard)
+    patches.on_unscale(is_on_our_mesh, unscaling)
+    allow_in_foreach(WatchedTensor)
+    watch_steps()
