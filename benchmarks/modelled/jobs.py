@@ -15,7 +15,8 @@ import hyper_parallel as hp
 from benchmarks.arms import ADAMW, LIBRARIES, mesh_of, shard
 from benchmarks.cases import Case, Result
 from benchmarks.modelled.llama import TOKENS, Llama, materialize
-from hyper_parallel.device import capabilities, cores
+from hyper_parallel.device import capabilities
+from hyper_parallel.host import cores
 from tests import simdevice
 
 WARMUP = 2
