@@ -35,6 +35,8 @@ class ComputeStreams:
 
     def add_current(self) -> int:
         """Note that the current stream uses the group, and return the stream's id."""
+        if not self.has_streams:
+            return -1
         current = current_stream_id(self._device)
         if current not in self._streams:
             stream = self._module.current_stream(self._device)
@@ -66,8 +68,7 @@ class ComputeStreams:
         With `after_current` it has waited for the current stream too.
         """
         if not self._streams:
-            if self.has_streams:
-                self.add_current()
+            self.add_current()
             return NO_CONTEXT
         if len(self._streams) == 1 and current_stream_id(self._device) == self._home:
             return NO_CONTEXT

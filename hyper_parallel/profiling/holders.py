@@ -38,7 +38,7 @@ class Holders:
     def _held(self) -> dict[str, int]:
         groups = {group: None for state in self._states for group in state.unit.groups}
         shards = [param.sharded_param for group in groups for param in group.params]
-        gathered = [g for g in groups if g.residency.has_values and g.residency.storage]
+        gathered = [g for g in groups if g.is_gathered and g.storage]
         with no_torch_function():
             return {
                 "parameter shards": self._bytes(shards),
@@ -48,7 +48,7 @@ class Holders:
                     g.layout.unsharded_offsets[-1] * g.dtypes.compute.itemsize for g in gathered
                 ),
                 "unsharded gradients": sum(self._bytes(g.gradients.tensors()) for g in groups)
-                + sum(scheduler.reducing_bytes for scheduler in self._schedulers),
+                + sum(scheduler.queue.held_bytes for scheduler in self._schedulers),
             }
 
     def _most_so_far(self, ours: int) -> int:

@@ -7,7 +7,7 @@ from hyper_parallel.sharding.grads.all_reduce import AllReduceParamGroup
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.interop.optimizers import watch_steps
 from hyper_parallel.sharding.interop.step_log import StepRecord, steps
-from hyper_parallel.sharding.module import (
+from hyper_parallel.sharding.module.hsdp_module import (
     FSDPModule,
     GradientReductionHandle,
     HSDPModule,

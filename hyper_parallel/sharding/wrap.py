@@ -14,8 +14,11 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.mesh import MeshInfo
 from hyper_parallel.device.discovery import default_device_type, select_local_device
+from hyper_parallel.sharding.interop.fsdp2_view import FSDPStateView
 from hyper_parallel.sharding.interop.install import install_hooks
-from hyper_parallel.sharding.module import after_load, refuse_unknown_methods, sharded_class
+from hyper_parallel.sharding.interop.streams import watch_streams
+from hyper_parallel.sharding.module.hsdp_module import refuse_unknown_methods, sharded_class
+from hyper_parallel.sharding.module.overrides import after_load
 from hyper_parallel.sharding.params.param import HSDPParamV2, Slot, param_of
 from hyper_parallel.sharding.params.spec import ShardingSpec, mesh_info_for, plan_sharding
 from hyper_parallel.sharding.policies import (
@@ -23,9 +26,7 @@ from hyper_parallel.sharding.policies import (
     SourceShardMetaInfo,
     StoragePolicy,
 )
-from hyper_parallel.sharding.runtime.scheduler import watch_streams
 from hyper_parallel.sharding.unit.averaging import Listing
-from hyper_parallel.sharding.unit.fsdp2_view import FSDPStateView
 from hyper_parallel.sharding.unit.membership import OWNED, STATE, Scan, owners_of, slot_name
 from hyper_parallel.sharding.unit.state import HSDPStateV2
 from hyper_parallel.torch_internals.fsdp import set_fsdp_state

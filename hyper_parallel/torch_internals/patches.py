@@ -3,6 +3,7 @@
 docs/patches.md lists them, with the rule that they follow.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ class _Patch(NamedTuple):
 
 
 _applied: dict[str, _Patch] = {}
+_waiting: dict[str, Callable[[], None]] = {}
 
 
 def _patch(name: str, owner: Any, key: Any, make: Callable[[Any], Any]) -> None:
@@ -41,8 +43,19 @@ def _patch(name: str, owner: Any, key: Any, make: Callable[[Any], Any]) -> None:
         patch.put(make(patch.original))
 
 
+def apply_once_imported(module: str, apply: Callable[[], None]) -> None:
+    """Have `check_all` call `apply` once, when someone else has imported `module`."""
+    _waiting[module] = apply
+
+
 def check_all() -> None:
-    """Raise if someone has put an original back. A wrapper around a patch is fine."""
+    """Apply the patches that are due, and raise if someone has put an original back.
+
+    A wrapper around a patch is fine.
+    """
+    for module in [module for module in _waiting if module in sys.modules]:
+        _waiting[module]()
+        del _waiting[module]
     for name, (find, _, original) in _applied.items():
         if find() is original:
             raise RuntimeError(

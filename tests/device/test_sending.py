@@ -240,11 +240,11 @@ def test_the_unit_that_backward_needs_next_stays_gathered(device):
 @on_ranks(2)
 def test_it_sees_writes_and_goes_without_a_backward():
     twins = Twins().sharded(mesh_of("cpu"))
-    residency = hp.get_hsdp_state(twins.model.blocks[2]).param_groups[0].residency
+    (group,) = hp.get_hsdp_state(twins.model.blocks[2]).param_groups
     for context in contextlib.nullcontext(), torch.no_grad():
         with context:
             squares(twins.model, 0, 0)
-        assert residency.has_values != isinstance(context, torch.no_grad)
+        assert group.is_gathered != isinstance(context, torch.no_grad)
     losses = [
         squares(twins.model, 0, twins.rank),
         (squares(twins.plain, 0, 0) + squares(twins.plain, 0, 1)) / 2,

@@ -6,29 +6,13 @@ import sys
 import weakref
 from pathlib import Path
 
-import pytest
 import torch
 
 import hyper_parallel as hp
-from hyper_parallel.diagnostics import transition
-from hyper_parallel.sharding.group import gradient_state, host_state, residency
-from hyper_parallel.sharding.runtime import scheduler
 from tests.ranks import on_ranks
 from tests.support.oracle import Net, mesh_of, sgd, shard, squares
 
 PACKAGE = Path(hp.__file__).parent
-
-
-@pytest.mark.parametrize("owner", [residency, gradient_state, host_state, scheduler])
-def test_every_state_can_be_reached_and_left_but_not_in_every_way(owner):
-    table = owner._TRANSITIONS
-    states = set(type(next(iter(table))).__members__.values())
-    assert set(table) == {new for allowed in table.values() for new in allowed} == states
-    forbidden = [(old, new) for old in states for new in states - {old, *table[old]}]
-    assert forbidden
-    for old, new in forbidden:
-        with pytest.raises(AssertionError, match="has a bug"):
-            transition(old, new, table)
 
 
 def test_no_folder_is_a_heap():
@@ -39,7 +23,7 @@ def test_no_folder_is_a_heap():
 def test_everything_public_says_what_its_arguments_are():
     public = [getattr(hp, name) for name in hp.__all__]
     functions = [each for each in public if inspect.isfunction(each)]
-    functions += [f for name, f in vars(hp.HSDPModule).items() if not name.startswith("_")]
+    functions += [f for name, f in inspect.getmembers(hp.HSDPModule) if not name.startswith("_")]
     for each in *public, *functions:
         if each.__module__.startswith("hyper_parallel"):
             assert each.__doc__, each

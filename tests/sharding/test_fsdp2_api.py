@@ -18,7 +18,8 @@ from tests.support.record import logged, no_races, units
 def test_every_method_of_fsdpmodule_is_overridden_with_its_arguments():
     for name, theirs in vars(fsdp.FSDPModule).items():
         if inspect.isfunction(theirs):
-            assert name in vars(hp.HSDPModule), f"{name} would reach into FSDP2's state"
+            own = getattr(hp.HSDPModule, name) is not getattr(fsdp.FSDPModule, name)
+            assert own, f"{name} would reach into FSDP2's state"
             wanted = list(inspect.signature(theirs).parameters)
             found = list(inspect.signature(getattr(hp.HSDPModule, name)).parameters)
             assert found == wanted or wanted == ["self", "args", "kwargs"]

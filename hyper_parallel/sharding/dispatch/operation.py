@@ -93,8 +93,8 @@ class Operation:
             return self._with(_own_part_as_whole)
         for param in dict.fromkeys(self._params.values()):
             if (group := group_of(param)) is not None:
-                group.residency.registration.trainable()
-                group.residency.keep_edits(on_all_ranks=False)
+                group.registration.trainable()
+                group.keep_edits(on_all_ranks=False)
         if self._name.startswith("_foreach_") and self._targets:
             with contextlib.suppress(NotImplementedError):  # DTensor lacks some, such as copy_
                 if not self._needs_care():
@@ -363,7 +363,7 @@ def _as_operand(whole: torch.Tensor, target: DTensor) -> torch.Tensor:
     aliased = param_aliased_by(whole)
     if aliased is not None and aliased.local.device == dtensor.local_tensor(target).device:
         if (group := group_of(aliased)) is not None:
-            group.residency.keep_edits(on_all_ranks=False)
+            group.keep_edits(on_all_ranks=False)
         return aliased.sharded_param.detach()
     return writes.laid_out_like(dtensor.local_or_self(whole), target)
 

@@ -212,7 +212,7 @@ def _sync_requires_grad(param: HSDPParamV2) -> None:
     """The user may have set it on the unsharded form."""
     whole, shard, group = param.unsharded, param.sharded_param, group_of(param)
     if group and whole is not None and whole.requires_grad != shard.requires_grad:
-        group.residency.registration.trainable()
+        group.registration.trainable()
 
 
 def _change_attribute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -224,9 +224,9 @@ def _change_attribute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(args[0], writes.laid_out_like(args[1], args[0]))
     if group is None or is_grad:
         return func(*args, **kwargs)
-    group.residency.registration.trainable()
+    group.registration.trainable()
     result = func(*args, **kwargs)
-    group.residency.registration.trainable()
+    group.registration.trainable()
     return result
 
 

@@ -1,13 +1,13 @@
 """Parameters that share a flat buffer, and so are gathered and reduced together."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.order import Order
 from hyper_parallel.comm.transport import CustomTransport, Transport
@@ -17,19 +17,33 @@ from hyper_parallel.host.groups import OFFLOADED_GROUPS
 from hyper_parallel.host.guards import jobs_on
 from hyper_parallel.host.shards import RESIDENT, HostShards
 from hyper_parallel.layout.buckets import FlatLayout, own_bucket_size, plan_layout
-from hyper_parallel.layout.sending import Sending
 from hyper_parallel.sharding.all_gather.gather import FlatGather, Gather
 from hyper_parallel.sharding.all_gather.subclass_gather import SubclassGather
 from hyper_parallel.sharding.grads import narrow_wire
 from hyper_parallel.sharding.grads.all_reduce import AllReduceParamGroup
 from hyper_parallel.sharding.grads.plan import GradientPlan
-from hyper_parallel.sharding.group.gradient_state import GradientState, Pending
-from hyper_parallel.sharding.group.residency import GATHERING, Residency
+from hyper_parallel.sharding.group.autograd_hooks import GradientListener, hook_parameters
+from hyper_parallel.sharding.group.gradient_state import GradientState
+from hyper_parallel.sharding.group.holds import (
+    BACKWARD,
+    POSSIBLE_BACKWARD,
+    RUNNING,
+    UNSHARD,
+    USER,
+    Holds,
+    Reason,
+)
+from hyper_parallel.sharding.group.residency import (
+    GATHERING,
+    SHARDED,
+    UNSHARDED,
+    Registration,
+    Residency,
+)
 from hyper_parallel.sharding.params.flat import Flat, Shards
-from hyper_parallel.sharding.params.param import HSDPParamV2, OwnHook
+from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.sharding.policies import Settings
-from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
-from hyper_parallel.torch_internals.tensors import no_torch_function, version_of
+from hyper_parallel.torch_internals.tensors import version_of
 
 _by_param_id: "weakref.WeakValueDictionary[int, HSDPParamGroup]" = weakref.WeakValueDictionary()
 
@@ -46,46 +60,6 @@ class Label:
     serial: int
 
 
-class GradientListener(Protocol):
-    def on_unsharded_gradient(self, group: "HSDPParamGroup", nbytes: int) -> None:
-        """Autograd has accumulated the gradient of one unsharded parameter."""
-
-    def before_sharded_gradient(self, param: HSDPParamV2) -> None:
-        """Autograd is about to add to a shard's `grad` itself, as for a penalty on the shard."""
-
-
-class _Hook(OwnHook):
-    """Holds its group weakly: the garbage collector cannot follow a tensor's hooks."""
-
-    __slots__ = ("group", "index", "nbytes")
-    group: "weakref.ref[HSDPParamGroup]"
-    index: int
-    nbytes: int
-
-
-class _UnshardedHook(_Hook):
-    __slots__ = ()
-
-    def __call__(self, unsharded: torch.Tensor) -> None:
-        if (group := self.group()) is not None:
-            group.note_stream()
-            group.listener.on_unsharded_gradient(group, self.nbytes)
-
-
-class _ShardedHook(_Hook):
-    __slots__ = ()
-
-    def __call__(self, grad: torch.Tensor) -> torch.Tensor | None:
-        if (group := self.group()) is None:
-            return None
-        if not group.residency.registration.trainable()[self.index]:  # frozen since the forward
-            return None
-        group.listener.before_sharded_gradient(param := group.params[self.index])
-        if isinstance(grad, DTensor) and not param.fits(grad):  # an optimizer would refuse it
-            return grad.redistribute(placements=param.sharding_spec.placements)
-        return None
-
-
 def _make_gather(
     params: Sequence[HSDPParamV2], layout: FlatLayout, settings: Settings, is_offloaded: bool
 ) -> Gather:
@@ -100,7 +74,9 @@ def _make_gather(
 class HSDPParamGroup:
     """A unit has one for each mesh, dtype and colour, and one for each weight tied across units.
 
-    Its constructor and members are private.
+    Others say what they need of it: they `request` its values, `acquire` or `keep` them for a
+    reason, and `release` them. `trim` frees what no reason keeps, and `reshard` overrides reasons.
+    Its constructor and members are private to the library.
     """
 
     def __init__(
@@ -113,11 +89,9 @@ class HSDPParamGroup:
         first = params[0]
         self.params, self.settings, self.label, self.listener = params, settings, label, listener
         self.mesh_info, self.dtypes = first.mesh_info, first.dtypes
-        device, shards, replicas = (
-            self.mesh_info.device,
-            self.mesh_info.shards,
-            self.mesh_info.replicas,
-        )
+        device, shards = self.mesh_info.device, self.mesh_info.shards
+        self.is_offloaded = first.policy.offload and device.type != "cpu"
+        """Whether `CPUOffloadPolicy` keeps the shards off the device that they are gathered on."""
         own_bucket = own_bucket_size(
             self.dtypes.compute.itemsize,
             fusion=settings.fusion,
@@ -127,18 +101,21 @@ class HSDPParamGroup:
         self.layout = plan_layout(splits, self.mesh_info.shard_count, own_bucket)
         self.shards = Shards(params, self.layout, settings.zero_copy)
         self.host: HostShards[Flat] = HostShards(device)
+        self.streams = ComputeStreams(device)
+        self.registration = Registration(params)
+        self._holds = Holds()
         # Nothing inside points back at the group, so a replaced one frees its memory at once.
         make_gather = functools.partial(
             _make_gather, params, self.layout, settings, self.is_offloaded
         )
-        self.streams = ComputeStreams(device)
-        self.residency = Residency(
-            params, settings, self.streams, make_gather, self.host.forget_cast
+        self._residency = Residency(
+            params, self.registration, self.streams, make_gather, self.host.forget_cast
         )
         self.gradients = GradientState(params, own_bucket, on_host=self.is_offloaded)
+        replicas = self.mesh_info.replicas
         self.all_reduce = AllReduceParamGroup(replicas, device) if replicas else None
         is_widened = self.dtypes.compute.itemsize < self.dtypes.reduce.itemsize
-        self._could_narrow = is_widened and shards is not None and device.type != "cpu"
+        self.suits_narrow_wire = is_widened and shards is not None and device.type != "cpu"
         self._transports: dict[tuple[Any, bool], Transport] = {}
         self.arbiter: Callable[[HSDPParamGroup, Callable[[], None]], object] | None = None
         """Inside `hp.join`, it says when a gather may start."""
@@ -154,11 +131,6 @@ class HSDPParamGroup:
         return self.label.name
 
     @property
-    def is_offloaded(self) -> bool:
-        """Whether `CPUOffloadPolicy` keeps the shards off the device that they are gathered on."""
-        return self.params[0].policy.offload and self.mesh_info.device.type != "cpu"
-
-    @property
     def casts_on_host(self) -> bool:
         first = self.params[0]
         casts = self.is_offloaded and self.dtypes.compute != self.dtypes.shard
@@ -166,7 +138,263 @@ class HSDPParamGroup:
 
     @functools.cached_property
     def most_rows(self) -> int:
+        """The length of its longest matrix."""
         return max((p.split.shape[0] for p in self.params if len(p.split.shape) > 1), default=0)
+
+    # What is gathered, and why
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether the whole values are here, or on their way."""
+        return self._residency.state is UNSHARDED or self._residency.state is GATHERING
+
+    @property
+    def holds_memory(self) -> bool:
+        """Whether any of the gathered values are here, if only a share."""
+        return self._residency.state is not SHARDED
+
+    @property
+    def is_shard(self) -> bool:
+        """False while the modules hold the unsharded parameters, or the user has them kept."""
+        is_wanted = self.registration.is_unsharded or USER in self._holds
+        return not (is_wanted and self._residency.state is UNSHARDED)
+
+    @property
+    def storage(self) -> int | None:
+        """Identifies the memory that resharding frees."""
+        gather = self._residency.gather
+        return None if gather is None else gather.storage
+
+    def is_fresh(self, forward_id: int | None = None) -> bool:
+        """Whether the gathered values can serve that outermost forward, or else a backward.
+
+        Not every change to a shard shows, so an earlier forward's values serve only on request.
+        """
+        residency = self._residency
+        is_trusted = forward_id is None or forward_id == residency.forward_id
+        return (is_trusted or self._holds.allow_reuse) and residency.is_current()
+
+    def is_kept(self, holder: object = None) -> bool:
+        """Whether `holder`, or else anyone, has given a reason to keep the values."""
+        return bool(self._holds) if holder is None else holder in self._holds
+
+    def request(
+        self, forward_id: int, mentioned_on: Order | None = None, *, for_backward: bool = False
+    ) -> bool:
+        """Start gathering, unless the values are fresh. Returns whether it did. Collective then.
+
+        `mentioned_on` is an order whose last action has covered this gather.
+        """
+        if self.is_fresh(None if for_backward else forward_id):
+            return False
+        if not for_backward:
+            self._residency.drop_share()
+        if self.host.state is not RESIDENT:
+            self.refuse_if_away()
+        if self.is_gathered:
+            self._residency.settle()
+        if self.mesh_info.shards is None:
+            self._start_gather(forward_id)
+        elif self.arbiter is not None:
+            self.arbiter(self, functools.partial(self._start_gather, forward_id))
+        else:
+            if mentioned_on is self.mesh_info.order:
+                mentioned_on.announce()
+            else:
+                self.announce(f"gathers {self.label.name}")
+            self._start_gather(forward_id)
+        if self.registration.is_unsharded and not for_backward:
+            self.show_shards()  # the gather would undo an edit
+        return True
+
+    def acquire(self, holder: object, reason: Reason = RUNNING) -> None:
+        """Wait for the requested values, keep them, and register them on the modules."""
+        if self._residency.state is GATHERING:
+            self._finish_gather()
+        self._holds[holder] = reason
+        self.registration.use_unsharded()
+
+    def keep(self, holder: object, reason: Reason) -> None:
+        """Keep whatever is gathered until `release`."""
+        self._holds[holder] = max(reason, self._holds.get(holder, reason))
+
+    def release(self, holder: object, reason: Reason | None = None) -> None:
+        """Withdraw the holder's reason, or only `reason`. Nothing is freed until `trim`."""
+        if reason is None or self._holds.get(holder) is reason:
+            self._holds.pop(holder, None)
+
+    def trim(self, keep_on: int | None = None) -> None:
+        """Free the gathered values, unless a reason keeps them.
+
+        With `keep_on`, each run of that many ranks keeps them between its members.
+        """
+        if not self._holds and self.is_gathered:
+            partly = keep_on is not None and self._can_keep_on(keep_on)
+            self._free(self.mesh_info.subgroup(keep_on) if keep_on and partly else None)
+
+    def reshard(self) -> None:
+        """Free the gathered values, whatever the reasons for them, unless a call is running."""
+        if not self._holds.is_running:
+            self._holds.override()
+            self._free()
+            self._residency.drop_share()
+
+    def show_shards(self) -> None:
+        """Register the shards on the modules, unless a reason wants the unsharded parameters."""
+        if self.registration.is_unsharded and not self._holds.show_unsharded:
+            self.registration.trainable()
+            self.registration.use_sharded()
+
+    def keep_edits(self, *, on_all_ranks: bool = True) -> None:
+        """Copy in-place changes of the unsharded parameters to the shards.
+
+        With `on_all_ranks` that is collective, and raises unless all ranks made the same.
+        """
+        self._residency.keep_edits(on_all_ranks=on_all_ranks)
+
+    def graph_dropped(self, tape: int) -> None:
+        """Note that the outputs of a forward are gone.
+
+        When this happens differs between ranks, so it must not change what is gathered.
+        """
+        if tape in self._holds:
+            self._holds[tape] = POSSIBLE_BACKWARD
+            if BACKWARD not in self._holds.values():
+                self.show_shards()
+
+    def release_calls_except(self, running: Collection[object]) -> None:
+        """Release the calls that a failure has cut short. It does not communicate."""
+        self._holds.drop_calls_except(running)
+        self.show_shards()
+
+    def recover(self) -> None:
+        """After a failure at any point, free what is half gathered and what nothing keeps."""
+        if self._residency.abandon_unless_complete():
+            if self._holds.get(USER) is not UNSHARD:
+                self.reshard()
+            self._residency.drop_share()
+        self.trim()
+
+    def _free(self, keep_on: Transport | None = None) -> None:
+        self.registration.use_sharded()
+        self._residency.free(keep_on, keep_storage=self.settings.keep_unsharded_storage)
+
+    def start_cast(self, forward_id: int) -> None:
+        """Have the worker get the shards ready for their upload: their update, then their cast."""
+        for job in jobs_on(self.shards.sharded) if self.is_offloaded else ():
+            job.request()
+        if self.host.cast_copy is not None and self.shards.flat is not None:
+            flat, shards = self.shards.for_gather()
+            self.host.start_cast(flat, (forward_id, *map(version_of, shards)))
+
+    def _start_gather(self, forward_id: int) -> None:
+        source, shards = self.shards.for_gather()
+        if self.is_offloaded:
+            with traced("wait for host step", self.label):
+                for job in jobs_on(self.shards.sharded):
+                    job.wait()
+            with traced("wait for cast", self.label):
+                source = self.host.to_upload(source, (forward_id, *map(version_of, shards)))
+        transport = self._transport(self.settings.custom_all_gather)
+        with traced("gather", self.label):
+            event = self._residency.start_gather(source, shards, transport, forward_id)
+        if self.is_offloaded and event is not None:
+            self.host.note_upload(event)
+
+    def _finish_gather(self) -> None:
+        with traced("wait for gather", self.label):
+            self._residency.finish_gather(functools.partial(hook_parameters, self))
+
+    def note_host_has_waited(self) -> None:
+        """Note that the host has waited for the computation, and so for any upload that it used."""
+        if self._residency.state is not GATHERING:
+            self.host.note_upload(None)
+
+    # Inside `hp.join`
+
+    def begin_join(self, arbiter: Callable[["HSDPParamGroup", Callable[[], None]], object]) -> None:
+        """Let `arbiter` say when to gather, and drop what only some ranks would go on to use."""
+        self._residency.drop_share()
+        self.host.forget_cast()
+        self.arbiter = arbiter
+
+    def serve_gather(self) -> None:
+        """Take part in a gather that another rank needs."""
+        was_gathered = self.is_gathered
+        self._residency.settle()
+        self._start_gather(self._residency.forward_id)
+        self._finish_gather()
+        if not was_gathered:
+            self._holds.override()
+            self._free()
+
+    def summary(self) -> int:
+        """A number that is equal on ranks whose next forward would gather alike."""
+        return (1 + self._holds.get(USER, 0)) * self.is_fresh()
+
+    # When the shards change
+
+    def before_shards_change(self) -> None:
+        """Drop what was gathered from the shards' present values."""
+        if self.holds_memory:
+            self.reshard()
+        self.host.wait_for_upload()
+
+    def before_shard_write(self) -> None:
+        """Wait for whatever reads the shards, and bring them up to date."""
+        self._residency.wait()
+        self._residency.keep_edits()
+        self.host.wait_for_upload()
+
+    def after_shard_write(self, param: HSDPParamV2, *, breaks_graph: bool) -> None:
+        """Outdate the gathered values. If they are in use they follow now, which is collective."""
+        self.host.forget_cast()
+        self._residency.outdate()
+        if breaks_graph:
+            param.note_changed()
+        if self.is_gathered and (self.registration.is_unsharded or self._holds.is_running):
+            self.request(self._residency.forward_id, for_backward=True)
+            self._finish_gather()
+
+    def detach_from_shards(self) -> None:
+        """Let go of all that was made from the shards, before they move or are overwritten."""
+        self.registration.use_sharded()
+        self._holds.override()
+        self._residency.forget_shards()
+        self.host.wait_for_upload()
+
+    def is_untouched(self) -> bool:
+        """Whether the user has left the modules' parameters, and their memory, in place."""
+        return self.registration.is_untouched() and (
+            not self.host.is_resident or self.shards.untouched()
+        )
+
+    def refresh(self) -> None:
+        """Take up replaced parameters, and bring shards that have moved back into the buffer."""
+        self.registration.refresh()
+        hook_parameters(self)
+        if self.host.is_resident:
+            if not self.shards.in_place():
+                self.detach_from_shards()
+            self.shards.pack()
+
+    def refuse_if_away(self) -> None:
+        if not self.host.is_resident:
+            raise RuntimeError(
+                f"{self.params[0].name} has given its device memory back, so {self.name} cannot "
+                f"be used. Call {' and '.join(self.host.calls_to_come_back())} on the model first."
+            )
+
+    def sharded_params(self) -> list[torch.Tensor]:
+        """Its shards, but for those that have since joined another group."""
+        return [param.sharded_param for param in self.params if group_of(param) is self]
+
+    def shards_are_private(self) -> bool:
+        """Whether nothing of the user's shares the shards' memory."""
+        gather = self._residency.gather
+        return self.shards.are_private(gather.views_of(self.shards.flat) if gather else ())
+
+    # Gradients
 
     @property
     def gradient_factor(self) -> float:
@@ -174,62 +402,28 @@ class HSDPParamGroup:
         settings = self.settings
         return settings.scaling_factor / (settings.divisor or self.mesh_info.size)
 
-    def sharded_params(self) -> list[torch.Tensor]:
-        return [param.sharded_param for param in self.params if group_of(param) is self]
-
-    def shards_are_private(self) -> bool:
-        return self.shards.are_private(self.residency.views_of(self.shards.flat))
-
     def expect_clipping(self) -> None:
+        """From now on, bring offloaded gradients to the host together with their norms."""
         self.gradients.is_clipped = True
 
-    def note_stream(self) -> None:
-        """Note that the current stream uses the unsharded parameters or their gradients."""
-        if self.streams.has_streams:
-            self.streams.add_current()
+    def has_unsharded_gradients(self) -> bool:
+        """Whether autograd has left any, even if a failed backward kept us from hearing of them."""
+        return any(tensor.grad is not None for tensor in self.registration.unsharded)
 
-    def _announce(self, action: str) -> None:
+    def is_due_for_sync(self) -> bool:
+        """Whether earlier micro-batches have left gradients that the settings now want reduced."""
+        settings = self.settings
+        return self.gradients.is_pending and settings.sync_gradients and settings.all_reduce
+
+    def gradient_plan(self) -> GradientPlan | None:
+        """The layout of the gradients, or `None` if all its parameters are frozen."""
+        return self.gradients.plan(self.registration.trainable())
+
+    # Connections
+
+    def announce(self, action: str) -> None:
+        """Agree with the other ranks that all are about to do `action` to this group."""
         self.mesh_info.order.announce(f"{action}\0{self.label.serial} {self.params[0].name}")
-
-    def is_untouched(self) -> bool:
-        """Whether the user has left the modules' parameters, and their memory, in place."""
-        return self.residency.registration.is_untouched() and (
-            not self.host.is_resident or self.shards.untouched()
-        )
-
-    def refresh(self) -> None:
-        """Take up replaced parameters, and bring shards that have moved back into the buffer."""
-        self.residency.registration.refresh()
-        self._install_hooks()
-        if self.host.is_resident:
-            if not self.shards.in_place():
-                self.detach_from_shards()
-            self.shards.pack()
-
-    def _install_hooks(self) -> None:
-        with no_torch_function():
-            self._point_hooks_here()
-
-    def _point_hooks_here(self) -> None:
-        for index, param in enumerate(self.params):
-            for tensor, kind, hooks_of, register in (
-                (param.sharded_param, _ShardedHook, gradient_hooks, "register_hook"),
-                (
-                    param.unsharded,
-                    _UnshardedHook,
-                    accumulation_hooks,
-                    "register_post_accumulate_grad_hook",
-                ),
-            ):
-                if tensor is None or not (tensor.is_floating_point() or tensor.is_complex()):
-                    continue
-                hook = next((h for h in (hooks_of(tensor) or {}).values() if type(h) is kind), None)
-                if hook is None:  # a frozen parameter takes no hook, but may be thawed later
-                    hook, trainable = kind(), tensor.requires_grad
-                    getattr(tensor.requires_grad_(True), register)(hook)
-                    tensor.requires_grad_(trainable)
-                hook.group, hook.index = weakref.ref(self), index
-                hook.nbytes = param.split.numel * self.dtypes.compute.itemsize
 
     def _transport(self, custom: Any, separate: bool = False) -> Transport | None:
         standard = self.mesh_info.shards
@@ -250,148 +444,30 @@ class HSDPParamGroup:
         return count < self.mesh_info.shard_count and not self.mesh_info.shard_count % count
 
     def connect(self, reshard_after_forward: bool | int | None) -> None:
-        """Collective. Whatever it needs beyond the mesh's groups, which no step may make."""
+        """Make the connections that it needs beyond the mesh's, which no step may. Collective."""
         self.mesh_info.connect()
-        if self._could_narrow and (shards := self.mesh_info.shards) is not None:
+        if self.suits_narrow_wire and (shards := self.mesh_info.shards) is not None:
             narrow_wire.choose(shards.group, self.mesh_info.device)
         if type(reshard_after_forward) is int and self._can_keep_on(reshard_after_forward):
             self.mesh_info.make_subgroup(reshard_after_forward)
         if self.settings.separate_reduce_group and self.mesh_info.shards is not None:
             self.mesh_info.make_subgroup(self.mesh_info.shard_count)
 
-    def refuse_if_away(self) -> None:
-        if not self.host.is_resident:
-            raise RuntimeError(
-                f"{self.params[0].name} has given its device memory back, so {self.name} cannot "
-                f"be used. Call {' and '.join(self.host.calls_to_come_back())} on the model first."
-            )
 
-    def start_cast(self, forward_id: int) -> None:
-        """Have the worker get the shards ready for their upload: their update, then their cast."""
-        for job in jobs_on(self.shards.sharded) if self.is_offloaded else ():
-            job.request()
-        if self.host.cast_copy is not None and self.shards.flat is not None:
-            flat, shards = self.shards.for_gather()
-            self.host.start_cast(flat, (forward_id, *map(version_of, shards)))
+@contextlib.contextmanager
+def showing_shards(groups: Iterable[HSDPParamGroup], *, with_edits: bool) -> Iterator[None]:
+    """Inside, the groups' modules hold the shards. It does not communicate.
 
-    def start_gather(self, forward_id: int, mentioned_on: Order | None = None) -> None:
-        """`mentioned_on` is an order whose last action has covered this gather."""
-        if self.host.state is not RESIDENT:
-            self.refuse_if_away()
-        if self.residency.has_values:
-            self.residency.settle()
-        if self.mesh_info.shards is None:
-            self._start_gather(forward_id)
-        elif self.arbiter is not None:
-            self.arbiter(self, functools.partial(self._start_gather, forward_id))
-        else:
-            if mentioned_on is self.mesh_info.order:
-                mentioned_on.announce()
-            else:
-                self._announce(f"gathers {self.label.name}")
-            self._start_gather(forward_id)
-
-    def _start_gather(self, forward_id: int) -> None:
-        (source, shards), is_offloaded = self.shards.for_gather(), self.is_offloaded
-        if is_offloaded:
-            with traced("wait for host step", self.label):
-                for job in jobs_on(self.shards.sharded):
-                    job.wait()
-            with traced("wait for cast", self.label):
-                source = self.host.to_upload(source, (forward_id, *map(version_of, shards)))
-        transport = self._transport(self.settings.custom_all_gather)
-        with traced("gather", self.label):
-            event = self.residency.start_gather(source, shards, transport, forward_id)
-        if is_offloaded and event is not None:
-            self.host.note_upload(event)
-
-    def serve_gather(self) -> None:
-        """Take part in a gather that another rank needs."""
-        had_values = self.residency.has_values
-        self.residency.settle()
-        self._start_gather(self.residency.forward_id)
-        self.wait_for_gather()
-        if not had_values:
-            self.residency.reshard()
-
-    def wait_for_gather(self) -> None:
-        if self.residency.state is GATHERING:
-            with traced("wait for gather", self.label):
-                self.residency.finish_gather(self._install_hooks)
-
-    def reshard_to(self, count: int | None) -> None:
-        """Reshard over `count` consecutive ranks, or over all."""
-        partly = count is not None and self._can_keep_on(count)
-        self.residency.reshard(self.mesh_info.subgroup(count) if count and partly else None)
-
-    def before_shards_change(self) -> None:
-        """Drop what was gathered from the shards' present values."""
-        if self.residency.has_values:
-            self.residency.reshard_unless_running()
-        self.residency.drop_share()
-        self.host.wait_for_upload()
-
-    def before_shard_write(self) -> None:
-        self.residency.wait()
-        self.residency.keep_edits()
-        self.host.wait_for_upload()
-
-    def after_shard_write(self, param: HSDPParamV2, *, breaks_graph: bool) -> None:
-        """Collective only if the unsharded parameters are in use, and so must follow at once."""
-        self.host.forget_cast()
-        is_in_use = self.residency.outdate()
-        if breaks_graph:
-            param.note_changed()
-        if is_in_use:
-            self.start_gather(self.residency.forward_id)
-            self.wait_for_gather()
-
-    def detach_from_shards(self) -> None:
-        """Call before the shards move or are overwritten."""
-        self.residency.forget_shards()
-        self.host.wait_for_upload()
-
-    def has_unsharded_gradients(self) -> bool:
-        """True even if the failure of a backward kept us from hearing of them."""
-        return any(tensor.grad is not None for tensor in self.residency.registration.unsharded)
-
-    def is_due_for_sync(self) -> bool:
-        settings = self.settings
-        return self.gradients.is_pending and settings.sync_gradients and settings.all_reduce
-
-    def gradient_plan(self) -> GradientPlan | None:
-        return self.gradients.plan(self.residency.registration.trainable())
-
-    def _travels_narrow(self, plan: GradientPlan, counts_agree: bool) -> bool:
-        """Not if this rank, or perhaps another, has accumulated its gradients in a wider dtype."""
-        shards, forms = self.mesh_info.shards, self.residency.registration.unsharded
-        return (
-            shards is not None
-            and narrow_wire.is_chosen(shards.group)
-            and self.settings.custom_reduce_scatter is None
-            and Pending.LOCAL not in self.gradients.state
-            and (counts_agree or not self.settings.may_stay_gathered)
-            and not (
-                self.params[0].has_gather_hooks and any(f.dtype != plan.made_dtype for f in forms)
-            )
-        )
-
-    def prepare_reduce(
-        self, counts_agree: bool, is_last: bool
-    ) -> tuple[GradientPlan, Sending] | None:
-        """How to reduce the gradients, or `None` if they are to stay here for now."""
-        plan = self.gradients.plan(self.residency.registration.with_gradients())
-        if plan is None:
-            return None
-        if not self.settings.sync_gradients:
-            with self.streams.at_home():
-                self.gradients.keep_local(plan)
-                self.streams.wait_for_home()
-            return None
-        action = f"{'reduces' if self.settings.all_reduce else 'reduce-scatters'} {self.label.name}"
-        if len(plan.params) < len(self.params):
-            action += f" (without {plan.left_out})"
-        if narrow := self._could_narrow and self._travels_narrow(plan, counts_agree):
-            action += f" (sent as {plan.made_dtype})"
-        self._announce(action)
-        return plan, plan.sending(narrow=narrow, is_last=is_last)
+    `with_edits` first copies in-place changes of the unsharded parameters to them.
+    """
+    were_unsharded = [group for group in groups if group.registration.is_unsharded]
+    for group in were_unsharded:
+        if with_edits:
+            group.keep_edits(on_all_ranks=False)
+        group.registration.use_sharded()
+    try:
+        yield
+    finally:
+        for group in were_unsharded:
+            if group._residency.state is UNSHARDED:
+                group.registration.use_unsharded()

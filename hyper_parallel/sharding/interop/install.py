@@ -6,15 +6,16 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.sharding.dispatch.tensor import WatchedTensor, assign_data
-from hyper_parallel.sharding.interop.autograd import with_unsharded_forms
+from hyper_parallel.sharding.interop import pipelines
+from hyper_parallel.sharding.interop.autograd import hook_entry_nodes, with_unsharded_forms
 from hyper_parallel.sharding.interop.grad_scaler import unscaling
 from hyper_parallel.sharding.interop.optimizers import before_optimizer_zero_grad, watch_steps
 from hyper_parallel.sharding.params.param import assign_unsharded_data, param_of, unsharded_data
 from hyper_parallel.sharding.params.spec import is_on_our_mesh
-from hyper_parallel.sharding.runtime.scheduler import hook_entry_nodes
 from hyper_parallel.sharding.unit.state import explain_use_of_shard
 from hyper_parallel.torch_internals import patches
 from hyper_parallel.torch_internals.dtensor import allow_in_foreach
+from hyper_parallel.torch_internals.pipelining import STAGE_MODULE
 
 
 def _assign_dtensor_data(tensor: DTensor, value: torch.Tensor) -> None:
@@ -33,4 +34,5 @@ def install_hooks() -> None:
     patches.on_backward(prepare, with_unsharded_forms, explain_use_of_shard)
     patches.on_unscale(is_on_our_mesh, unscaling)
     allow_in_foreach(WatchedTensor)
+    patches.apply_once_imported(STAGE_MODULE, pipelines.install)
     watch_steps()

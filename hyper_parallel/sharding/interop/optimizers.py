@@ -18,16 +18,14 @@ from torch.optim.optimizer import (
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.sharding.dispatch.tensor import rest, watch_again
 from hyper_parallel.sharding.group.param_group import group_of
+from hyper_parallel.sharding.interop.autograd import trains_beside_a_unit
 from hyper_parallel.sharding.interop.owners import groups_and_schedulers
 from hyper_parallel.sharding.interop.step_log import steps
 from hyper_parallel.sharding.params.param import (
     HSDPParamV2,
     param_of,
 )
-from hyper_parallel.sharding.runtime.scheduler import (
-    Scheduler,
-    trains_beside_a_unit,
-)
+from hyper_parallel.sharding.runtime.scheduler import Scheduler
 from hyper_parallel.sharding.unit.averaging import warn_of_unaveraged
 from hyper_parallel.sharding.unit.offload import move_tensors
 from hyper_parallel.sharding.unit.state import state_of

@@ -251,7 +251,7 @@ def _begin(unit: Unit) -> Any:
         context = torch.autograd.graph.saved_tensors_hooks(SAVING.pack, _Saved.unpack)
         SAVING.weights = set()
     SAVING.unit = unit
-    SAVING.weights.update(group.residency.storage for group in unit.groups_to_gather())
+    SAVING.weights.update(group.storage for group in unit.groups_to_gather())
     return context
 
 

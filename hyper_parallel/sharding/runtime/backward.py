@@ -21,6 +21,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
+from hyper_parallel.sharding.group.holds import NEXT_FORWARD, POSSIBLE_BACKWARD, RUNNING, USER
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.runtime.reduction import ReduceQueue
 from hyper_parallel.sharding.runtime.tape import Call, Tape, Tapes
@@ -29,6 +30,10 @@ from hyper_parallel.torch_internals import autograd
 
 
 class Backward:
+    """Moves the cursor, from the first hook that fires until the engine has finished."""
+
+    follows_tapes = True
+
     def __init__(
         self,
         forward_id: int,
@@ -50,11 +55,13 @@ class Backward:
         self._cursor = 0
         self.walked: dict[Tape, None] = {}
         self.recomputed: list[Tape] = []
+        """The tapes of forwards that ran inside it, other than a checkpoint's replays."""
         self.calls: list[Call] = []
         """Those that the cursor is inside, outermost first."""
         self.with_gradients: dict[HSDPParamGroup, None] = {}
         """The groups that autograd has given gradients since they were last reduced."""
         self._postponed: dict[HSDPParamGroup, None] = {}
+        """The groups whose backward is over, but which an older forward has used too."""
         self._used_earlier: set[HSDPParamGroup] = set()
         self._touched: dict[HSDPParamGroup, None] = {}
         self._has_gathered = False
@@ -75,6 +82,7 @@ class Backward:
         self._touched.update(dict.fromkeys(groups))
 
     def reach(self, tape: Tape, place: int) -> None:
+        """Move the cursor back to `place` on `tape`, finishing any newer tape first."""
         if tape is not self.tape:
             if tape in self.walked:
                 return
@@ -91,7 +99,7 @@ class Backward:
         age = self._tapes.count - tape.serial
         which = f" (the one {age} before the last)" if age else ""
         tape.events[0].unit.mention(f"starts the backward of {tape.name}{which}")
-        if all(g.residency.has_values or g.mesh_info.shards is None for g in tape.first_call):
+        if all(g.is_gathered or g.mesh_info.shards is None for g in tape.first_call):
             # The forward may have sent nothing, and so never have been compared.
             for place, call in enumerate(tape.events):
                 if call.entered == place:
@@ -113,28 +121,27 @@ class Backward:
     def _request(self, groups: Iterable[HSDPParamGroup]) -> None:
         for group in groups:
             self._touched[group] = None
-            if not group.residency.is_current():
-                group.start_gather(self._forward_id)
-                self._has_gathered = True
+            self._has_gathered |= group.request(self._forward_id, for_backward=True)
 
-    def _unshard(self, groups: Sequence[HSDPParamGroup]) -> None:
+    def _acquire(self, groups: Sequence[HSDPParamGroup], holder: object) -> None:
         self._request(groups)
         for group in groups:
-            group.wait_for_gather()
-            group.residency.registration.use_unsharded()
+            group.acquire(holder)
 
     def _open_call(self, tape: Tape, call: Call) -> None:
+        """At a call's exit: gather its groups, and prefetch those of the call before it."""
         unit = call.unit
         if unit.settings.unshard_in_backward:
-            self._unshard(call.groups)
+            self._acquire(call.groups, call)
+        else:
+            self.adopt(call.groups)
+            for group in call.groups:
+                group.keep(call, RUNNING)
         self.calls.append(call)
         if call.conversion is not None:
             call.conversion.swap(back=False)
-        for group in call.groups:
-            group.residency.enter(call)
-            self._touched[group] = None
-            if tape.second_order:
-                group.residency.keep_for_second_order(tape.serial)
+        for group in call.groups if tape.second_order else ():
+            group.keep(tape.serial, POSSIBLE_BACKWARD)
         if not call.via_submodule:
             unit.enter(call, backward=True)
         if unit.backward_prefetch is not None:
@@ -147,14 +154,16 @@ class Backward:
             self._request(following.groups)
 
     def leave_inputs(self, call: Call) -> None:
+        """Give the containers among a call's inputs the caller's own tensors back."""
         if call.conversion is not None:
             call.conversion.swap(back=True)
 
     def _close_call(self, tape: Tape, call: Call) -> None:
+        """At a call's entry: reshard its groups, and reduce those that no earlier call used."""
         self.leave_inputs(call)
         self.calls.remove(call)
         for group in call.groups:
-            group.residency.leave(call)
+            group.release(call)
         call.unit.leave(call)
         complete = [group for group in call.groups if tape.first_call[group] is call]
         if self.reduces:
@@ -165,12 +174,21 @@ class Backward:
         following = tape.exit_before(call.entered) if len(complete) < len(call.groups) else None
         for group in call.groups:
             if group in complete:
-                group.residency.end_backward(tape.serial, retains_graph=retains)
+                self._reshard(group, None if retains else tape)
             elif len(call.unit.modules) == 1 and group not in (following or call).groups:
-                group.residency.reshard_if_free()
+                group.trim()
         if self.reduces:
             earlier = () if call.is_reentrant else self._used_earlier
             self._reduce([group for group in complete if group not in earlier])
+
+    def _reshard(self, group: HSDPParamGroup, finished: Tape | None = None) -> None:
+        """Reshard after a group's backward, unless the settings or another backward keep it."""
+        if finished is not None:
+            group.release(finished.serial)
+        group.release(USER)
+        if not group.settings.reshard_after_backward and group.is_gathered:
+            group.keep(USER, NEXT_FORWARD)
+        group.trim()
 
     def _reduce(self, groups: Sequence[HSDPParamGroup]) -> None:
         for group in groups:
@@ -178,32 +196,33 @@ class Backward:
             self.with_gradients.pop(group, None)
         self._queue.push(groups, self._has_gathered, self._cursor == 0 and not self._used_earlier)
 
-    def replay(self, unit: Unit) -> Call | None:
-        """Ready `unit` for a checkpoint's second forward. Returns the call that it repeats.
+    def replay(self, call: Call) -> bool:
+        """Gather for a checkpoint's second forward. Returns whether `call` repeats an earlier one.
 
-        Where that is ambiguous it is the latest, which can only make the cursor lag.
+        Where it could repeat several it is the latest, which can only make the cursor lag.
         """
-        tape = self.tape
-        if tape is None:
-            return None
-        running = (call for call in reversed(self.calls) if call.unit is unit)
-        call = next(running, None) or tape.exit_before(self._cursor, unit)
-        if call is not None:
-            while (
-                call not in self.calls and tape.events[self._cursor - 1].exited == self._cursor - 1
-            ):
-                self._walk_to(self._cursor - 1)
-            self._unshard(call.groups)
-        return call
+        if (tape := self.tape) is None:
+            return False
+        running = (each for each in reversed(self.calls) if each.unit is call.unit)
+        if (first := next(running, None) or tape.exit_before(self._cursor, call.unit)) is None:
+            return False
+        while first not in self.calls and tape.events[self._cursor - 1].exited == self._cursor - 1:
+            self._walk_to(self._cursor - 1)
+        call.is_passive, call.repeats, call.groups = True, first, first.groups
+        self._acquire(call.groups, call)
+        for group in call.groups:
+            group.streams.add_current()
+        return True
 
     def end_replay(self, call: Call) -> None:
-        """A checkpoint may span many units. Only those whose backward is near stay gathered."""
+        """Reshard a replayed unit, unless its backward is near: a checkpoint may span many."""
         upcoming = self.tape.exit_before(self._cursor) if self.tape else None
         after_that = self.tape.exit_before(upcoming.exited) if self.tape and upcoming else None
         near = [group for each in (upcoming, after_that) if each for group in each.groups]
         for group in call.groups:
+            group.release(call)
             if group not in near:
-                group.residency.reshard_if_free()
+                group.trim()
 
     def finish(self) -> None:
         """Walk what is left, and put every gradient in place. It needs nothing of the engine."""
@@ -214,24 +233,24 @@ class Backward:
         for tape in () if self._retains else self.walked:
             self._tapes.close(tape)
             for group in tape.first_call if tape.second_order else ():
-                group.residency.end_backward(tape.serial, retains_graph=False)
+                self._reshard(group, tape)
         self._reduce_the_rest()
         if self._queue.drain():
             for group in self._touched:
-                if group.residency.is_unsharded or not group.residency.has_values:
-                    group.host.note_upload(None)
+                group.note_host_has_waited()
         for tape in self.recomputed:
             for group in tape.first_call:
-                group.residency.forget_backward(tape.serial)
+                group.release(tape.serial)
                 self._touched[group] = None
         for group in self._touched:
-            group.residency.reshard_if_free()
-            group.residency.register_shards_if_idle()
+            group.trim()
+            group.show_shards()
         if self.walked:
             tape = next(iter(self.walked))
             tape.events[0].unit.mention(f"ends the backward of {tape.name}")
 
     def _reduce_the_rest(self) -> None:
+        """Reduce the groups that the cursor has left out, in an order that all ranks share."""
         late = list(self.with_gradients)
         if self.reduces:  # also those that only an earlier micro-batch used
             late += [group for group in groups_of(self._units) if group.is_due_for_sync()]

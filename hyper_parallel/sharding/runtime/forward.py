@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import torch
+from torch import nn
 
 from hyper_parallel.comm.order import Order
 from hyper_parallel.comm.pool import HOST_POOL
+from hyper_parallel.sharding.group.holds import BACKWARD, NEXT_FORWARD, USER
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
-from hyper_parallel.sharding.group.residency import Pin
 from hyper_parallel.sharding.params.containers import collect_tensors, map_tensors
 from hyper_parallel.sharding.runtime.tape import Call, Tape, Ticket
 from hyper_parallel.sharding.runtime.unit import Unit
@@ -20,12 +21,15 @@ from hyper_parallel.torch_internals.tensors import base_of, storage_id
 
 CallKey = tuple[Unit, int]
 """A unit, and how many times it has been entered before in the same forward."""
-RecordedOrder = dict[CallKey, CallKey]
+Successors = dict[CallKey, CallKey]
 """The call that followed each call."""
 
 
 class GraphListener(Protocol):
-    """Told what happens to the graph that a forward builds."""
+    """The scheduler, which is told what happens to the graph that a forward builds."""
+
+    @property
+    def units(self) -> Collection[Unit]: ...
 
     def input_reached(self, ticket: Ticket, place: int, gradients: Any) -> None: ...
 
@@ -55,95 +59,89 @@ def hook_nodes(value: Any, hook: Callable[[Any], None], skip: int = -1, mark: ob
 
 
 class Forward:
+    """Enters and exits the calls of units, from the `outermost` one, of `module`, to its end."""
+
     def __init__(
         self,
         forward_id: int,
+        outermost: Call,
+        module: nn.Module,
         tape: Tape,
-        last_order: RecordedOrder,
+        last_successors: Successors,
         listener: GraphListener,
-        units: Collection[Unit],
         *,
         recomputes: bool,
-        is_micro_batch: bool,
     ) -> None:
-        """`units` are those of its scheduler. With `recomputes`, a backward has called it.
-
-        With `is_micro_batch`, it is one of many in a step that `finalize_backward` will end.
-        """
-        self.is_micro_batch = is_micro_batch
-        self._id, self.tape, self._last_order = forward_id, tape, last_order
-        self._listener, self._units, self._recomputes = listener, units, recomputes
+        """With `recomputes`, a backward has called it."""
+        self._id, self.outermost, self.module, self.tape = forward_id, outermost, module, tape
+        self._listener, self._recomputes = listener, recomputes
+        self.is_micro_batch = outermost.unit.settings.manual_finalization and not recomputes
+        """Whether it is one of many in a step that `finalize_backward` will end."""
         self._ticket = Ticket(tape, listener.graph_dropped)
         self._with_gradients = torch.is_grad_enabled()
-        self.order: RecordedOrder = {}
+        self._last_successors = last_successors
+        self.successors: Successors = {}
         self.holds_inputs = False
         self._counts: dict[Unit, int] = {}
         self._key: CallKey | None = None
         self.touched: dict[HSDPParamGroup, None] = {}
+        """The groups that it has used or prefetched."""
         self._prefetched: Sequence[HSDPParamGroup] = ()
-        self._lingering: Sequence[HSDPParamGroup] = ()
+        self._deferred: Sequence[HSDPParamGroup] = ()
         """Those of the unit that ran last, which backward needs first unless another follows."""
         self._last_hooked = -1
 
-    def start_casts(self, first: Unit) -> None:
-        """In the order of use, so that the worker stays ahead of the uploads."""
-        for unit, _ in ((first, 0), *self._last_order.values()):
+    def start_casts(self) -> None:
+        """Start the host's work on offloaded shards, in the order of use, ahead of the uploads."""
+        for unit, _ in ((self.outermost.unit, 0), *self._last_successors.values()):
             for group in unit.groups_to_gather():
-                if not group.residency.is_fresh_for(self._id):
+                if not group.is_fresh(self._id):
                     group.start_cast(self._id)
 
-    def _request(self, groups: Sequence[HSDPParamGroup], mentioned_on: Order | None = None) -> None:
-        for group in groups:
-            self.touched[group] = None
-            if not group.residency.is_fresh_for(self._id):
-                group.residency.drop_share()
-                group.start_gather(self._id, mentioned_on)
-                group.residency.register_shards_if_idle()  # the gather would undo an edit
-
     def enter(self, call: Call, inputs: Any) -> None:
-        unit = call.unit
-        if self._lingering:
-            self._linger(())
+        """Gather the call's groups, prefetch the next call's, and put its entry on the tape."""
+        unit, order = call.unit, call.unit.mesh_info.order
+        if self._deferred:
+            self._defer_reshard(())
         records = torch.is_grad_enabled()
         if not records and self._with_gradients:
             records = call.is_reentrant = autograd.in_custom_function()
-        records &= not unit.mesh_info.order.is_suspended
+        records &= not order.is_suspended
         key = (unit, self._counts.get(unit, 0))
         self._counts[unit] = key[1] + 1
         if self._key is not None:
-            self.order[self._key] = key
+            self.successors[self._key] = key
         self._key = key
         arrived, self._prefetched = self._prefetched, self._to_prefetch(key)
         for group in arrived:
             if group not in call.groups:
-                group.residency.reshard_if_free()
+                group.trim()
+        stale = []
         for group in call.groups:
+            self.touched[group] = None
             if group.streams.has_streams:
                 group.streams.begin_call()
-        stale = [group for group in call.groups if not group.residency.is_fresh_for(self._id)]
+            if not group.is_fresh(self._id):
+                stale.append(group)
         self._mention(call, stale, arrived, records)
-        self.touched.update(dict.fromkeys(call.groups))
-        if stale:
-            self._request(stale, unit.mesh_info.order)
+        for group in stale:
+            group.request(self._id, order)
         for group in call.groups:
-            group.wait_for_gather()
-        self._request(self._prefetched, unit.mesh_info.order)
+            group.acquire(call)
+        self._prefetch(self._prefetched, order)
         for other, prefetch in (unit.forward_prefetch or {}).items():
-            if other in self._units:
-                self._request(other.groups_to_gather())
+            if other in self._listener.units:
+                self._prefetch(other.groups_to_gather())
             else:
                 prefetch()
-        for group in call.groups:
-            group.residency.enter(call)
-            group.residency.registration.use_unsharded()
-
         if records:
             self.tape.enter(call)
             reached = functools.partial(self._listener.input_reached, self._ticket, call.entered)
             self._last_hooked = hook_nodes(inputs, reached, self._last_hooked)
 
     def _to_prefetch(self, key: CallKey) -> Sequence[HSDPParamGroup]:
-        following = self._last_order.get(key)
+        """The groups of the call that followed this one last time."""
+        following = self._last_successors.get(key)
         if following is None or key[0].forward_prefetch is not None:
             return ()
         groups = following[0].groups_to_gather()
@@ -152,6 +150,11 @@ class Forward:
                 return ()
         return groups
 
+    def _prefetch(self, groups: Sequence[HSDPParamGroup], order: Order | None = None) -> None:
+        for group in groups:
+            self.touched[group] = None
+            group.request(self._id, order)
+
     def _mention(
         self,
         call: Call,
@@ -159,16 +162,16 @@ class Forward:
         arrived: Sequence[HSDPParamGroup],
         records: bool,
     ) -> None:
-        """One action for the call and its gathers, the same whether or not they are prefetched.
+        """Name the call and its gathers as one action, whether or not they were prefetched.
 
-        It names only what departs from the plan, which follows from the earlier forwards.
+        It lists only the gathers that depart from what the earlier forwards lead all to expect.
         """
         unit, unusual = call.unit, []
         for group in call.groups:
             if (group in stale) == (group in arrived):
                 unusual.append(group.name)
         for group in self._prefetched:
-            if group.residency.is_fresh_for(self._id):
+            if group.is_fresh(self._id):
                 unusual.append(group.name)
         mode = "" if records else " without gradients"
         if unit.forward_prefetch is not None:
@@ -177,8 +180,9 @@ class Forward:
             mode += f" (with {', '.join(unusual)} gathered at another time)"
         unit.mention(f"runs {unit.label.name}{mode}")
 
-    def exit(self, call: Call, output: Any, *, is_outermost: bool) -> Any:
-        recorded = call.entered >= 0
+    def exit(self, call: Call, output: Any) -> Any:
+        """Put the call's exit on the tape, and reshard its groups or keep them for backward."""
+        recorded, is_outermost = call.entered >= 0, call is self.outermost
         output = self._unalias(call, output)
         self.leave(call)
         if recorded:
@@ -189,32 +193,33 @@ class Forward:
         # The backward of a recomputation follows at once.
         policy = False if self._recomputes and call.entered == 0 else call.unit.reshard_policy()
         with autograd.outside_transforms():
-            is_last = recorded and not self._recomputes and self._key not in self._last_order
-            if policy is True and is_last and not is_outermost and self._may_linger(call):
-                self._linger(call.groups)
+            is_last = recorded and not self._recomputes and self._key not in self._last_successors
+            if policy is True and is_last and not is_outermost and self._may_defer(call):
+                self._defer_reshard(call.groups)
             elif policy is not False:
                 self._reshard(call, None if policy is True or not recorded else policy)
             elif recorded:
                 for group in call.groups:
-                    group.residency.keep_for_backward(self.tape.serial)
+                    group.keep(self.tape.serial, BACKWARD)
                     if self.is_micro_batch:
-                        group.residency.pin(Pin.NEXT_FORWARD)
+                        group.keep(USER, NEXT_FORWARD)
             if is_last:
                 HOST_POOL.clear()  # no unit follows, and the activations are about to peak
             if is_outermost:
-                self._finish(call, output)
+                self._finish(output)
         return output
 
     def leave(self, call: Call) -> None:
-        """Also for a call that failed, at whichever point."""
+        """Release the call's groups and close it on the tape, even if it failed half way."""
         for group in call.groups:
-            group.residency.leave_forward(call)
+            group.release(call)
+            group.release(USER, NEXT_FORWARD)
         if call.entered >= 0 and call.exited < 0:
             self.tape.exit(call)
 
     def _unalias(self, call: Call, output: Any) -> Any:
-        """An output that is a view of a parameter must not be freed with it."""
-        storages = [group.residency.storage for group in call.groups]
+        """Copy any output that is a view of a parameter, so that it is not freed with that."""
+        storages = [group.storage for group in call.groups]
 
         def own_memory(tensor: torch.Tensor) -> torch.Tensor:
             found = storage_id(local_or_self(tensor))
@@ -227,52 +232,54 @@ class Forward:
         if self._counts[unit] % len(unit.modules):
             return  # the other modules of its list are still to run
         for group in call.groups:
-            residency = group.residency
-            if residency.may_reshard(despite_pin=True) and group not in self._prefetched:
-                group.reshard_to(keep_on)
-            elif residency.may_reshard(despite_pin=True, despite_backwards=True):
-                residency.registration.use_sharded()
+            group.release(USER)
+            if group not in self._prefetched:
+                group.trim(keep_on)
+            group.show_shards()
 
-    def _may_linger(self, call: Call) -> bool:
+    def _may_defer(self, call: Call) -> bool:
         unit, settings = call.unit, call.unit.settings
         is_wanted = settings.reshard_after_forward is None and settings.unshard_in_backward
         is_over = not self._counts[unit] % len(unit.modules)
-        return is_wanted and is_over and all(g.residency.may_reshard() for g in call.groups)
+        return is_wanted and is_over and not any(group.is_kept() for group in call.groups)
 
-    def _linger(self, groups: Sequence[HSDPParamGroup]) -> None:
-        """Nothing keeps them, so whatever would drop a wrong prefetch drops them too."""
-        earlier, self._lingering = self._lingering, groups
+    def _defer_reshard(self, groups: Sequence[HSDPParamGroup]) -> None:
+        """Leave these groups gathered for now, and reshard the ones deferred before.
+
+        No reason keeps them, so they go like a wrong prefetch if nobody uses them.
+        """
+        earlier, self._deferred = self._deferred, groups
         for group in earlier:
             if group not in groups:
-                group.residency.reshard_if_free()
+                group.trim()
         for group in groups:
-            group.residency.keep_edits()
-            group.residency.registration.use_sharded()
+            group.keep_edits()
+            group.show_shards()
 
-    def _peak_may_follow(self, outermost: Call, output: Any) -> bool:
+    def _peak_may_follow(self, output: Any) -> bool:
         """Whether the caller is likely to compute a loss over a vocabulary, where memory peaks.
 
         All ranks must say the same, so it goes by the weights' sizes and not by the batch's.
         """
         if any(each.requires_grad and not each.ndim for each in collect_tensors(output, [])):
             return False
-        tail = [*outermost.groups, *self._lingering]
+        tail = [*self.outermost.groups, *self._deferred]
         body = [group.most_rows for group in self.touched if group not in tail]
         return max(group.most_rows for group in tail) > statistics.median_low(body or [0])
 
-    def _finish(self, call: Call, output: Any) -> None:
-        outermost = call.unit
-        if self._lingering and self._peak_may_follow(call, output):
-            self._lingering = ()
+    def _finish(self, output: Any) -> None:
+        """Free what was prefetched in vain, and show the shards where no backward is pending."""
+        if self._deferred and self._peak_may_follow(output):
+            self._deferred = ()
         for group in self.touched:
-            residency = group.residency
-            if group not in self._lingering:
-                residency.reshard_if_free()
-            residency.keep_edits()
-            if not residency.expects_backward(self.tape.serial):
-                residency.register_shards_if_idle()
-        mode = "" if self.tape.events else " without gradients"
-        outermost.mention(f"ends the forward of {outermost.name}{mode}")
+            if group.is_gathered:
+                if group not in self._deferred:
+                    group.trim()
+                group.keep_edits()
+                if not group.is_kept(self.tape.serial):
+                    group.show_shards()
+        unit, mode = self.outermost.unit, "" if self.tape.events else " without gradients"
+        unit.mention(f"ends the forward of {unit.name}{mode}")
         if not self.tape.events:
             for group in self.touched:
                 group.host.wait_for_upload()  # no backward will, and the user may write next

@@ -17,6 +17,8 @@ _FINISHED = -1
 
 
 class Join:
+    """The groups of one outermost `hp.join` block, and the turns in which they are gathered."""
+
     def __init__(self, mesh_info: MeshInfo) -> None:
         """`mesh_info` has all the ranks that take part."""
         self._mesh_info = mesh_info
@@ -26,9 +28,7 @@ class Join:
         for group in groups:
             if group.arbiter is None:
                 self._groups.append(group)
-                group.residency.drop_share()
-                group.host.forget_cast()
-                group.arbiter = self._take_turns
+                group.begin_join(self._take_turns)
         self._suspend(True)
 
     def _suspend(self, is_suspended: bool) -> None:
@@ -37,7 +37,7 @@ class Join:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For what all ranks still do together, as they enter a nested block."""
+        """Inside, ranks act together again, as they must to enter a nested block."""
         self._suspend(False)
         try:
             yield
@@ -61,14 +61,14 @@ class Join:
             while self._take_turns(None, None):
                 pass
             for group in self._groups:
-                group.residency.register_shards_if_idle()  # as a forward has, on some ranks
-            states = [group.residency.summary() for group in self._groups]
+                group.show_shards()  # as a forward has, on some ranks
+            states = [group.summary() for group in self._groups]
             bounds = max_over([*states, *(-state for state in states)], self._mesh_info.groups)
             for group, highest, negated_lowest in zip(
                 self._groups, bounds, bounds[len(states) :], strict=False
             ):
                 if highest != -negated_lowest:
-                    group.residency.reshard_unless_running()
+                    group.reshard()
         finally:
             for group in self._groups:
                 group.arbiter = None

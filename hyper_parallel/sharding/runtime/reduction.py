@@ -15,10 +15,11 @@ from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.streams import SideStream, Waitable, Work, streams_of
 from hyper_parallel.diagnostics import traced
 from hyper_parallel.layout.sending import Sending
+from hyper_parallel.sharding.grads import narrow_wire
 from hyper_parallel.sharding.grads.accumulator import GradientAccumulator
 from hyper_parallel.sharding.grads.hooks import vote_for_hooks
 from hyper_parallel.sharding.grads.plan import GradientPlan
-from hyper_parallel.sharding.group.gradient_state import Scattered
+from hyper_parallel.sharding.group.gradient_state import Pending, Scattered
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.tensors import no_torch_function
@@ -27,7 +28,45 @@ ALL_REDUCES_IN_FLIGHT = 2
 """One on the wire and one behind it keep the slow link full."""
 
 
+def _travels_narrow(group: HSDPParamGroup, plan: GradientPlan, counts_agree: bool) -> bool:
+    """Whether to use the narrow wire. Not if any rank may have accumulated in a wider dtype."""
+    shards, settings, forms = group.mesh_info.shards, group.settings, group.registration.unsharded
+    return (
+        shards is not None
+        and narrow_wire.is_chosen(shards.group)
+        and settings.custom_reduce_scatter is None
+        and Pending.LOCAL not in group.gradients.state
+        and (counts_agree or not settings.may_stay_gathered)
+        and not (
+            group.params[0].has_gather_hooks and any(f.dtype != plan.made_dtype for f in forms)
+        )
+    )
+
+
+def _agree_to_reduce(
+    group: HSDPParamGroup, counts_agree: bool, is_last: bool
+) -> tuple[GradientPlan, Sending] | None:
+    """Announce how the group's gradients will be reduced, or keep them here and return `None`."""
+    plan, settings = group.gradients.plan(group.registration.with_gradients()), group.settings
+    if plan is None:
+        return None
+    if not settings.sync_gradients:
+        with group.streams.at_home():
+            group.gradients.keep_local(plan)
+            group.streams.wait_for_home()  # that has freed gradients which they made
+        return None
+    action = f"{'reduces' if settings.all_reduce else 'reduce-scatters'} {group.label.name}"
+    if len(plan.params) < len(group.params):
+        action += f" (without {plan.left_out})"
+    if narrow := group.suits_narrow_wire and _travels_narrow(group, plan, counts_agree):
+        action += f" (sent as {plan.made_dtype})"
+    group.announce(action)
+    return plan, plan.sending(narrow=narrow, is_last=is_last)
+
+
 class Launch(NamedTuple):
+    """The collectives of a stage that go onto its stream together."""
+
     issue: Callable[[], Sequence[Waitable]]
     held: object
     """What must live until it has been joined."""
@@ -44,7 +83,7 @@ class Stage(NamedTuple):
 
 
 class Reduction:
-    """One group's gradients: pack, scatter, scale, all-reduce, deliver. See `_stages`."""
+    """One group's gradients: pack, scatter, scale, all-reduce, deliver. See `_plan_stages`."""
 
     def __init__(
         self,
@@ -71,6 +110,7 @@ class Reduction:
         self._running: deque[Work] = deque()
 
     def _plan_stages(self) -> deque[Stage]:
+        """List the collectives, each with the local steps before and after it."""
         streams = streams_of(self.group.mesh_info.device)
         after_scatter: list[Callable[[], None]] = [self._scale]
         stages = deque([Stage("reduce-scatter", streams.reduce, self._pack, after_scatter)])
@@ -104,7 +144,7 @@ class Reduction:
 
     @property
     def held_bytes(self) -> int:
-        """Of the reduce-scatter's inputs."""
+        """The size of the reduce-scatter's inputs that it still holds."""
         return sum(self.sending.held[len(self.sending.held) - len(self._running) :])
 
     def _join_one(self) -> None:
@@ -143,6 +183,7 @@ class Reduction:
         self._plan.release()
 
     def _output(self) -> torch.Tensor:
+        """The flat buffer that this rank's reduced gradients arrive in, made at its first use."""
         if self._flat is None:
             plan, group = self._plan, self.group
             if group.all_reduce is not None:
@@ -155,6 +196,7 @@ class Reduction:
         return self._flat
 
     def _pack(self) -> list[Launch]:
+        """Take the unsharded gradients, and lay them out as the reduce-scatter's inputs."""
         plan, transport = self._plan, self._transport
         grads = self.group.gradients.take_local(plan)
         missing = [index for index, grad in enumerate(grads) if grad is None]
@@ -176,6 +218,7 @@ class Reduction:
         ]
 
     def _choose_op(self, transport: Transport, inputs: list[torch.Tensor]) -> Any:
+        """Choose between AVG and SUM, and leave the rest of the scaling to `_scale`."""
         wants_sum = self._factor == 1 or self.group.settings.force_sum
         if transport.averages(self._plan.dtype) and not wants_sum:
             self._factor *= transport.size
@@ -214,6 +257,7 @@ class Reduction:
             self._output()[: self._plan.layout.flags_start].mul_(self._factor)
 
     def _add_earlier(self) -> None:
+        """Add what earlier micro-batches have scattered but not all-reduced."""
         scattered = Scattered(self._plan, self._output(), self._missing)
         # Held until the join, like all that a side stream reads.
         self._earlier = self.group.gradients.add_scattered_into(scattered)
@@ -229,7 +273,7 @@ class Reduction:
         return self.group.all_reduce.issue(self._output(), self.group.settings.custom_all_reduce)
 
     def _deliver(self) -> None:
-        """The one point at which a group's gradient for this backward is final."""
+        """Run the all-reduce hook on the finished gradients, and add them to each `grad`."""
         flat, self._flat = self._output(), None
         if (hook := self.group.settings.all_reduce_hook) is not None:
             hook(flat[: self._plan.layout.flags_start])
@@ -266,7 +310,7 @@ class ReduceQueue:
         `counts_agree` says that all ranks are known to have run equally many micro-batches.
         """
         self._streams.update((g.streams, None) for g in groups if g.streams.has_streams)
-        plans = [(g, *how) for g in groups if (how := g.prepare_reduce(counts_agree, is_last))]
+        plans = [(g, *how) for g in groups if (how := _agree_to_reduce(g, counts_agree, is_last))]
         if not plans:
             return
         limit = groups[0].settings.reduces_in_flight
@@ -297,7 +341,8 @@ class ReduceQueue:
         A launch is awaited long after a full link would have carried it, unless it is the only
         one. On the CPU the peak is below FSDP2's without this.
         """
-        assert self.room is not None
+        if self.room is None:
+            return
         self.room -= nbytes
         for reduction in self._scattering[0]:
             while self.room < 0 and (freed := reduction.make_room()):
@@ -339,13 +384,13 @@ class ReduceQueue:
         self._accumulator.confirm(param)
 
     def issue_all(self) -> None:
-        """Leave nothing for `drain` but to wait."""
+        """Start every stage that is left, so that `drain` has only to wait."""
         if any(each.has_next_stage for unit in self._scattering for each in unit):
             self._wait_for_scatters(0)
         self._start_all_reduces()
 
     def drain(self) -> bool:
-        """Returns whether the host has waited for the device."""
+        """Finish every reduction. Returns whether the host has waited for the device."""
         self._wait_for_scatters(0)
         self._start_all_reduces()
         self._wait_for_all_reduces(0)

@@ -193,7 +193,7 @@ class Graph:
         self, groups: Iterable[HSDPParamGroup], tapes: Sequence[Tape]
     ) -> list[HSDPParamGroup]:
         """Those whose unsharded parameters it uses outside all their calls, in a fixed order."""
-        owners = {id(t): group for group in groups for t in group.residency.registration.unsharded}
+        owners = {id(t): group for group in groups for t in group.registration.unsharded}
         spans: dict[HSDPParamGroup, list[range]] = defaultdict(list)
         for call in (call for tape in tapes for call in tape.events):
             for group in call.groups:
@@ -232,7 +232,7 @@ class Graph:
             bisect.bisect_left(self._numbers, n) for n in (call.nodes.start, call.nodes.stop)
         )
         numbers = [n for n in self._numbers[start:stop] if not any(n in each for each in claimed)]
-        unsharded = (t for group in call.groups for t in group.residency.registration.unsharded)
+        unsharded = (t for group in call.groups for t in group.registration.unsharded)
         trainable = {id(tensor) for tensor in unsharded if tensor.requires_grad}
         if not trainable:
             return bool(numbers) and tape.thread is thread_token()

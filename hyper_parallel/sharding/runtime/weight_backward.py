@@ -5,34 +5,55 @@ walked already, and assigns the results. No cursor could follow that, so the sta
 throughout, as the schedules intend, and its gradients are taken at the end.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
 
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.containers import Conversion
 from hyper_parallel.sharding.runtime.backward import Backward
-from hyper_parallel.sharding.runtime.reduction import ReduceQueue
-from hyper_parallel.sharding.runtime.tape import Call, Tape, Tapes
+from hyper_parallel.sharding.runtime.scheduler import Scheduler, communicates
+from hyper_parallel.sharding.runtime.tape import Call, Tape
 from hyper_parallel.sharding.runtime.unit import Unit
 
 
 class WeightBackward(Backward):
+    """The weight gradients of `groups`, for one micro-batch."""
+
+    follows_tapes = False
+
     def __init__(
         self,
-        forward_id: int,
-        tapes: Tapes,
-        queue: ReduceQueue,
-        units: Collection[Unit],
+        scheduler: Scheduler,
         groups: Sequence[HSDPParamGroup],
         conversions: Sequence[Conversion],
     ) -> None:
         """`conversions` are the forward's, for checkpoints that run again on its inputs."""
-        super().__init__(forward_id, tapes, queue, units, (), reduces=True)
+        parts = scheduler.tapes, scheduler.queue, scheduler.units
+        super().__init__(scheduler.forward_id, *parts, (), reduces=True)
+        self._scheduler, self.orders = scheduler, scheduler.orders
         self._groups, self._conversions, self._thread = groups, conversions, None
 
-    def begin(self) -> None:
-        self._unshard(self._groups)
-        for group in self._groups:
-            group.residency.enter(self)
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Inside, the caller computes and assigns the gradients of the unsharded parameters."""
+        self._scheduler.recovered().refuse_if_finalizing()
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                self._start()
+                yield
+            self._scheduler.finish_backward()
+        except BaseException:
+            self._restore_inputs()
+            self._scheduler.passes.interrupt(self)
+            raise
+
+    @communicates
+    def _start(self) -> None:
+        self._scheduler.between_passes()
+        self._scheduler.passes.begin_backward(self, end=self)
+        self._acquire(self._groups, self)
         for unit in self._units:
             unit.enter(self, backward=True)
         for conversion in self._conversions:
@@ -42,21 +63,22 @@ class WeightBackward(Backward):
         return self._units
 
     def reach(self, tape: Tape, place: int) -> None:
-        """The first half's hooks are still on the graph."""
+        """Do nothing: the first half's hooks are still on the graph."""
 
-    def replay(self, unit: Unit) -> Call:
-        return Call(unit, via_submodule=False)  # with no groups, since all are gathered
+    def replay(self, call: Call) -> bool:
+        call.is_passive = True  # with no groups, since all are gathered
+        return True
 
-    def restore_inputs(self) -> None:
+    def _restore_inputs(self) -> None:
         for conversion in reversed(self._conversions):
             conversion.swap(back=True)
 
     def finish(self) -> None:
-        self.restore_inputs()
+        self._restore_inputs()
         for unit in self._units:
             unit.leave(self)
         for group in self._groups:
-            group.residency.leave(self)
-            group.residency.end_backward(self._tapes.count, retains_graph=True)
+            group.release(self)
+            self._reshard(group)
         self._postponed.update(dict.fromkeys(self._groups))
         super().finish()

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from hyper_parallel.sharding.dispatch.tensor import watch
-from hyper_parallel.sharding.group.param_group import GradientListener, HSDPParamGroup, group_of
+from hyper_parallel.sharding.group.autograd_hooks import GradientListener
+from hyper_parallel.sharding.group.param_group import HSDPParamGroup, group_of, showing_shards
 from hyper_parallel.sharding.params.param import HSDPParamV2, Slot, is_override, param_of
 from hyper_parallel.sharding.runtime.unit import Unit
 from hyper_parallel.sharding.unit.averaging import Listing
@@ -124,7 +125,7 @@ class Membership:
         if self.unmanaged or not untouched:
             self._on_change()
         for group in self.unit.groups:
-            group.residency.registration.begin_forward()
+            group.registration.begin_forward()
         return not self.is_validated
 
     @torch.inference_mode(False)
@@ -134,24 +135,18 @@ class Membership:
 
         With `keep_ties`, replacing one alias of a tied weight replaces all, as loading does.
         """
-        residencies = [group.residency for group in self.unit.groups]
-        were_unsharded = [each for each in residencies if each.registration.is_unsharded]
-        for residency in were_unsharded:
-            residency.registration.use_sharded()
-        scan = Scan(self.unit.modules)
-        slots = self._claim(scan, keep_ties)
-        affected = dict.fromkeys([*self._slots.values(), *slots.values()])
-        sharers = {other: None for p in affected for other in owners_of(p) if other is not self}
-        self._move_slots(slots)
-        self._update_owners(affected)
-        for members in (self, *sharers):
-            members._regroup(listener)
+        with showing_shards(self.unit.groups, with_edits=False):
+            scan = Scan(self.unit.modules)
+            slots = self._claim(scan, keep_ties)
+            affected = dict.fromkeys([*self._slots.values(), *slots.values()])
+            sharers = {other: None for p in affected for other in owners_of(p) if other is not self}
+            self._move_slots(slots)
+            self._update_owners(affected)
+            for members in (self, *sharers):
+                members._regroup(listener)
         for module in scan.names:
             mark_managed(module)
             vars(module)[OWNED] = True
-        for residency in were_unsharded:
-            if residency.is_unsharded:
-                residency.registration.use_unsharded()
         ignored = [tensor for slot, tensor in scan.parameters() if slot in self.ignored]
         self._ignored_now = Listing("ignored_params", ignored, True) if ignored else None
         self._scan, self.is_validated = scan, False

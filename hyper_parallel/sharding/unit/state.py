@@ -3,7 +3,6 @@
 import copy
 import functools
 import math
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,19 +13,18 @@ from torch import nn
 from hyper_parallel.comm.mesh import MeshInfo
 from hyper_parallel.comm.order import Order
 from hyper_parallel.sharding.dispatch.tensor import watch_again
+from hyper_parallel.sharding.group.holds import NEXT_FORWARD, UNSHARD, USER
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
-from hyper_parallel.sharding.group.residency import Pin
 from hyper_parallel.sharding.params.param import HSDPParamV2, Slot
 from hyper_parallel.sharding.policies import Settings
 from hyper_parallel.sharding.runtime.activations import SAVING, run_offloading
 from hyper_parallel.sharding.runtime.scheduler import Scheduler, communicates
 from hyper_parallel.sharding.runtime.tape import Call
 from hyper_parallel.sharding.runtime.unit import Unit, groups_of
-from hyper_parallel.sharding.unit import lazy_init, stages
+from hyper_parallel.sharding.unit import lazy_init
 from hyper_parallel.sharding.unit.membership import STATE, Membership, owners_of
 from hyper_parallel.torch_internals import autograd, patches
 from hyper_parallel.torch_internals.modules import call_with_hooks, frame_not_compiled
-from hyper_parallel.torch_internals.pipelining import STAGE_MODULE
 
 
 def get_hsdp_state(module: nn.Module) -> "HSDPStateV2 | None":
@@ -64,7 +62,7 @@ def explain_use_of_shard(error: BaseException) -> None:
         ) from error
 
 
-class Guard:
+class SubmoduleGuard:
     """Serves calls of a unit's submodule from outside the unit's forward, as `generate` makes."""
 
     def __init__(self, state: "HSDPStateV2", module: nn.Module) -> None:
@@ -144,10 +142,7 @@ class HSDPStateV2:
 
     @property
     def is_shard(self) -> bool:
-        return not any(
-            each.is_unsharded and (each.registration.is_unsharded or each.is_pinned)
-            for each in (group.residency for group in self.unit.groups)
-        )
+        return all(group.is_shard for group in self.unit.groups)
 
     def lazy_init(self) -> None:
         """Do the first forward's work now: validate the whole tree, and make replicas equal."""
@@ -159,9 +154,7 @@ class HSDPStateV2:
         scheduler.refuse_if_finalizing()
         if scheduler.is_inside_a_pass():
             return
-        scheduler.distrust_gathered()
-        if STAGE_MODULE in sys.modules:
-            stages.install()
+        scheduler.forward_id += 1
         patches.check_all()
         watch_again()
         if scheduler.orders:
@@ -182,26 +175,20 @@ class HSDPStateV2:
         self._prepare()
         scheduler = self.scheduler
         for group in self.unit.groups:
-            residency = group.residency
-            trusted = residency.is_pinned or scheduler.is_inside_a_pass()
-            if not (residency.is_current() and trusted):
-                residency.drop_share()
-                group.start_gather(scheduler.forward_id)
-            residency.pin(Pin.NEXT_FORWARD)
+            if not (scheduler.is_inside_a_pass() and group.is_fresh()):
+                group.request(scheduler.forward_id)
+            group.keep(USER, NEXT_FORWARD)
 
     def wait_for_unshard(self) -> None:
         """Register what `prefetch` gathers on the modules, until `shard`."""
-        is_idle = not self.scheduler.is_inside_a_pass()
+        scheduler = self.scheduler
         for group in self.unit.groups:
-            if group.residency.has_values:
-                if not group.residency.is_current():
-                    group.start_gather(group.residency.forward_id)
-                group.note_stream()
-                group.wait_for_gather()
-                group.residency.pin(Pin.UNTIL_RESHARD)
-                self._scheduler.expose([group])
-                group.residency.registration.use_unsharded()
-                if is_idle:
+            if group.is_gathered:
+                group.request(scheduler.forward_id, for_backward=True)
+                group.streams.add_current()
+                group.acquire(USER, UNSHARD)
+                scheduler.expose([group])
+                if not scheduler.is_inside_a_pass():
                     group.host.wait_for_upload()
 
     def unshard(self, async_op: bool = False) -> None:
@@ -217,18 +204,18 @@ class HSDPStateV2:
     def shard(self) -> None:
         """Free the unsharded parameters that no running call needs, and register the shards."""
         for group in self.param_groups:
-            if group.residency.is_unsharded:
+            if group.is_gathered:
                 self._scheduler.expose([group])
             if autograd.in_backward():  # it is too late to ask what this backward still needs
-                group.residency.unpin()
-                group.residency.reshard_if_free()
-                group.residency.register_shards_if_idle()
+                group.release(USER)
+                group.trim()
+                group.show_shards()
             else:
-                group.residency.reshard_unless_running()
+                group.reshard()
 
     def reset_iter_state(self) -> None:
         """Drop all that the whole tree has gathered or in flight, and its unreduced gradients."""
-        self._scheduler.reset()
+        self._scheduler.passes.reset()
 
     def set_requires_grad_sync(self, requires_grad_sync: bool) -> None:
         """Choose whether this unit's backward reduces gradients.
@@ -284,7 +271,7 @@ class HSDPStateV2:
             group.listener = self._scheduler
         self.unit.set_children(inner)
         guarded = (module for module in scan.holding if module not in self.unit.modules)
-        self.unit.set_guards((module, Guard(self, module)) for module in guarded)
+        self.unit.set_guards((module, SubmoduleGuard(self, module)) for module in guarded)
 
     def detach_from_shards(self) -> None:
         for group in self.param_groups:
@@ -324,6 +311,6 @@ class HSDPStateV2:
             return self._scheduler.exit(call, output)
         except BaseException as error:
             call.has_failed = True
-            self._scheduler.unwind()
+            self._scheduler.passes.unwind()
             explain_use_of_shard(error)
             raise

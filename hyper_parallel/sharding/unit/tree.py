@@ -2,18 +2,34 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from torch import nn
 
-from hyper_parallel.sharding.group.param_group import HSDPParamGroup
+from hyper_parallel.sharding.group.param_group import HSDPParamGroup, showing_shards
 from hyper_parallel.sharding.params.param import param_of
 from hyper_parallel.sharding.runtime.join import Join
-from hyper_parallel.sharding.runtime.unit import Unit
+from hyper_parallel.sharding.runtime.unit import Unit, groups_of
 from hyper_parallel.sharding.unit.state import HSDPStateV2, get_hsdp_state, states_owning
 
 
 def states_in(model: nn.Module) -> list[HSDPStateV2]:
     return list(dict.fromkeys(filter(None, map(get_hsdp_state, model.modules()))))
+
+
+def state_of_module(module: object) -> HSDPStateV2:
+    """The state of a module that the user says is sharded. Raises if it is not."""
+    state = get_hsdp_state(module) if isinstance(module, nn.Module) else None
+    if state is None:
+        raise ValueError(
+            f"Expected a module that fully_shard returned, not a {type(module).__name__}."
+        )
+    return state
+
+
+def states_under(module: Any, recurse: bool) -> list[HSDPStateV2]:
+    """The state of a sharded module and, with `recurse`, those of the units inside it."""
+    return states_in(module) if recurse else [state_of_module(module)]
 
 
 def states_touching(model: nn.Module) -> list[HSDPStateV2]:
@@ -47,20 +63,9 @@ def shards_on_all_ranks(model: nn.Module, *, writing: bool = False) -> Iterator[
         yield
 
 
-@contextlib.contextmanager
-def shards_on_this_rank(states: Iterable[HSDPStateV2]) -> Iterator[None]:
+def shards_on_this_rank(states: Iterable[HSDPStateV2]) -> contextlib.AbstractContextManager[None]:
     """Inside, the units' modules hold the shards. It does not communicate."""
-    residencies = (group.residency for state in states for group in state.unit.groups)
-    were_unsharded = [each for each in residencies if each.registration.is_unsharded]
-    for residency in were_unsharded:
-        residency.keep_edits(on_all_ranks=False)
-        residency.registration.use_sharded()
-    try:
-        yield
-    finally:
-        for residency in were_unsharded:
-            if residency.is_unsharded:
-                residency.registration.use_unsharded()
+    return showing_shards(groups_of(state.unit for state in states), with_edits=True)
 
 
 _join: list[Join] = []
@@ -89,7 +94,7 @@ def join(model: nn.Module) -> Iterator[None]:
     groups = groups_in(states)
     with _join[0].paused() if _join else contextlib.nullcontext():
         for group in groups:
-            group.residency.keep_edits()  # while the ranks can still compare them
+            group.keep_edits()  # while the ranks can still compare them
     if _join:
         _join[0].add(groups)
         yield

@@ -6,6 +6,7 @@ The views hold nothing of their own. Reading or writing a name that they lack ra
 import copy
 from typing import Any, NoReturn
 
+from hyper_parallel.sharding.runtime.finalization import Finalization
 from hyper_parallel.sharding.unit.state import HSDPStateV2, state_of
 from hyper_parallel.sharding.unit.tree import root_of
 from hyper_parallel.torch_internals.fsdp import fsdp_mesh_info, fsdp_state
@@ -124,4 +125,4 @@ class FSDPStateView(_View):
         root = state_of(root_of(self._state.unit))
         self._state.unit.settings.manual_finalization = False
         if root.orders:
-            root.scheduler.finalize(root.unit)()
+            Finalization(root.scheduler, root.unit).wait()

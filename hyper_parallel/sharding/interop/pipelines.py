@@ -13,6 +13,7 @@ from hyper_parallel.sharding.params.containers import Conversion
 from hyper_parallel.sharding.params.param import param_of
 from hyper_parallel.sharding.runtime.scheduler import Scheduler
 from hyper_parallel.sharding.runtime.tape import Graph
+from hyper_parallel.sharding.runtime.weight_backward import WeightBackward
 from hyper_parallel.sharding.unit.membership import STATE
 from hyper_parallel.torch_internals import pipelining
 
@@ -26,7 +27,7 @@ class _Deferred(NamedTuple):
 
 
 def _widen(group: HSDPParamGroup | None) -> None:
-    """At each weight, or a whole stage's 16-bit gradients would stand beside their 32-bit sums."""
+    """Add a weight's gradient to its wider sum now, or a whole stage's would stand beside them."""
     if group is None or group.dtypes.compute == group.dtypes.reduce:
         return
     if not group.settings.sync_gradients and (plan := group.gradient_plan()) is not None:
@@ -34,7 +35,7 @@ def _widen(group: HSDPParamGroup | None) -> None:
 
 
 def _must_stay_whole(roots: list[Any], inputs: list[Any], tensors: list[torch.Tensor]) -> bool:
-    """torch's split loses the gradient of an output that no input's gradient depends on.
+    """Whether an output depends on no trained input, so that torch's split would lose its gradient.
 
     All outputs are such when the earlier stages are frozen.
     """
@@ -48,7 +49,10 @@ def _must_stay_whole(roots: list[Any], inputs: list[Any], tensors: list[torch.Te
 def _before_inputs(
     roots: list[Any], tensors: list[torch.Tensor]
 ) -> tuple[Sequence[Any], list[_Deferred]]:
-    """The module holds one form of each parameter, but the graph may have the other, or both."""
+    """Find the weights' leaves in the graph, and what their gradients will need later.
+
+    The module holds one form of each parameter, but the graph may have the other, or both.
+    """
     params = [param_of(tensor) for tensor in tensors]
     groups = list(dict.fromkeys(filter(None, map(group_of, filter(None, params)))))
     if not groups:
@@ -77,7 +81,7 @@ def _before_inputs(
 def _around_weights(deferred: list[_Deferred]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for scheduler, groups, conversions in deferred:
-            stack.enter_context(scheduler.weight_backward(groups, conversions))
+            stack.enter_context(WeightBackward(scheduler, groups, conversions).running())
         yield
 
 
@@ -90,9 +94,8 @@ def _holds_a_unit(module: nn.Module) -> bool:
     return any(STATE in vars(each) for each in module.modules())
 
 
-@functools.cache
 def install() -> None:
-    """Once a process, at the first forward after `torch.distributed.pipelining` is imported."""
+    """Patch torch's pipeline stages."""
     pipelining.on_training_forward(_before_micro_batch)
     pipelining.on_split_backward(_must_stay_whole, _before_inputs, _around_weights)
     pipelining.let_neighbours_evaluate(_holds_a_unit)

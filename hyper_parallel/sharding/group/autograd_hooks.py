@@ -1,0 +1,74 @@
+"""Our own hooks on a group's parameters, by which the scheduler hears of their gradients."""
+
+import weakref
+from typing import Any, Protocol
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.sharding.params.param import HSDPParamV2, OwnHook
+from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
+from hyper_parallel.torch_internals.tensors import no_torch_function
+
+
+class GradientListener(Protocol):
+    def on_unsharded_gradient(self, group: Any, nbytes: int) -> None:
+        """Autograd has accumulated the gradient of one of the group's unsharded parameters."""
+
+    def before_sharded_gradient(self, param: HSDPParamV2) -> None:
+        """Autograd is about to add to a shard's `grad` itself, as for a penalty on the shard."""
+
+
+class _Hook(OwnHook):
+    """Holds its group weakly: the garbage collector cannot follow a tensor's hooks."""
+
+    __slots__ = ("group", "index", "nbytes")
+    group: "weakref.ref[Any]"
+    index: int
+    nbytes: int
+
+
+class _UnshardedHook(_Hook):
+    __slots__ = ()
+
+    def __call__(self, unsharded: torch.Tensor) -> None:
+        if (group := self.group()) is not None:
+            group.listener.on_unsharded_gradient(group, self.nbytes)
+
+
+class _ShardedHook(_Hook):
+    __slots__ = ()
+
+    def __call__(self, grad: torch.Tensor) -> torch.Tensor | None:
+        if (group := self.group()) is None:
+            return None
+        if not group.registration.trainable()[self.index]:  # frozen since the forward
+            return None
+        group.listener.before_sharded_gradient(param := group.params[self.index])
+        if isinstance(grad, DTensor) and not param.fits(grad):  # an optimizer would refuse it
+            return grad.redistribute(placements=param.sharding_spec.placements)
+        return None
+
+
+def hook_parameters(group: Any) -> None:
+    """Hook both forms of each of the group's parameters, or point their hooks at it."""
+    with no_torch_function():
+        for index, param in enumerate(group.params):
+            for tensor, kind, hooks_of, register in (
+                (param.sharded_param, _ShardedHook, gradient_hooks, "register_hook"),
+                (
+                    param.unsharded,
+                    _UnshardedHook,
+                    accumulation_hooks,
+                    "register_post_accumulate_grad_hook",
+                ),
+            ):
+                if tensor is None or not (tensor.is_floating_point() or tensor.is_complex()):
+                    continue
+                hook = next((h for h in (hooks_of(tensor) or {}).values() if type(h) is kind), None)
+                if hook is None:  # a frozen parameter takes no hook, but may be thawed later
+                    hook, trainable = kind(), tensor.requires_grad
+                    getattr(tensor.requires_grad_(True), register)(hook)
+                    tensor.requires_grad_(trainable)
+                hook.group, hook.index = weakref.ref(group), index
+                hook.nbytes = param.split.numel * group.dtypes.compute.itemsize

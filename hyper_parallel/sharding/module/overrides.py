@@ -1,0 +1,118 @@
+"""The methods of `nn.Module` that must act otherwise on a sharded one."""
+
+import copy
+from collections.abc import Callable
+from itertools import islice
+from typing import Any, NoReturn, cast
+
+import torch
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.sharding.group.host_memory import place_on_host
+from hyper_parallel.sharding.interop.optimizers import before_zero_grad
+from hyper_parallel.sharding.params.origin import note_in_state_dict
+from hyper_parallel.sharding.params.param import param_of
+from hyper_parallel.sharding.unit.blank_buffers import converting_buffers
+from hyper_parallel.sharding.unit.state import get_hsdp_state
+from hyper_parallel.sharding.unit.tree import (
+    shards_on_this_rank,
+    state_of_module,
+    states_in,
+)
+from hyper_parallel.torch_internals.tensors import no_torch_function
+
+
+def _plain(module: "ModuleOverrides") -> Any:
+    """The user's class, past torch's `FSDPModule`, whose methods reach into FSDP2."""
+    return super(fsdp.FSDPModule, module)
+
+
+class ModuleOverrides(fsdp.FSDPModule):
+    """A part of `HSDPModule`."""
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        state = state_of_module(self)
+        for group in state.param_groups:
+            group.refuse_if_away()
+        state.detach_from_shards()
+        for param in state.hsdp_params:
+            param.note_attributes(param.sharded_param)
+        try:
+            with converting_buffers(state.members.modules):
+                return _plain(self)._apply(fn, *(() if recurse else (recurse,)))
+        finally:
+            state.resync(keep_ties=True)
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
+        """As for any module. Where only some units are offloaded, each shard goes to its own place.
+
+        Args:
+            device: Where everything else goes.
+            recurse: Whether it applies to the submodules too.
+        """
+        states = states_in(cast(nn.Module, self))
+        places = {id(p.sharded_param): p.storage_device for s in states for p in s.hsdp_params}
+        if len(set(places.values())) < 2:
+            return _plain(self).to_empty(device=device, recurse=recurse)
+        return self._apply(lambda t: torch.empty_like(t, device=places.get(id(t), device)), recurse)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """As for any module, with the live shards as values. One rank may call it alone.
+
+        Args:
+            *args: As for `nn.Module.state_dict`.
+            **kwargs: As for `nn.Module.state_dict`.
+        """
+        state = state_of_module(self)
+        if state.unit.settings.policy.offload and not all(
+            g.shards.pinned for g in state.param_groups
+        ):
+            # Pin now, or the first forward would move the shards from under this dict.
+            place_on_host(state.scheduler.groups(), for_training=False)
+        with shards_on_this_rank([state]):
+            earlier = len(kwargs.get("destination") or ())
+            entries = _plain(self).state_dict(*args, **kwargs)
+        note_in_state_dict(islice(entries.values(), earlier, None))
+        return entries
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state_of_module(self).before_loading()
+        for name, tensor in cast(nn.Module, self).named_parameters(remove_duplicate=False):
+            param, value = param_of(tensor), state_dict.get(prefix + name)
+            whole = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
+            if whole and param is not None and value.shape == param.split.shape:  # type: ignore[union-attr]
+                state_dict[prefix + name] = param.shard_of(value)  # type: ignore[arg-type]
+        _plain(self)._load_from_state_dict(state_dict, prefix, *rest)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As for any module. It also drops the gradients that have not been reduced.
+
+        Args:
+            set_to_none: Whether to free the gradients, rather than fill them with zeros.
+        """
+        states = states_in(cast(nn.Module, self))
+        before_zero_grad([param for state in states for param in state.hsdp_params], set_to_none)
+        with shards_on_this_rank(states), no_torch_function():
+            _plain(self).zero_grad(set_to_none)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = memo[id(self)] = object.__new__(type(self))
+        state = state_of_module(self)
+        with shards_on_this_rank([state]):
+            twin_state = copy.deepcopy(state, memo)
+            twin.__setstate__(copy.deepcopy(_plain(self).__getstate__(), memo))  # type: ignore[attr-defined]
+        if twin_state.unit.modules and all(map(get_hsdp_state, twin_state.unit.modules)):
+            twin_state.resync()
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(
+            "A sharded module cannot be pickled. Use save_checkpoint, or save its state dict."
+        )
+
+
+def after_load(module: nn.Module, incompatible_keys: Any) -> None:
+    """Take up the parameters that `load_state_dict` may have replaced."""
+    state_of_module(module).resync(keep_ties=True)
