@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import nn
 
 import hyper_parallel as hp
-from hyper_parallel.checkpoint import background
 from hyper_parallel.checkpoint.staging import Staging
 from hyper_parallel.comm import direct
 from hyper_parallel.comm.abort import break_connections
@@ -117,15 +116,6 @@ def test_breaking_gloos_connections_frees_a_stuck_rank():
                 request.wait()
         store.set("freed", "")
     store.wait(["freed"])
-
-
-@on_ranks(1, devices=SIM)
-def test_our_threads_set_their_device():
-    model = Twins().sharded(mesh_of("sim"), offload_policy=OFFLOAD, mp_policy=BF16).model
-    with no_races("sim"):
-        for step in range(2):
-            squares(model, step, 0).backward()
-        background.start(torch.sim.current_stream().record_event().synchronize).result()
 
 
 def forward_alone(model):

@@ -97,8 +97,7 @@ def current_device():
 
 
 def set_device(device):
-    """Each process has one device, at index 0. The checker notes that this thread chose it."""
-    torch.accelerator.set_device_index(0)
+    """Each process has one device, at index 0."""
 
 
 def device(device):

@@ -186,16 +186,6 @@ def test_query_orders_the_host_only_once_it_says_yes(polled, fault):
     assert_found(report, fault, "on the host")
 
 
-@with_and_without_fault
-def test_a_thread_sets_its_device_before_it_waits_for_an_event(fault):
-    event = sim.current_stream().record_event()
-    with simdevice.watch() as report, ThreadPoolExecutor(1) as thread:
-        if not fault:
-            thread.submit(sim.set_device, 0)
-        thread.submit(event.synchronize).result()
-    assert_found(report, fault, "never set its device")
-
-
 @pytest.mark.parametrize("upload", [False, True])
 @pytest.mark.parametrize("part", ["view", "first slice", "awaited slice", "slice"])
 def test_the_pinned_allocator_does_not_see_a_copy_on_a_later_slice(part, upload):

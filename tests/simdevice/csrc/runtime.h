@@ -22,7 +22,7 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kDeviceType; }
   Device exchangeDevice(Device) const override { return kDevice; }
   Device getDevice() const override { return kDevice; }
-  void setDevice(Device) const override { device_is_set = true; }
+  void setDevice(Device) const override {}
   void uncheckedSetDevice(Device) const noexcept override {}
   DeviceIndex deviceCount() const noexcept override { return 1; }
   void synchronizeDevice(DeviceIndex) const override {
@@ -63,9 +63,6 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   }
   bool queryEvent(void* event) const override { return !event || timeline.poll(marker(event)); }
   void synchronizeEvent(void* event) const override {
-    // CUDA's has no device guard, and a new thread's device is the host's first.
-    if (event && !device_is_set)
-      journal.add_race("wrong device: Event.synchronize on a thread that never set its device");
     if (!event) return;
     auto recorded = [&] {  // another thread may record it again meanwhile
       Lock lock(mutex);

@@ -26,7 +26,6 @@ auto& mutex = immortal<std::recursive_mutex>();
 using Lock = std::lock_guard<std::recursive_mutex>;
 
 thread_local StreamId current_stream = 0;
-thread_local bool device_is_set = false;
 std::atomic<bool> hccl_limits = false;
 
 // The findings of a watch, as lines of "kind text" for Python to sort into a report.
