@@ -15,9 +15,7 @@ ensure_cuda_venv() {
   if [[ -n ${EMU_PYTHON:-} ]]; then
     python=$EMU_PYTHON
   else
-    # Most of what is installed is never imported, so compiling it all would be a waste.
-    build_venv .venv-cuda 's/^torch==.*/torch==2.14.1/' \
-      --no-compile -e '.[examples]' hypothesis pytest pytest-xdist
+    build_venv .venv-cuda 's/^torch==.*/torch==2.14.1/' -e '.[examples]' hypothesis pytest pytest-xdist
   fi
 }
 
@@ -46,7 +44,8 @@ build_venv() {
     cd "$root"
     "$python" -m pip --version >/dev/null 2>&1 || "$python" -m ensurepip >&2
     sed "$edit" constraints.txt >"$venv/constraints.txt"
-    "$python" -m pip install --quiet -c "$venv/constraints.txt" "$@" >&2
+    # Most of what is installed is never imported, so compiling it all would be a waste.
+    "$python" -m pip install --quiet --no-compile -c "$venv/constraints.txt" "$@" >&2
     echo "$stamp" >"$venv/stamp"
     rm -f "$venv/unfinished"
   ) 9>"$root/build/${name#.}.lock"

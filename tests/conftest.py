@@ -16,10 +16,21 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(device): set by on_ranks, to select a device's tests")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if every := os.environ.get("HP_TEST_SAMPLE"):
+        from tests.ranks.sampling import left_out_of_sample
+
+        if not every.isdigit() or int(every) < 1:
+            raise pytest.UsageError(f"HP_TEST_SAMPLE must be 1 or more, not {every!r}")
+        left_out = left_out_of_sample(items, int(every))
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        _leave_plain_tests_to_rank_0(items)
+
+
+def _leave_plain_tests_to_rank_0(items):
     """Under torchrun, a test without ranks runs once, as it would in a plain process."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return
     from tests.ranks.client import torchrun_variables
 
     if torchrun_variables()["RANK"] != "0":

@@ -55,7 +55,10 @@ def on_ranks(
             setattr(test, name, getattr(body, name))
         test.body = test.__wrapped__ = body
         test.pytestmark = list(getattr(body, "pytestmark", []))
-        marked = [pytest.param(name, marks=pytest.mark.ranks(device=name)) for name in devices]
+        marked = [
+            pytest.param(name, marks=pytest.mark.ranks(device=name, repeats=name != devices[0]))
+            for name in devices
+        ]
         return pytest.mark.parametrize("device", marked)(test)
 
     return decorate

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from tests.ranks import ALL_DEVICES, client, decorator, given_on_ranks, on_ranks, rank, server
 from tests.ranks.client import ROOT, torchrun_variables
+from tests.ranks.sampling import left_out_of_sample
 
 
 @pytest.fixture
@@ -130,6 +131,18 @@ def falsified(number):
 def test_a_falsifying_example_is_reported(own_ranks):
     with pytest.raises(pytest.fail.Exception, match=r"Falsifying example: {'number': \d\d"):
         falsified(device="cpu")
+
+
+def test_a_sample_keeps_first_devices_and_some_repeats_of_every_file():
+    def case(path, device, repeats):
+        mark = pytest.mark.ranks(device=device, repeats=repeats).mark
+        return mock.Mock(path=path, get_closest_marker=lambda _: mark)
+
+    first, alone = [case("a", "cpu", False) for _ in range(4)], case("b", "cuda", True)
+    sim, cuda = ([case("a", device, True) for _ in range(4)] for device in ("sim", "cuda"))
+    plain = mock.Mock(get_closest_marker=lambda _: None)
+    left_out = left_out_of_sample([plain, *first, *sim, *cuda, alone], 2)
+    assert left_out == {sim[1], sim[3], cuda[0], cuda[2]}
 
 
 def test_devices_can_be_narrowed(own_ranks, monkeypatch):
