@@ -15,10 +15,13 @@ _EXPORTS = {
         *("CPUOffloadPolicy", "MixedPrecisionPolicy", "OffloadPolicy"),
         *("DataParallelMeshDims", "SourceShardMetaInfo"),
     ),
-    "hyper_parallel.offload.optimizer": ("offload_optimizer_states", "onload_optimizer_states"),
-    "hyper_parallel.offload.phase": ("offloaded",),
+    "hyper_parallel.optim.offload": (
+        "offload_optimizer_states",
+        "onload_optimizer_states",
+        "offloaded",
+    ),
     "hyper_parallel.optim.clip": ("clip_grad_norm_",),
-    "hyper_parallel.swapping.pytorch.optimizer": ("SwapOptimizer", "swap_optimizer"),
+    "hyper_parallel.optim.swapping.optimizer": ("SwapOptimizer", "swap_optimizer"),
     "hyper_parallel.swapping": ("SwapOptimizerConfig", "is_swap_optimizer"),
     "hyper_parallel.checkpoint.consolidate": (
         "consolidate_optimizer_state",

@@ -28,10 +28,12 @@ from hyper_parallel.checkpoint.state_dict import (
 from hyper_parallel.checkpoint.state_dict import set_state_dict as set_state_dict
 from hyper_parallel.integrations.fsdp2 import replace_fsdp2 as replace_fsdp2
 from hyper_parallel.integrations.whole_parameters import whole_parameters as whole_parameters
-from hyper_parallel.offload.optimizer import offload_optimizer_states as offload_optimizer_states
-from hyper_parallel.offload.optimizer import onload_optimizer_states as onload_optimizer_states
-from hyper_parallel.offload.phase import offloaded as offloaded
 from hyper_parallel.optim.clip import clip_grad_norm_ as clip_grad_norm_
+from hyper_parallel.optim.offload import offload_optimizer_states as offload_optimizer_states
+from hyper_parallel.optim.offload import offloaded as offloaded
+from hyper_parallel.optim.offload import onload_optimizer_states as onload_optimizer_states
+from hyper_parallel.optim.swapping.optimizer import SwapOptimizer as SwapOptimizer
+from hyper_parallel.optim.swapping.optimizer import swap_optimizer as swap_optimizer
 from hyper_parallel.planner import plan as plan
 from hyper_parallel.profiling import profile as profile
 from hyper_parallel.report import summary as summary
@@ -56,6 +58,4 @@ from hyper_parallel.sharding import (
 from hyper_parallel.sharding import share_comm_ctx as share_comm_ctx
 from hyper_parallel.swapping import SwapOptimizerConfig as SwapOptimizerConfig
 from hyper_parallel.swapping import is_swap_optimizer as is_swap_optimizer
-from hyper_parallel.swapping.pytorch.optimizer import SwapOptimizer as SwapOptimizer
-from hyper_parallel.swapping.pytorch.optimizer import swap_optimizer as swap_optimizer
 from hyper_parallel.wrap import fully_shard as fully_shard

@@ -15,15 +15,8 @@ from hyper_parallel.host.groups import OFFLOADED_GROUPS, OVERLAPPING
 from hyper_parallel.host.updates import HostUpdates
 from hyper_parallel.optim.adamw_offload import defer_offloaded, guarded_local_gradients
 from hyper_parallel.optim.adamw_plan import Launch, Operands, Plan
-from hyper_parallel.optim.state import (
-    StatesOf,
-    loaded_dtype,
-    local_gradients,
-    moved,
-    placing_state,
-    state_finder,
-)
-from hyper_parallel.torch_internals.dtensor import local_or_self
+from hyper_parallel.optim.mover import mover_of
+from hyper_parallel.optim.state import StatesOf, local_gradients, state_finder
 from hyper_parallel.torch_internals.optim import gradients, local_tensors, without_hooks
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -72,7 +65,7 @@ class AdamW(torch.optim.AdamW):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also called by `load_state_dict`."""
         super().__setstate__(state)
-        self._begin(vars(self).get("_overlap", False))
+        self._begin(self._overlap)
 
     def wait(self) -> None:
         """Block until the last step is done, and raise its error if it had one.
@@ -100,12 +93,8 @@ class AdamW(torch.optim.AdamW):
         Args:
             state_dict: This rank's own, as `state_dict` returned it.
         """
-
-        def place(param: Tensor, key: str, value: Tensor) -> Tensor:
-            return moved(value, local_or_self(param).device, loaded_dtype(self, param, value))
-
         self.wait()
-        with placing_state(self, place):
+        with mover_of(self).loading(self):
             super().load_state_dict(state_dict)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

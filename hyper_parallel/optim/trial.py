@@ -1,61 +1,43 @@
-"""Learns what state an optimizer makes, by stepping a copy of it on tiny parameters."""
+"""Learns what an optimizer does by stepping a throwaway one on tiny host parameters.
+
+A `Make` builds the throwaway. `first_step` then tells which state it creates, and
+`couples_parameters` whether its update of one parameter depends on the others.
+"""
 
 import contextlib
 import copy
+import inspect
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim.adamw import AdamW
+from hyper_parallel.layout.nesting import map_leaves
+from hyper_parallel.optim.state import Settings, cloned, settings_of
 from hyper_parallel.torch_internals.optim import step_quietly
 
-# These exact classes only: a subclass may look at a parameter's shape, norm or identity.
-_ELEMENT_WISE = (
-    *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
-    *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD, AdamW),
-)
+Make = Callable[[list[nn.Parameter]], Optimizer]
+"""Builds an optimizer of these parameters, which nobody else uses."""
+
+Gradients = Iterable[Sequence[Tensor | None]]
+"""For each step, a gradient for each parameter."""
+
+_TINY_SIZE = 4
+_STEPS = 4
 
 
-class Kind(NamedTuple):
-    """What, beside its group's settings, decides which state a parameter gets."""
-
-    ndim: int
-    dtype: torch.dtype
-    grad_dtype: torch.dtype
-
-
-def is_element_wise(optimizer: Optimizer) -> bool:
-    return type(optimizer) in _ELEMENT_WISE
-
-
-def step_on(
-    optimizer: Optimizer,
-    groups: list[dict[str, Any]],
-    state: defaultdict[Tensor, Any],
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    """Run the optimizer's update, with no hooks, on these groups and this state."""
-    own = optimizer.param_groups, optimizer.state
-    optimizer.param_groups, optimizer.state = groups, state
-    try:
-        if type(optimizer) is AdamW:
-            optimizer._step(*args, **kwargs, flatten=False)
-        else:
-            step_quietly(optimizer, *args, **kwargs)
-    finally:
-        optimizer.param_groups, optimizer.state = own
+class TrialFailed(Exception):
+    """The optimizer raised on tiny host parameters. It may need its own device or shapes."""
 
 
 @contextlib.contextmanager
 def sandbox() -> Iterator[None]:
-    """For a trial step: on the host, with no warnings, and with random numbers of its own."""
+    """Run a trial on the host, with no warnings, and with random numbers of its own."""
     with (
         torch.inference_mode(False),
         torch.random.fork_rng(devices=[]),
@@ -67,90 +49,143 @@ def sandbox() -> Iterator[None]:
         yield
 
 
-def trial_step(
-    twin: Optimizer,
-    settings: Mapping[str, Any],
-    grads: Mapping[Tensor, Tensor],
-    state: defaultdict[Tensor, Any],
-) -> dict[str, Any]:
-    """Step stand-ins for parameters, with these gradients, as one group. Call it in a `sandbox`.
+def copying(optimizer: Optimizer, group: Mapping[str, Any]) -> Make:
+    """Make copies of `optimizer` with no state, which works whatever its constructor needs."""
 
-    `twin` is an optimizer that nobody else uses. Returns the group, which a step may change.
+    def make(params: list[nn.Parameter]) -> Optimizer:
+        twin = object.__new__(type(optimizer))
+        for name, value in vars(optimizer).items():  # copy what a step might change in place
+            if isinstance(value, Tensor) and value.numel() == 1:
+                value = value.detach().clone()
+            vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
+        twin.param_groups, twin.state = [{**group, "params": params}], defaultdict(dict)
+        return twin
+
+    return make
+
+
+def constructing(optimizer: Optimizer, defaults: Settings, settings: Settings) -> Make:
+    """Make new optimizers of `optimizer`'s class, with any state that its constructor creates."""
+    accepted = inspect.signature(type(optimizer)).parameters
+    arguments = {key: value for key, value in defaults.items() if key in accepted}
+    return lambda params: type(optimizer)([{**settings, "params": params}], **arguments)
+
+
+def stand_in(param: Tensor, values: Tensor) -> nn.Parameter:
+    """A plain parameter of `values`, with the attributes by which an optimizer may know `param`."""
+    result = nn.Parameter(values, requires_grad=values.is_floating_point() or values.is_complex())
+    marks = {k: v for k, v in vars(param).items() if not k.startswith("_") and k != "main_grad"}
+    vars(result).update(marks)
+    return result
+
+
+def tiny_stand_in(param: Tensor) -> nn.Parameter:
+    """A `stand_in` of a few random elements. Call it in a `sandbox`."""
+    shape = [min(size, _TINY_SIZE) for size in param.shape]
+    return stand_in(param, torch.randn(shape, dtype=torch.cfloat if param.is_complex() else None))
+
+
+def tiny_pairs(params: Sequence[Tensor]) -> list[nn.Parameter]:
+    """Two tiny stand-ins for each number of dimensions among `params`. Call it in a `sandbox`."""
+    one_of_each = {param.ndim: param for param in params}.values()
+    return [tiny_stand_in(param) for param in one_of_each for _ in range(2)]
+
+
+def trial_settings(group: Mapping[str, Any]) -> Settings:
+    """A group's settings, changed so that a step runs on the host and moves the weights."""
+    settings = map_leaves(lambda _, x: x.to(HOST) if torch.is_tensor(x) else x, settings_of(group))
+    # A warm-up may have the rate at zero, which would hide any difference.
+    rate = torch.tensor(0.1) if isinstance(settings.get("lr"), Tensor) else 0.1
+    overrides = {"capturable": False, "lr": rate}
+    return settings | {k: v for k, v in overrides.items() if settings.get(k) is not None}
+
+
+def _started(make: Make, params: list[nn.Parameter], settings: Settings) -> Optimizer:
+    twin = make(params)
+    for group in twin.param_groups:
+        group.update(cloned(settings))
+    return twin
+
+
+class RecordedEntry(dict[str, Any]):
+    """A parameter's state. `first` has a copy of the first value stored under each key."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first: dict[str, Any] = {}
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key not in self.first:
+            self.first[key] = cloned(value)
+        super().__setitem__(key, value)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+
+class _RecordedState(defaultdict[Any, Any]):
+    """An optimizer's state, each entry of which is a `RecordedEntry` however it is made."""
+
+    def __setitem__(self, key: Any, entry: Any) -> None:
+        if isinstance(entry, dict) and not isinstance(entry, RecordedEntry):
+            given, entry = entry, RecordedEntry()
+            entry.update(given)
+        super().__setitem__(key, entry)
+
+
+def telling_shape(ndim: int) -> tuple[int, ...]:
+    """A shape whose dimension `n` has size `n + 2`, so that a size tells where it came from."""
+    return tuple(range(2, 2 + ndim))
+
+
+def first_step(make: Make, settings: Settings, param: nn.Parameter, grad: Tensor) -> RecordedEntry:
+    """The state that one step leaves for `param`, a stand-in. Call it in a `sandbox`."""
+    twin, state = _started(make, [param], settings), _RecordedState(RecordedEntry)
+    for key, entry in twin.state.items():  # Adagrad makes its state up front
+        state[key] = entry
+    twin.state, param.grad_dtype = state, grad.dtype
+    param.grad = grad
+    with torch.no_grad():
+        step_quietly(twin)
+    return state[param]
+
+
+def couples_parameters(
+    make: Make,
+    settings: Settings,
+    tiny: Sequence[Tensor],
+    train_apart: Callable[[list[nn.Parameter], Gradients], Sequence[Tensor]],
+    *,
+    skips_one: bool,
+) -> bool:
+    """Whether training `tiny` in one optimizer ends elsewhere than `train_apart` does.
+
+    That gets copies of `tiny` and the gradients, and returns the weights. With `skips_one`, one
+    gradient is missing once, which shows a count of steps that all parameters share. Call it in a
+    `sandbox`. Raises `TrialFailed` if the one optimizer cannot run.
     """
-    for stand_in, grad in grads.items():
-        stand_in.grad_dtype = grad.dtype
-        stand_in.grad = grad
-    group = {**settings, "params": list(grads)}
-    step_on(twin, [group], state)
-    return group
 
+    def gradients() -> Gradients:
+        for step in range(_STEPS):
+            torch.default_generator.manual_seed(step)
+            grads = [torch.randn_like(param) * 100 ** (n % 2) for n, param in enumerate(tiny)]
+            yield [None, *grads[1:]] if skips_one and step == 1 else grads
 
-def full_size_state(
-    optimizer: Optimizer, group: dict[str, Any], kind: Kind
-) -> dict[str, torch.dtype] | None:
-    """The keys and dtypes of state shaped like its parameter. `None` if the trial cannot run."""
-    result = _trial(optimizer, group, kind, batches=[[0]], steps=1)
-    if result is None:
-        return None
-    params, state = result
-    return {
-        key: value.dtype
-        for key, value in state[params[0]].items()
-        if type(value) is Tensor and value.shape == params[0].shape
-    }
-
-
-def couples_parameters(optimizer: Optimizer, group: dict[str, Any], kind: Kind) -> bool:
-    """Whether stepping two parameters in turn was seen to differ from stepping them together."""
-    together = _trial(optimizer, group, kind, batches=[[0, 1]], steps=3)
-    in_turn = _trial(optimizer, group, kind, batches=[[0], [1]], steps=3)
-    return (
-        together is not None
-        and in_turn is not None
-        and not all(
-            torch.allclose(one, other, rtol=1e-5, atol=1e-8, equal_nan=True)
-            for one, other in zip(together[0], in_turn[0], strict=True)
-        )
-    )
-
-
-def _trial(
-    optimizer: Optimizer,
-    group: dict[str, Any],
-    kind: Kind,
-    batches: Sequence[Sequence[int]],
-    steps: int,
-) -> tuple[list[Tensor], dict[Tensor, Any]] | None:
-    state: defaultdict[Tensor, Any] = defaultdict(dict)
-    shape = (2,) * max(kind.ndim, 1)
+    together, apart = ([stand_in(p, p.detach().clone()) for p in tiny] for _ in range(2))
     try:
-        # Under no_grad where the real step is: swapping does not leave that to the optimizer.
-        grad_mode = torch.is_grad_enabled()
-        with sandbox(), torch.set_grad_enabled(grad_mode):
-            twin = object.__new__(type(optimizer))
-            vars(twin).update({name: _copied(value) for name, value in vars(optimizer).items()})
-            settings = {
-                key: value.to(HOST, copy=True) if isinstance(value, Tensor) else _copied(value)
-                for key, value in group.items()
-            }
-            # A warm-up may have the rate at zero, which would hide any difference.
-            overrides = {"capturable": False, "lr": 0.1}
-            settings |= {key: value for key, value in overrides.items() if key in settings}
-            params = [torch.nn.Parameter(torch.randn(shape).to(kind.dtype)) for _ in range(2)]
-            for _ in range(steps):
-                grads = [(torch.randn(shape) * size).to(kind.grad_dtype) for size in (1, 100)]
-                groups = [
-                    trial_step(twin, settings, {params[i]: grads[i] for i in batch}, state)
-                    for batch in batches
-                ]
-                settings = groups[-1]
-    except Exception:  # it may need its own device, shapes or parameters; the real step will tell
-        return None
-    return list(params), state
-
-
-def _copied(value: Any) -> Any:
-    """A copy of what a step might change in place."""
-    if isinstance(value, Tensor) and value.numel() == 1:
-        return value.detach().clone()
-    return copy.copy(value) if isinstance(value, dict | list | set) else value
+        twin = _started(make, list(together), settings)
+        for grads in gradients():
+            for param, grad in zip(together, grads, strict=True):
+                param.grad = grad
+            with torch.no_grad():
+                step_quietly(twin)
+    except Exception as error:
+        raise TrialFailed(repr(error)) from error
+    pairs = zip(together, train_apart(apart, gradients()), strict=True)
+    return not all(torch.allclose(a, b, 1e-5, 1e-8, equal_nan=True) for a, b in pairs)

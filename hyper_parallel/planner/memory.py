@@ -1,6 +1,6 @@
 """The memory model: one rank's allocations in a step, in the order that training makes them.
 
-`Step` mirrors sharding/runtime/{forward,backward,reduction}.py, and `_optimizer` optim/swap.py.
+`Step` mirrors sharding/runtime/{forward,backward,reduction}.py, and `_optimizer` optim/swapping/.
 When they change, tests/planner/test_planner_accuracy.py says whether this must.
 """
 

@@ -1,6 +1,6 @@
-"""Optimizer state that lives on the host, and comes to the device one batch at a time.
+"""What optimizer swapping shares between frameworks, and MindSpore's swapping.
 
-The files here are what `pytorch/` and `mindspore/` share. They import neither framework.
+The files here import neither framework. PyTorch's swapping is in `optim/swapping/`.
 """
 
 from hyper_parallel.swapping.config import SwapOptimizerConfig

@@ -20,7 +20,7 @@ class StateSize(NamedTuple):
         return self.numel * self.bytes_per_element
 
 
-class Piece(NamedTuple):
+class ParamSlice(NamedTuple):
     """Elements `start` up to `stop` of the flattened parameter number `index`."""
 
     index: int  # type: ignore[assignment]  # hides tuple.index, which nothing needs here
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     stop: int
 
 
-def plan_batches(sizes: Sequence[StateSize], swap_times: int) -> list[list[Piece]]:
+def plan_batches(sizes: Sequence[StateSize], swap_times: int) -> list[list[ParamSlice]]:
     """Divides the parameters, in order, into at most `swap_times` batches of about equal bytes.
 
     The largest batch sets the peak, so it is made as small as it can be. There are fewer batches
@@ -63,18 +63,20 @@ def plan_batches(sizes: Sequence[StateSize], swap_times: int) -> list[list[Piece
     return _fill(sizes, grains, low)
 
 
-def _fill(sizes: Sequence[StateSize], grains: Sequence[int], capacity: int) -> list[list[Piece]]:
+def _fill(
+    sizes: Sequence[StateSize], grains: Sequence[int], capacity: int
+) -> list[list[ParamSlice]]:
     """Fills batches of `capacity` bytes in turn, cutting a parameter at multiples of its grain."""
-    batches: list[list[Piece]] = [[]]
+    batches: list[list[ParamSlice]] = [[]]
     room = capacity
     for index, (size, grain) in enumerate(zip(sizes, grains, strict=True)):
         start = 0
         while (size.numel - start) * size.bytes_per_element > room:
             stop = start + room // size.bytes_per_element // grain * grain
             if stop > start:
-                batches[-1].append(Piece(index, start, stop))
+                batches[-1].append(ParamSlice(index, start, stop))
             batches.append([])
             start, room = stop, capacity
-        batches[-1].append(Piece(index, start, size.numel))
+        batches[-1].append(ParamSlice(index, start, size.numel))
         room -= (size.numel - start) * size.bytes_per_element
     return batches if sizes else []

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hyper_parallel.swapping import SwapOptimizerConfig, is_swap_optimizer
-from hyper_parallel.swapping.batches import Piece, StateSize, plan_batches
+from hyper_parallel.swapping.batches import ParamSlice, StateSize, plan_batches
 from hyper_parallel.swapping.config import resolve_config
 from hyper_parallel.swapping.marker import SwapOptimizerBase
 
@@ -78,8 +78,8 @@ def test_an_embedding_does_not_set_the_peak() -> None:
 
 def test_equal_parameters_give_equal_batches() -> None:
     assert plan_batches([StateSize(10, 8)] * 4, 2) == [
-        [Piece(0, 0, 10), Piece(1, 0, 10)],
-        [Piece(2, 0, 10), Piece(3, 0, 10)],
+        [ParamSlice(0, 0, 10), ParamSlice(1, 0, 10)],
+        [ParamSlice(2, 0, 10), ParamSlice(3, 0, 10)],
     ]
 
 

@@ -9,8 +9,6 @@ under the usual keys; our loader sees that the parameter has not started.
 """
 
 import copy
-import inspect
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,11 +19,11 @@ from torch.distributed.tensor import DTensor, Replicate
 from hyper_parallel.checkpoint.tensors.nesting import leaves, map_leaves
 from hyper_parallel.comm.regions import region_of, sharded_like
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim.state import LOW_PRECISION, layers_of
-from hyper_parallel.optim.trial import sandbox, trial_step
+from hyper_parallel.optim import trial
+from hyper_parallel.optim.mover import mover_of
+from hyper_parallel.optim.state import Settings, innermost, settings_of
 from hyper_parallel.optim.whole.optimizer import WholeTensorOptimizer
 from hyper_parallel.optim.whole.state import empty_spread
-from hyper_parallel.swapping import is_swap_optimizer
 from hyper_parallel.swapping.config import MASTER
 from hyper_parallel.torch_internals.dtensor import local_or_self, make_spec, wrap
 
@@ -59,6 +57,7 @@ class _Recipe:
         return same_shape and (param.ndim > 0 or self.is_dtensor or self.fill is None)
 
     def make(self, param: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """This rank's tensor for `param`, on `device`."""
         shard = local_or_self(param).detach()
         if self.fill is None:
             local = shard.to(device, self.dtype, copy=True)
@@ -86,6 +85,7 @@ class _Recipe:
         return tensor
 
     def describes(self, value: Any, param: torch.Tensor) -> bool:
+        """Whether this rank's part of `value` is what `make` gives."""
         if not isinstance(value, torch.Tensor):
             return False
         local = local_or_self(value)
@@ -101,6 +101,7 @@ class _Recipe:
 
 
 def is_negative_zero(local: torch.Tensor) -> bool:
+    """Whether every element is -0.0. See Note [Negative zero]."""
     return local.is_floating_point() and not local.any() and bool(local.signbit().all())
 
 
@@ -117,11 +118,7 @@ class InitialState:
     def __init__(
         self, optimizer: torch.optim.Optimizer, groups: Sequence[Mapping[str, Any]]
     ) -> None:
-        layers: list[Any] = layers_of(optimizer)
-        self._optimizer = layers[-1]
-        self._has_masters = any(
-            is_swap_optimizer(o) and o.config.include_master_params for o in layers
-        )
+        self._optimizer, self._swapped = innermost(optimizer), mover_of(optimizer).swapped
         self._groups = groups
         self._known: dict[Any, dict[str, Any] | UnknownInitialState] = {}
 
@@ -167,7 +164,7 @@ class InitialState:
     def _try_on_stand_in(
         self, param: torch.Tensor, group: int, grad_dtype: torch.dtype
     ) -> dict[str, Any]:
-        has_master = self._has_masters and param.dtype in LOW_PRECISION
+        has_master = self._swapped.has_master(param)
         dtypes = (torch.float32, torch.float32) if has_master else (param.dtype, grad_dtype)
         entry = _first_state(self._optimizer, group, self._groups[group], param, *dtypes)
         zero = 0.0 if "step" in entry else -0.0  # see Note [Negative zero]
@@ -189,6 +186,7 @@ def _for_owners(_: Any, recipe: Any) -> Any:
 
 
 def _recipe(tensor: torch.Tensor, param_ndim: int, zero: float) -> _Recipe:
+    """The rule that a stand-in's state `tensor` follows. Raises if there is none."""
     local = local_or_self(tensor)
     dims = tuple(None if size == 1 else size - 2 for size in local.shape)
     values, diagonal = set(local.flatten().tolist()), None
@@ -205,40 +203,6 @@ def _recipe(tensor: torch.Tensor, param_ndim: int, zero: float) -> _Recipe:
     return _Recipe(dims, tensor.dtype, is_dtensor, None if is_copy else fill, diagonal)
 
 
-class _FirstValues(dict[str, Any]):
-    """A parameter's state, which keeps a copy of the first value stored under each key."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.first: dict[str, Any] = {}
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        if key not in self.first:
-            self.first[key] = map_leaves(
-                lambda _, x: x.detach().clone() if isinstance(x, torch.Tensor) else x, value
-            )
-        super().__setitem__(key, value)
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        for key, value in dict(*args, **kwargs).items():
-            self[key] = value
-
-    def setdefault(self, key: str, default: Any = None) -> Any:
-        if key not in self:
-            self[key] = default
-        return self[key]
-
-
-class _Recorder(defaultdict[Any, Any]):
-    """An optimizer's state, whose entries are `_FirstValues` however they are made."""
-
-    def __setitem__(self, key: Any, entry: Any) -> None:
-        if isinstance(entry, dict) and not isinstance(entry, _FirstValues):
-            given, entry = entry, _FirstValues()
-            entry.update(given)
-        super().__setitem__(key, entry)
-
-
 def _first_state(
     optimizer: torch.optim.Optimizer,
     index: int,
@@ -247,36 +211,22 @@ def _first_state(
     dtype: torch.dtype,
     grad_dtype: torch.dtype,
 ) -> dict[str, Any]:
-    def plain(settings: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            key: type(value)(0) if key in _SWITCHED_OFF and value else _on_host(value)
-            for key, value in settings.items()
-            if key not in ("params", "param_names")
-        }
-
-    shape = range(2, 2 + param.ndim)  # each size tells which dimension it came from
-    make = optimizer.maker_of(index) if isinstance(optimizer, WholeTensorOptimizer) else None
-    param = param if make is None else local_or_self(param)  # an owner steps a plain tensor
-    with sandbox():
-        local = torch.full(tuple(shape), _STAND_IN_VALUE, dtype=dtype)
+    """The first value that a new optimizer stores under each key, for a stand-in for `param`."""
+    settings = _simplified(group)
+    has_owners = isinstance(optimizer, WholeTensorOptimizer)
+    make: trial.Make
+    if isinstance(optimizer, WholeTensorOptimizer):  # an owner steps a plain tensor
+        make, param = optimizer.maker_of(index), local_or_self(param)
+    else:  # not a copy, because the state to be found is that before any step
+        make = trial.constructing(optimizer, _simplified(optimizer.defaults), settings)
+    with trial.sandbox():
+        local = torch.full(trial.telling_shape(param.ndim), _STAND_IN_VALUE, dtype=dtype)
         stand_in: Any = torch.nn.Parameter(_replicated(local, param))
         grad = _replicated(torch.zeros_like(local, dtype=grad_dtype), param)
         if grad_dtype != dtype:
             stand_in.main_grad = grad
-        # A new one rather than a copy, because the state to be found is that before any step.
-        if make is None:
-            accepted = inspect.signature(type(optimizer)).parameters
-            arguments = {k: v for k, v in plain(optimizer.defaults).items() if k in accepted}
-            twin = type(optimizer)([{**plain(group), "params": [stand_in]}], **arguments)
-        else:
-            twin = make([stand_in])
-            twin.param_groups[0].update(plain(group))
-        recorder = _Recorder(_FirstValues)
-        for key, entry in twin.state.items():  # Adagrad makes its state up front
-            recorder[key] = entry
-        trial_step(twin, twin.param_groups[0], {stand_in: grad}, recorder)
-    last = recorder[stand_in]
-    if make is not None and leaves(last.first).keys() != leaves(dict(last)).keys():
+        last = trial.first_step(make, settings if has_owners else {}, stand_in, grad)
+    if has_owners and leaves(last.first).keys() != leaves(dict(last)).keys():
         raise ValueError("its state gains entries during the first step")
     # A counter may begin as a number and be made a tensor within the step.
     return {
@@ -288,5 +238,7 @@ def _first_state(
     }
 
 
-def _on_host(value: Any) -> Any:
-    return map_leaves(lambda _, x: x.item() if isinstance(x, torch.Tensor) else x, value)
+def _simplified(group: Mapping[str, Any]) -> Settings:
+    """A group's settings as numbers, without those in `_SWITCHED_OFF`."""
+    plain = map_leaves(lambda _, x: x.item() if torch.is_tensor(x) else x, settings_of(group))
+    return plain | {key: type(plain[key])(0) for key in _SWITCHED_OFF if plain.get(key)}

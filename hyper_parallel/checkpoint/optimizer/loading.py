@@ -18,7 +18,7 @@ from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_rank
 from hyper_parallel.comm.groups import max_over
 from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim.state import LOW_PRECISION, layers_of
+from hyper_parallel.optim.state import LOW_PRECISION, innermost
 from hyper_parallel.optim.whole.optimizer import WholeTensorOptimizer
 from hyper_parallel.optim.whole.state import empty_spread
 from hyper_parallel.swapping.config import MASTER
@@ -93,7 +93,7 @@ class OptimizerLoad:
             initial = self._initial.make(member.param, member.group, _META)
         except UnknownInitialState:
             initial = {}
-        if isinstance(layers_of(self._optimizer)[-1], WholeTensorOptimizer):
+        if isinstance(innermost(self._optimizer), WholeTensorOptimizer):
             return map_leaves(partial(self._spread, member, leaves(initial)), dict(entry))
         needed = [key for key in initial if key not in entry and key != MASTER]
         if entry and needed:
@@ -152,7 +152,7 @@ class OptimizerLoad:
 
         It matters for SGD with dampening, and where the initial state depends on the learning rate.
         """
-        if isinstance(layers_of(self._optimizer)[-1], torch.optim.Adagrad):
+        if isinstance(innermost(self._optimizer), torch.optim.Adagrad):
             return  # it makes its state up front
         rank_set = RankSet.holding(member.param for member in self._members.values())
         with raise_on_all_ranks(rank_set.groups):
@@ -185,8 +185,8 @@ class OptimizerLoad:
                 for key in loaded.keys() & state.get(index, {}).keys():
                     loaded[key] = _uncast(loaded[key], state[index][key], member.param.dtype)
 
-        innermost = layers_of(self._optimizer)[-1]
-        undoing = innermost.register_load_state_dict_post_hook(undo_casts, prepend=True)
+        inner = innermost(self._optimizer)
+        undoing = inner.register_load_state_dict_post_hook(undo_casts, prepend=True)
         with undoing, casting_loaded_state():
             self._optimizer.load_state_dict({**self._saved, "state": state})
 

@@ -5,10 +5,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from hyper_parallel.device.discovery import HOST, default_device_type, rank_device
-from hyper_parallel.offload.optimizer import optimizer_states_offloaded
-from hyper_parallel.optim.state import layers_of
+from hyper_parallel.optim.mover import mover_of
 from hyper_parallel.sharding import param_of
-from hyper_parallel.swapping import is_swap_optimizer
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 
@@ -25,6 +23,4 @@ def storage_device(tensor: torch.Tensor, default: torch.device | None = None) ->
 
 def state_device(optimizer: Optimizer, param: torch.Tensor) -> torch.device:
     """Where new state for `param` is built."""
-    if any(map(is_swap_optimizer, layers_of(optimizer))) or optimizer_states_offloaded(optimizer):
-        return HOST
-    return storage_device(param)
+    return HOST if mover_of(optimizer).uses_host else storage_device(param)

@@ -10,7 +10,8 @@ from hyper_parallel.comm.pool import HOST_POOL
 from hyper_parallel.device.allocator import return_cached_memory
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.events import awaiting_copies
-from hyper_parallel.device.pinned import HostLoan, allocate_host, flat_tensor
+from hyper_parallel.device.pinned import HostLoan, allocate_host
+from hyper_parallel.device.storages import copies_on
 from hyper_parallel.host.shards import Away
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.flat import Flat
@@ -19,7 +20,6 @@ from hyper_parallel.sharding.unit.tree import groups_in
 from hyper_parallel.torch_internals import dtensor
 from hyper_parallel.torch_internals.modules import own_buffers
 from hyper_parallel.torch_internals.patches import set_wrapper_data
-from hyper_parallel.torch_internals.tensors import storage_id
 
 States = Sequence[HSDPStateV2]
 
@@ -95,20 +95,11 @@ def _buffers(states: States) -> list[torch.Tensor]:
 @torch.inference_mode(False)
 @torch.no_grad()
 def move_tensors(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
-    """Each stays the same object. Views of one storage travel, and stay, together."""
-    moved: dict[int | None, tuple[torch.Tensor, torch.UntypedStorage]] = {}
-    for tensor in tensors:
-        local = dtensor.local_or_self(tensor).detach()
-        if local.device == device or local.is_meta:
-            continue
-        if type(local) is torch.Tensor and (key := storage_id(local)) is not None:
-            if key not in moved:
-                copy = flat_tensor(local.untyped_storage(), torch.uint8).to(device)
-                moved[key] = (local, copy.untyped_storage())
-            new = torch.empty(0, dtype=local.dtype, device=device)
-            new.set_(moved[key][1], local.storage_offset(), local.shape, local.stride())
-        else:
-            new = local.to(device)
+    """Move tensors in place. Views of one storage travel, and stay, together."""
+    found = [(tensor, dtensor.local_or_self(tensor).detach()) for tensor in tensors]
+    leaving = [(t, local) for t, local in found if local.device != device and not local.is_meta]
+    copies = copies_on(device, [local for _, local in leaving])
+    for (tensor, _), new in zip(leaving, copies, strict=True):
         if isinstance(tensor, DTensor):
             set_wrapper_data(tensor, dtensor.wrap(new, dtensor.spec_of(tensor)))
         else:

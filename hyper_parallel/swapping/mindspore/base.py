@@ -9,7 +9,7 @@ from mindspore import Parameter, Tensor, nn, ops
 from hyper_parallel.swapping.batches import StateSize, plan_batches
 from hyper_parallel.swapping.config import MASTER, SwapOptimizerConfig
 from hyper_parallel.swapping.marker import SwapOptimizerBase
-from hyper_parallel.swapping.mindspore.slot import Slot
+from hyper_parallel.swapping.mindspore.slot import SwappedParameter
 
 # For each kind of state, its tensors by the index of their parameter.
 State = dict[str, dict[int, Parameter]]
@@ -22,7 +22,7 @@ class Swapping(nn.Optimizer, SwapOptimizerBase):
     MindSpore's ways to save and load, on this cell or a parent, see the true values.
     """
 
-    _swap_batches: list[tuple[slice, list[Slot]]]
+    _swap_batches: list[tuple[slice, list[SwappedParameter]]]
 
     @staticmethod
     def _find_state(optimizer: Any) -> State:
@@ -54,7 +54,7 @@ class Swapping(nn.Optimizer, SwapOptimizerBase):
         optimizer.__class__ = cls
         optimizer._swap_batches = []
         for pieces in plan_batches(sizes, config.swap_times):
-            slots = [Slot(tensor) for piece in pieces for tensor in chosen[piece.index]]
+            slots = [SwappedParameter(tensor) for piece in pieces for tensor in chosen[piece.index]]
             for slot in slots:
                 optimizer._params[keys[id(slot.working)]] = slot.host
             optimizer._swap_batches.append((slice(pieces[0].index, pieces[-1].index + 1), slots))

@@ -4,7 +4,7 @@ import numpy as np
 from mindspore import Parameter, Tensor
 
 
-class Slot:
+class SwappedParameter:
     """Pairs the parameter that the kernels update with a host twin that holds it between steps.
 
     Both directions rebind `.data`. The alternatives fail silently in MindSpore: resizing a storage

@@ -9,21 +9,19 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim import trial
-from hyper_parallel.optim.state import (
-    loaded_dtype,
-    local_gradients,
-    moved,
-    placing_state,
+from hyper_parallel.optim.mover import SwapSelection, mover_of
+from hyper_parallel.optim.state import local_gradients, settings_of
+from hyper_parallel.optim.swapping.pieces import ParamUpdate, PieceUpdate
+from hyper_parallel.optim.swapping.staging import DoubleBuffer, Transfers
+from hyper_parallel.optim.swapping.stepping import (
+    full_size_state,
+    is_element_wise,
+    refuse_unless_swappable,
+    step_on,
 )
-from hyper_parallel.optim.whole.optimizer import WholeTensorOptimizer
 from hyper_parallel.swapping.batches import StateSize, plan_batches
 from hyper_parallel.swapping.config import MASTER, SwapOptimizerConfig, resolve_config
 from hyper_parallel.swapping.marker import SwapOptimizerBase
-from hyper_parallel.swapping.pytorch.host_state import HostState
-from hyper_parallel.swapping.pytorch.pieces import Job, PieceUpdate
-from hyper_parallel.swapping.pytorch.staging import Staging, Transfers
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.optim import mark_stepped, share_hooks
 
@@ -52,9 +50,10 @@ def swap_optimizer(
 
 
 class SwapOptimizer(SwapOptimizerBase, Optimizer):
-    """What `swap_optimizer` returns. It shares its groups, state and hooks with `optimizer`.
+    """An optimizer whose state lives on the host, as `swap_optimizer` returns it.
 
-    Each rank builds its own, with the same config.
+    It shares its groups, state and hooks with `optimizer`. Each rank builds its own, with the
+    same config.
 
     Args:
         optimizer: The optimizer to wrap, which can then no longer step by itself.
@@ -63,12 +62,13 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
 
     def __init__(self, optimizer: Optimizer, config: SwapOptimizerConfig | None = None) -> None:
         self.optimizer, self.config = optimizer, resolve_config(config)
-        self._host = HostState(self.config)
-        self._staging: dict[torch.device, Staging] = {}
-        self._foreseen: dict[tuple[int, trial.Kind], dict[str, torch.dtype] | None] = {}
-        self._check_optimizer()
+        refuse_unless_swappable(optimizer)
+        self._mover, self._swapped = mover_of(optimizer), SwapSelection(self.config)
+        self._buffers: dict[torch.device, DoubleBuffer] = {}
+        self._foreseen: dict[tuple[Any, ...], dict[str, torch.dtype] | None] = {}
         self._keys_checked = self._check_state_keys()
-        self._settle()
+        self._mover.start_swapping(optimizer, self._swapped)
+        self._fill_slots()
         share_hooks(self, optimizer)
         optimizer.register_step_pre_hook(_refuse_unwrapped_step)
 
@@ -104,7 +104,7 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
         self.optimizer.add_param_group(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Reset this rank's gradients.
+        """Reset this rank's gradients. A rank may call it alone.
 
         Args:
             set_to_none: Whether to drop them, rather than fill them with zeros.
@@ -112,7 +112,10 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
         self.optimizer.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        """The wrapped optimizer's. Its swapped tensors are the live ones, on the host."""
+        """The wrapped optimizer's state dict. A rank may call it alone.
+
+        Its swapped tensors are the live ones, on the host.
+        """
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -123,21 +126,13 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
         Args:
             state_dict: This rank's own, from a swapped optimizer or a plain one.
         """
-
-        def place(param: Tensor, key: str, value: Tensor) -> Tensor:
-            dtype = loaded_dtype(self.optimizer, param, value)
-            if self._host.has_master(param) and value.is_floating_point():
-                dtype = torch.float32
-            swapped = self._host.swaps(param, key, value)
-            return moved(value, HOST if swapped else local_or_self(param).device, dtype)
-
-        with placing_state(self.optimizer, place):
+        with self._mover.loading(self.optimizer):
             self.optimizer.load_state_dict(state_dict)
         self._foreseen.clear()
         for _, param in self._params():
-            if not self._host.has_master(param):
+            if not self._swapped.has_master(param):
                 self.state.get(param, {}).pop(MASTER, None)
-        self._settle()
+        self._fill_slots()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters that have a gradient, one batch at a time.
@@ -155,158 +150,142 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            self._settle(stepping=True)
+            self._fill_slots(stepping=True)
             # Every batch starts from these settings, for optimizers that count in their groups.
             settings = [dict(group) for group in self.param_groups]
-            for device, jobs in self._jobs().items():
-                self._run(device, jobs, settings)
+            for device, updates in self._updates().items():
+                self._step_in_batches(device, updates, settings)
         mark_stepped(self.optimizer)
         self._keys_checked = self._keys_checked or self._check_state_keys()
         return loss
 
     def _params(self) -> Iterator[tuple[int, Tensor]]:
+        """Each parameter, after the index of its group."""
         for index, group in enumerate(self.param_groups):
             for param in group["params"]:
                 yield index, param
 
-    def _kind(self, param: Tensor) -> trial.Kind:
-        if self._host.has_master(param):
-            return trial.Kind(param.dim(), torch.float32, torch.float32)
-        grad = param.grad
-        return trial.Kind(param.dim(), param.dtype, param.dtype if grad is None else grad.dtype)
-
     def _foresee(self, index: int, param: Tensor) -> dict[str, torch.dtype] | None:
-        kind = self._kind(param)
-        if (index, kind) not in self._foreseen:
+        """The full-size state that a step will make for `param` of group `index`, if known."""
+        dtypes = param.dtype, param.dtype if param.grad is None else param.grad.dtype
+        if self._swapped.has_master(param):
+            dtypes = torch.float32, torch.float32
+        if (kind := (index, param.dim(), dtypes)) not in self._foreseen:
             group = self.param_groups[index]
-            self._foreseen[index, kind] = trial.full_size_state(self.optimizer, group, kind)
-        return self._foreseen[index, kind]
+            self._foreseen[kind] = full_size_state(self.optimizer, group, param.dim(), *dtypes)
+        return self._foreseen[kind]
 
     def _swapped_keys(self, index: int, param: Tensor) -> dict[str, torch.dtype]:
         """What a step will make for this parameter that is to be swapped."""
         keys = dict(self._foresee(index, param) or {})
-        if self._host.has_master(param):
+        if self._swapped.has_master(param):
             keys[MASTER] = torch.float32
-        return {key: keys[key] for key in keys if param.dim() and self._host.selects(param, key)}
+        return {key: keys[key] for key in keys if param.dim() and self._swapped.selects(param, key)}
 
-    def _settle(self, stepping: bool = False) -> None:
+    def _fill_slots(self, stepping: bool = False) -> None:
         expected = {
             param: self._swapped_keys(index, param) if stepping and param.grad is not None else {}
             for index, param in self._params()
         }
-        self._host.settle(self.state, expected)
+        self._mover.fill_slots(self.optimizer, expected)
 
-    def _jobs(self) -> dict[torch.device, list[Job]]:
+    def _updates(self) -> dict[torch.device, list[ParamUpdate]]:
+        """The parameters that have a gradient, by their device."""
         stepped = {param: index for index, param in self._params() if param.grad is not None}
         grads = [param.grad for param in stepped]
-        if trial.is_element_wise(self.optimizer) or self.config.include_master_params:
+        if is_element_wise(self.optimizer) or self.config.include_master_params:
             grads = list(local_gradients(list(stepped), grads))
-        jobs = defaultdict(list)
+        updates = defaultdict(list)
         for (param, index), grad in zip(stepped.items(), grads, strict=True):
             assert grad is not None
-            jobs[local_or_self(param).device].append(Job(param, index, grad, self.state[param]))
-        return jobs
+            updates[local_or_self(param).device].append(
+                ParamUpdate(param, index, grad, self.state[param])
+            )
+        return updates
 
-    def _size(self, job: Job, plain: bool) -> StateSize:
-        dtypes = self._swapped_keys(job.group, job.param) | {
+    def _size(self, update: ParamUpdate, element_wise: bool) -> StateSize:
+        """How much of its state is swapped, and whether it may be cut."""
+        dtypes = self._swapped_keys(update.group, update.param) | {
             key: value.dtype
-            for key, value in job.entry.items()
-            if self._host.swaps(job.param, key, value)
+            for key, value in update.entry.items()
+            if self._swapped.swaps(update.param, key, value)
         }
         per_element = sum(dtype.itemsize for dtype in dtypes.values())
-        if not plain:
+        if not element_wise:
             # Such an update may communicate, so all ranks must make the same batches.
-            unknown = self._foresee(job.group, job.param) is None
-            return StateSize(job.param.numel(), per_element or int(unknown))
-        weight = local_or_self(job.param)
-        tensors = [weight, job.grad, *(v for v in job.entry.values() if isinstance(v, Tensor))]
+            unknown = self._foresee(update.group, update.param) is None
+            return StateSize(update.param.numel(), per_element or int(unknown))
+        weight = local_or_self(update.param)
+        tensors = [
+            weight,
+            update.grad,
+            *(v for v in update.entry.values() if isinstance(v, Tensor)),
+        ]
         flat = all(t.layout == torch.strided and t.is_contiguous() for t in tensors)
         return StateSize(weight.numel(), per_element, splittable=flat)
 
-    def _run(
-        self, device: torch.device, jobs: Sequence[Job], settings: Sequence[dict[str, Any]]
+    def _step_in_batches(
+        self,
+        device: torch.device,
+        updates: Sequence[ParamUpdate],
+        settings: Sequence[dict[str, Any]],
     ) -> None:
-        plain = trial.is_element_wise(self.optimizer)
-        plan = _plan_batches(tuple(self._size(job, plain) for job in jobs), self.config.swap_times)
+        element_wise = is_element_wise(self.optimizer)
+        plan = _plan_batches(
+            tuple(self._size(update, element_wise) for update in updates), self.config.swap_times
+        )
         transfers = [Transfers() for _ in plan]
         batches = [
-            [PieceUpdate(jobs[i], start, stop, self._host, its, plain) for i, start, stop in batch]
+            [
+                PieceUpdate(updates[i], start, stop, self._mover, its, element_wise)
+                for i, start, stop in batch
+            ]
             for batch, its in zip(plan, transfers, strict=True)
         ]
 
-        def update(index: int, buffer: Tensor) -> None:
+        def step_batch(index: int, buffer: Tensor) -> None:
             state: defaultdict[Tensor, Any] = defaultdict(dict)
             groups: dict[int, dict[str, Any]] = {}
             stand_ins = []
             for piece in batches[index]:
                 stand_in, state[stand_in] = piece.open(buffer)
                 stand_ins.append(stand_in)
-                number = piece.job.group
+                number = piece.update.group
                 groups.setdefault(number, settings[number] | {"params": []})
                 groups[number]["params"].append(stand_in)
             self._narrow_names(groups, batches[index])
-            trial.step_on(self.optimizer, list(groups.values()), state)
+            step_on(self.optimizer, list(groups.values()), state)
             for piece, stand_in in zip(batches[index], stand_ins, strict=True):
                 piece.close(stand_in, state[stand_in], buffer)
             for number, group in groups.items():
-                changed = {k: v for k, v in group.items() if k not in ("params", "param_names")}
-                self.param_groups[number].update(changed)
+                self.param_groups[number].update(settings_of(group))
 
-        if device not in self._staging:
-            self._staging[device] = Staging(device, packed=self.config.packed_swap is not False)
-        self._staging[device].stream(transfers, update)
-        for job in jobs:
-            if not job.entry:  # as with plain SGD
-                del self.state[job.param]
+        if device not in self._buffers:
+            self._buffers[device] = DoubleBuffer(
+                device, packed=self.config.packed_swap is not False
+            )
+        self._buffers[device].stream(transfers, step_batch)
+        for update in updates:
+            if not update.entry:  # as with plain SGD
+                del self.state[update.param]
 
     def _narrow_names(
         self, groups: dict[int, dict[str, Any]], pieces: Sequence[PieceUpdate]
     ) -> None:
+        """Leave each of a batch's groups with the names of its own parameters."""
         for number, group in groups.items():
             if "param_names" in group:
                 whole = self.param_groups[number]
                 names = dict(zip(whole["params"], whole["param_names"], strict=True))
-                group["param_names"] = [names[p.job.param] for p in pieces if p.job.group == number]
-
-    def _check_optimizer(self) -> None:
-        optimizer, name = self.optimizer, type(self.optimizer).__name__
-        if not isinstance(optimizer, Optimizer):
-            raise ValueError(f"swap_optimizer takes a torch.optim.Optimizer, got {name}.")
-        if isinstance(optimizer, SwapOptimizer):
-            raise ValueError("This optimizer is swapped already. Wrap it only once.")
-        if isinstance(optimizer, WholeTensorOptimizer):
-            raise ValueError(
-                "A WholeTensorOptimizer cannot be swapped: only a tensor's owner has its state. "
-                "Shard with CPUOffloadPolicy, which keeps that state on the host."
-            )
-        if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
-            raise ValueError(
-                f"{name} wraps another optimizer, whose state cannot be reached through it. Swap "
-                f"the inner optimizer first, and give the result to {name}."
-            )
-        if any(group.get("differentiable") for group in optimizer.param_groups):
-            raise ValueError(
-                f"{name} with differentiable=True cannot be swapped: autograd would keep its state "
-                "on the device. Pass differentiable=False."
-            )
-        coupled = isinstance(optimizer, torch.optim.LBFGS)
-        if not coupled and not trial.is_element_wise(optimizer):
-            kinds = {(index, param.dim()) for index, param in self._params()}
-            coupled = any(
-                trial.couples_parameters(
-                    optimizer, self.param_groups[index], trial.Kind(ndim, *[torch.float32] * 2)
-                )
-                for index, ndim in kinds
-            )
-        if coupled:
-            raise ValueError(
-                f"{name} cannot be swapped: its update of one parameter depends on the others, so "
-                "it cannot be done in batches. Use it unwrapped, with CPUOffloadPolicy if its "
-                "state must be on the host."
-            )
+                group["param_names"] = [
+                    names[p.update.param] for p in pieces if p.update.group == number
+                ]
 
     def _check_state_keys(self) -> bool:
-        """Whether they could be checked: if no trial ran, that has to wait for real state."""
+        """Refuse `state_keys` that the optimizer lacks, and return whether they all exist.
+
+        Where no trial can run, the verdict has to wait for real state.
+        """
         if self.config.state_keys is None:
             return True
         known, certain = {MASTER} if self.config.include_master_params else set(), True

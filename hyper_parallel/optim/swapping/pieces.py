@@ -13,21 +13,21 @@ from torch import Tensor
 
 from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim.state import SCALAR_KEYS, moved
+from hyper_parallel.optim.mover import StateMover
+from hyper_parallel.optim.state import SCALAR_KEYS, is_full_size, moved
+from hyper_parallel.optim.swapping.staging import Span, Transfers
 from hyper_parallel.swapping.config import MASTER
-from hyper_parallel.swapping.pytorch.host_state import HostState, is_full_size
-from hyper_parallel.swapping.pytorch.staging import Span, Transfers
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 
 @dataclass
-class Job:
+class ParamUpdate:
     """One parameter's part in one step."""
 
     param: Tensor
     group: int
     grad: Tensor
-    """Local, and laid out as the shard is."""
+    """Its gradient: the local part, unless the optimizer is given the parameter itself."""
     entry: dict[str, Any]
     """Its state. It changes with the last piece, so that all pieces start from the same."""
     made: dict[str, Tensor] = field(default_factory=dict)
@@ -35,36 +35,42 @@ class Job:
 
 
 class PieceUpdate:
-    """Elements `start` to `stop` of a job's flattened shard, on their way through one batch.
+    """Elements `start` to `stop` of a parameter's flattened shard, on their way through one batch.
 
     An element-wise optimizer is given plain local tensors. Any other is given whole parameters,
     DTensors where they are sharded.
     """
 
     def __init__(
-        self, job: Job, start: int, stop: int, host: HostState, transfers: Transfers, plain: bool
+        self,
+        update: ParamUpdate,
+        start: int,
+        stop: int,
+        mover: StateMover,
+        transfers: Transfers,
+        element_wise: bool,
     ) -> None:
-        self.job, self._start, self._stop = job, start, stop
-        self._host, self._transfers, self._plain = host, transfers, plain
-        self._weight = local_or_self(job.param).detach()
+        self.update, self._start, self._stop = update, start, stop
+        self._swapped, self._transfers, self._element_wise = mover.swapped, transfers, element_wise
+        self._weight = local_or_self(update.param).detach()
         self._is_last = stop >= self._weight.numel()
         self._is_whole = self._is_last and start == 0
-        self._slots = host.slots[job.param]
+        self._slots = mover.slots[update.param]
         self._spans: dict[str, Span] = {}
         numel = min(stop, self._weight.numel()) - start
         for key, slot in self._slots.items():
             size = slot.value.dtype.itemsize
             span = self._spans[key] = transfers.reserve(
-                slot.run, slot.offset + start * size, numel * size
+                slot.place.run, slot.place.offset + start * size, numel * size
             )
-            if key in job.entry:
+            if key in update.entry:
                 transfers.up.append(span)
 
     def open(self, buffer: Tensor) -> tuple[Tensor, dict[str, Any]]:
         """The parameter and the state for the optimizer to update."""
-        job = self.job
-        state = {key: self._shown(key, value, buffer) for key, value in job.entry.items()}
-        if self._host.has_master(job.param):
+        update = self.update
+        state = {key: self._shown(key, value, buffer) for key, value in update.entry.items()}
+        if self._swapped.has_master(update.param):
             weight = self._cut(self._weight)
             if MASTER in state:
                 master = local_or_self(state.pop(MASTER))
@@ -73,78 +79,83 @@ class PieceUpdate:
                 master = self._staged(MASTER, buffer).copy_(weight)
             else:
                 master = weight.float()
-            stand_in, grad = self._dressed(master), self._dressed(self._cut(job.grad).float())
-        elif self._plain:
-            stand_in, grad = self._cut(self._weight), self._cut(job.grad)
+            stand_in, grad = self._as_given(master), self._as_given(self._cut(update.grad).float())
+        elif self._element_wise:
+            stand_in, grad = self._cut(self._weight), self._cut(update.grad)
         else:
-            return job.param, state
+            return update.param, state
         stand_in = stand_in.detach()
         stand_in.grad_dtype = grad.dtype
         stand_in.grad = grad
         return stand_in, state
 
     def close(self, stand_in: Tensor, state: dict[str, Any], buffer: Tensor) -> None:
-        """Put what the optimizer left where it belongs."""
-        job = self.job
-        if self._host.has_master(job.param):
+        """Take the optimizer's results into the weight, the state and the batch's downloads."""
+        update = self.update
+        if self._swapped.has_master(update.param):
             self._cut(self._weight).copy_(local_or_self(stand_in))
             state[MASTER] = stand_in.detach()
         # In the order of the slots, so that neighbours go down in one copy.
         keys = [*(key for key in self._slots if key in state), *state]
         kept = {key: self._kept(key, state[key], stand_in, buffer) for key in dict.fromkeys(keys)}
         if self._is_last:
-            job.entry.clear()
-            job.entry.update((key, kept[key]) for key in state)
+            update.entry.clear()
+            update.entry.update((key, kept[key]) for key in state)
 
     def _shown(self, key: str, value: Any, buffer: Tensor) -> Any:
+        """What the optimizer is given for one entry of the state."""
         if key in self._slots:
-            return self._dressed(self._staged(key, buffer))
+            return self._as_given(self._staged(key, buffer))
         if not isinstance(value, Tensor):
             return value
         if self._is_per_element(key, value):
-            value = self.job.entry[key] = moved(value, self._weight.device)
-            return self._cut(local_or_self(value)) if self._plain else value
-        value = local_or_self(value) if self._plain else value
+            value = self.update.entry[key] = moved(value, self._weight.device)
+            return self._cut(local_or_self(value)) if self._element_wise else value
+        value = local_or_self(value) if self._element_wise else value
         return value if self._is_last else value.clone()
 
     def _kept(self, key: str, value: Any, stand_in: Tensor, buffer: Tensor) -> Any:
-        job = self.job
+        """What the state keeps for the `value` that the optimizer left under `key`."""
+        update = self.update
         if not is_full_size(stand_in, value):
-            per_element = self._plain and self._is_per_element(key, value)
-            return sharded_like(job.param, value) if per_element else value
+            per_element = self._element_wise and self._is_per_element(key, value)
+            return sharded_like(update.param, value) if per_element else value
         local = local_or_self(value)
         if key in self._slots:
             _fill(self._staged(key, buffer), local)
             self._transfers.down.append(self._spans[key])
             return self._slots[key].value
         if self._is_whole:
-            whole = sharded_like(job.param, local) if self._plain else value
+            whole = sharded_like(update.param, local) if self._element_wise else value
             # State that nobody foresaw leaves at once, and gets its slot at the next step.
-            return moved(whole, HOST) if self._host.selects(job.param, key) else whole
-        if key not in job.made:
-            old = job.entry.get(key)
+            return moved(whole, HOST) if self._swapped.selects(update.param, key) else whole
+        if key not in update.made:
+            old = update.entry.get(key)
             if old is not None and old.dtype == local.dtype:
-                job.made[key] = old
+                update.made[key] = old
             else:
-                device = HOST if self._host.selects(job.param, key) else local.device
+                device = HOST if self._swapped.selects(update.param, key) else local.device
                 empty = torch.empty_like(self._weight, dtype=local.dtype, device=device)
-                job.made[key] = sharded_like(job.param, empty)
-        _fill(self._cut(local_or_self(job.made[key])), local)
-        return job.made[key]
+                update.made[key] = sharded_like(update.param, empty)
+        _fill(self._cut(local_or_self(update.made[key])), local)
+        return update.made[key]
 
     def _is_per_element(self, key: str, value: Any) -> bool:
         """`is_full_size`, but also for scalar parameters, whose counters only a name gives away."""
-        if self.job.param.dim():
-            return is_full_size(self.job.param, value)
+        if self.update.param.dim():
+            return is_full_size(self.update.param, value)
         return isinstance(value, Tensor) and key not in SCALAR_KEYS
 
     def _cut(self, local: Tensor) -> Tensor:
+        """This piece of a tensor that is laid out as the shard is."""
         return local if self._is_whole else local.view(-1)[self._start : self._stop]
 
-    def _dressed(self, local: Tensor) -> Tensor:
-        return local if self._plain else sharded_like(self.job.param, local)
+    def _as_given(self, local: Tensor) -> Tensor:
+        """`local` in the form that this optimizer takes: plain, or a DTensor."""
+        return local if self._element_wise else sharded_like(self.update.param, local)
 
     def _staged(self, key: str, buffer: Tensor) -> Tensor:
+        """Where this piece of a slot lies in the batch's `buffer` on the device."""
         span, model = self._spans[key], local_or_self(self._slots[key].value)
         flat = buffer[span.staged_at : span.staged_at + span.nbytes].view(model.dtype)
         return flat.as_strided(model.shape, model.stride()) if self._is_whole else flat

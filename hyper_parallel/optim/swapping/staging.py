@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.device.streams import SideStream, Work
-from hyper_parallel.swapping.pytorch.host_state import padded
+from hyper_parallel.optim.mover import padded
 
 
 class Span(NamedTuple):
@@ -36,13 +36,14 @@ class Transfers:
         self.nbytes = 0
 
     def reserve(self, run: Tensor, offset: int, nbytes: int) -> Span:
+        """Give these bytes of `run` the next place in the batch's buffer."""
         span = Span(run, offset, nbytes, self.nbytes)
         self.nbytes += padded(nbytes)
         return span
 
 
-class Staging:
-    """See Note [Two buffers]."""
+class DoubleBuffer:
+    """Overlaps one device's uploads, updates and downloads. See Note [Two buffers]."""
 
     def __init__(self, device: torch.device, packed: bool) -> None:
         self._device, self._packed = device, packed
@@ -82,6 +83,7 @@ class Staging:
             self._down.run(self._up.run(list).wait).event.synchronize()
 
     def _copies(self, spans: Sequence[Span], buffer: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Pairs of pinned and staged bytes. If packed, neighbouring spans are one pair."""
         merged: list[Span] = []
         for span in spans:
             if self._packed and merged and _continues(merged[-1], span):

@@ -7,7 +7,7 @@ import torch
 from torch import optim
 
 import hyper_parallel as hp
-from hyper_parallel.offload.optimizer import optimizer_states_offloaded
+from hyper_parallel.optim.mover import mover_of
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from tests import simdevice
 from tests.optim.flat_shards import assert_same_bits, sharded, step_all
@@ -51,7 +51,7 @@ def test_training_goes_on_as_if_nothing_had_moved(device):
         for _ in range(3):
             for _ in range(2):
                 hp.offload_optimizer_states(optimizer)
-            assert optimizer_states_offloaded(optimizer)
+            assert mover_of(optimizer).is_offloaded
             assert all(set(state.values()) == {"cpu"} for state in devices(optimizer))
             assert_same_bits(optimizer.state_dict(), theirs[1].state_dict())
             with pytest.raises(RuntimeError, match=r"onload_optimizer_states\(optimizer\)"):
@@ -59,7 +59,7 @@ def test_training_goes_on_as_if_nothing_had_moved(device):
             for _ in range(2):
                 with torch.inference_mode():
                     hp.onload_optimizer_states(optimizer)
-            assert not optimizer_states_offloaded(optimizer)
+            assert not mover_of(optimizer).is_offloaded
             assert devices(optimizer) == devices(theirs[1])
             step_all(mine, theirs)
         assert_same_bits(mine[0].params, theirs[0].params)

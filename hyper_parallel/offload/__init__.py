@@ -1,1 +1,0 @@
-"""Giving the device back between phases of a job."""

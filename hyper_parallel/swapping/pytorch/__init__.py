@@ -1,1 +1,0 @@
-"""Optimizer swapping for PyTorch. `optimizer.py` is the entry point."""
