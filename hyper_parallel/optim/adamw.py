@@ -1,29 +1,18 @@
-"""AdamW on runs of adjacent shards, with torch's fused kernel."""
+"""Our AdamW: torch's arguments and state, over the update in `adamw_step.py`."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from itertools import compress, repeat
-from operator import is_not
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from hyper_parallel.device.kernels import fused_adamw_
-from hyper_parallel.diagnostics import OUTSIDE_UNITS, traced
-from hyper_parallel.host.groups import OFFLOADED_GROUPS, OVERLAPPING
-from hyper_parallel.host.updates import HostUpdates
-from hyper_parallel.optim.adamw_offload import defer_offloaded, guarded_local_gradients
-from hyper_parallel.optim.adamw_plan import Launch, Operands, Plan
+from hyper_parallel.optim.adamw_step import FlatAdamW
 from hyper_parallel.optim.mover import mover_of
-from hyper_parallel.optim.state import StatesOf, local_gradients, state_finder
-from hyper_parallel.torch_internals.optim import gradients, local_tensors, without_hooks
-
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+from hyper_parallel.torch_internals.optim import without_hooks
 
 
 def _with_overlap(init: Callable[..., None]) -> inspect.Signature:
-    """Trainers read the signature to learn which options an optimizer takes."""
+    """The signature of `init` plus `overlap`. Trainers read it to learn an optimizer's options."""
     signature = inspect.signature(init)
     extra = inspect.Parameter("overlap", inspect.Parameter.KEYWORD_ONLY, default=False)
     return signature.replace(parameters=[*signature.parameters.values(), extra])
@@ -48,34 +37,24 @@ class AdamW(torch.optim.AdamW):
         if not isinstance(overlap, bool):
             raise TypeError(f"overlap must be True or False, not {overlap!r}.")
         super().__init__(*args, **kwargs)
-        self._begin(overlap)
+        self._overlap, self._flat = overlap, FlatAdamW(overlap)
 
     __init__.__signature__ = _with_overlap(torch.optim.AdamW.__init__)  # type: ignore[attr-defined]
-
-    def _begin(self, overlap: bool) -> None:
-        self._plans: dict[int, Plan] = {}
-        self._updates: HostUpdates | None = None
-        self._overlap = overlap
-        if overlap:
-            OVERLAPPING.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_overlap": self._overlap}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Also called by `load_state_dict`."""
+        """Take on `state`, and forget the plans. `load_state_dict` calls this too."""
         super().__setstate__(state)
-        self._begin(self._overlap)
+        self._flat = FlatAdamW(self._overlap)
 
     def wait(self) -> None:
         """Block until the last step is done, and raise its error if it had one.
 
         The numbers never need this. Timing a step does. A rank may call it alone.
         """
-        if self._updates is not None:
-            with traced("wait for host step", OUTSIDE_UNITS):
-                self._updates.wait()
-            self._updates = None
+        self._flat.wait()
 
     @property
     def supports_main_grad(self) -> bool:
@@ -86,7 +65,7 @@ class AdamW(torch.optim.AdamW):
         return any(group["capturable"] or group["differentiable"] for group in self.param_groups)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, but the fp32 moments of 16-bit parameters stay fp32.
+        """Load state as torch does, but keep the fp32 moments of 16-bit parameters in fp32.
 
         It does not communicate, so a rank may call it alone.
 
@@ -111,7 +90,7 @@ class AdamW(torch.optim.AdamW):
         return self._step(closure, flatten=True)
 
     def _step(self, closure: Callable[[], Any] | None = None, *, flatten: bool) -> Any:
-        """Without `flatten`, moments stay where they are: swapping has staged them."""
+        """`step` without its hooks. See `FlatAdamW.step` for `flatten`."""
         self.wait()
         if self._needs_torch():
             return without_hooks(torch.optim.AdamW.step)(self, closure)
@@ -119,99 +98,5 @@ class AdamW(torch.optim.AdamW):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        # With fused=True, GradScaler leaves skipping and unscaling to us.
-        if not getattr(self, "found_inf", None):
-            states_of = state_finder(self)
-            updates = (
-                HostUpdates(self, _MOMENTS, self._overlap) if OFFLOADED_GROUPS and flatten else None
-            )
-            with torch.no_grad():
-                for index, group in enumerate(self.param_groups):
-                    self._step_group(index, group, states_of, flatten, updates)
-            if updates is not None:
-                self._updates = updates
-                updates.start()
+        self._flat.step(self, flatten=flatten)
         return loss
-
-    def _step_group(
-        self,
-        index: int,
-        group: dict[str, Any],
-        states_of: StatesOf,
-        flatten: bool,
-        updates: HostUpdates | None,
-    ) -> None:
-        grads = gradients(group["params"])
-        present = list(map(is_not, grads, repeat(None)))
-        params, grads = list(compress(group["params"], present)), list(compress(grads, present))
-        if not params:
-            return
-        operands = Operands(
-            params,
-            local_tensors(params),
-            (local_gradients if updates is None else guarded_local_gradients)(params, grads),
-            states_of(params),
-            _MOMENTS if group["amsgrad"] else _MOMENTS[:2],
-        )
-        launches = self._plans[index].launches(operands) if index in self._plans else None
-        if launches is None:
-            self._plans[index] = Plan(operands, flatten)
-            launches = self._plans[index].launches(operands)
-        assert launches is not None
-        self._plans[index].count_step()
-        options = {**group, "grad_scale": getattr(self, "grad_scale", None)}
-        for launch in launches:
-            if updates is None:
-                _launch(options, launch)
-            else:
-                defer_offloaded(updates, _launch, options, launch, operands)
-
-
-def _launch(options: dict[str, Any], launch: Launch) -> None:
-    if launch.direct:
-        _update(options, launch.columns, launch.counts)
-    else:
-        for count, tensors in zip(launch.counts, zip(*launch.columns, strict=True), strict=True):
-            _update_through_copies(options, tensors, count)
-
-
-def _update_through_copies(
-    options: dict[str, Any], tensors: Sequence[Tensor], count: float
-) -> None:
-    """The kernel needs real tensors that agree in dtype and strides."""
-    model = torch.empty_like(tensors[2], device="meta")
-    alike = [
-        tensor
-        if (tensor.dtype, tensor.stride()) == (model.dtype, model.stride())
-        else torch.empty_like(model, device=tensor.device).copy_(tensor)
-        for tensor in tensors
-    ]
-    real = [torch.view_as_real(tensor) if model.is_complex() else tensor for tensor in alike]
-    _update(options, [[tensor] for tensor in real], [count])
-    for position, (tensor, result) in enumerate(zip(tensors, alike, strict=True)):
-        if result is not tensor and position != 1:  # the gradient is only read
-            tensor.copy_(result)
-
-
-def _update(
-    options: dict[str, Any], columns: Sequence[list[Tensor]], counts: Sequence[float]
-) -> None:
-    weights, grads, averages, squares, *maxima = columns
-    device = weights[0].device
-    steps = {n: torch.full((), n, dtype=torch.float32, device=device) for n in set(counts)}
-    fused_adamw_(
-        weights,
-        grads,
-        averages,
-        squares,
-        maxima[0] if maxima else [],
-        [steps[count] for count in counts],
-        lr=options["lr"],
-        beta1=float(options["betas"][0]),
-        beta2=float(options["betas"][1]),
-        weight_decay=options["weight_decay"],
-        eps=options["eps"],
-        amsgrad=options["amsgrad"],
-        maximize=options["maximize"],
-        grad_scale=options["grad_scale"],
-    )

@@ -10,10 +10,10 @@ from torch import Tensor
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.host.guards import guard_of
 from hyper_parallel.host.updates import HostUpdates
-from hyper_parallel.optim.adamw_plan import Launch, Operands
+from hyper_parallel.optim.adamw_plan import KernelCall, Operands
 from hyper_parallel.optim.state import local_gradients
 
-Kernel = Callable[[dict[str, Any], Launch], None]
+Kernel = Callable[[dict[str, Any], KernelCall], None]
 
 
 def guarded_local_gradients(params: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
@@ -31,7 +31,9 @@ def _as_of_now(value: Any) -> Any:
     return value.detach().to(HOST, copy=True) if isinstance(value, Tensor) else value
 
 
-def _update(kernel: Kernel, options: dict[str, Any], part: Launch, divisor: Tensor | None) -> None:
+def _update(
+    kernel: Kernel, options: dict[str, Any], part: KernelCall, divisor: Tensor | None
+) -> None:
     kernel(options if divisor is None else {**options, "grad_scale": divisor}, part)
 
 
@@ -39,20 +41,20 @@ def defer_offloaded(
     updates: HostUpdates,
     kernel: Kernel,
     options: dict[str, Any],
-    launch: Launch,
+    call: KernelCall,
     operands: Operands,
 ) -> None:
-    """Add the offloaded runs of `launch` to `updates`, and step the others now."""
+    """Add the offloaded runs of `call` to `updates`, and step the others now."""
     places = defaultdict(list)
-    for place, run in enumerate(launch.runs):
+    for place, run in enumerate(call.runs):
         places[updates.group_of(operands.params[run.members[0]])].append(place)
     later: dict[str, Any] = {}
     for group, own in places.items():
         # `data` has a version counter of its own. Another thread must not move the shard's,
         # since ranks decide by it whether to gather.
-        columns = [[column[place].data for place in own] for column in launch.columns]
-        runs = [launch.runs[place] for place in own]
-        part = Launch(launch.direct, columns, [launch.counts[place] for place in own], runs)
+        columns = [[column[place].data for place in own] for column in call.columns]
+        runs = [call.runs[place] for place in own]
+        part = KernelCall(call.direct, columns, [call.counts[place] for place in own], runs)
         if group is None:
             kernel(options, part)
             continue
@@ -63,5 +65,5 @@ def defer_offloaded(
             functools.partial(_update, kernel, later, part),
             [operands.params[index] for index in members],
             [operands.states[index][key] for index in members for key in operands.keys],
-            can_divide=launch.direct and later["grad_scale"] is None,
+            can_divide=call.direct and later["grad_scale"] is None,
         )

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.optim.runs import Layout, Pattern, Run, find_runs, layout_of, views
+from hyper_parallel.optim.runs import Layout, Pattern, TensorRun, find_runs, layout_of, views
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.optim import local_tensors
 
@@ -31,16 +31,19 @@ class Operands(NamedTuple):
     grads: list[Tensor]
     states: list[dict[str, Any]]
     keys: Sequence[str]
+    """Those of the moments."""
 
     def state(self, key: str) -> list[Any]:
+        """Each parameter's state under `key`, or `None`."""
         return list(map(dict.get, self.states, repeat(key)))
 
     def moments(self) -> list[list[Tensor]]:
+        """For each of `keys`, each parameter's local moment."""
         return [local_tensors(self.state(key)) for key in self.keys]
 
 
-class Launch(NamedTuple):
-    """The runs of one device and dtype."""
+class KernelCall(NamedTuple):
+    """The arguments of one call of the fused kernel: the runs of one device and dtype."""
 
     direct: bool
     """Whether the kernel can take the tensors as they are."""
@@ -48,12 +51,13 @@ class Launch(NamedTuple):
     """Weights, gradients, and each moment."""
     counts: list[float]
     """The number of the coming step."""
-    runs: list[Run]
+    runs: list[TensorRun]
 
 
-class Plan:
-    """It holds no shard, gradient or moment, so it keeps none alive and never steps a stale one.
+class AdamWPlan:
+    """Divides one group's parameters into runs, and remembers them from step to step.
 
+    It holds no shard, gradient or moment, so it keeps none alive and never steps a stale one.
     Making one creates missing state. Each `step` becomes a view of one tensor on the host.
     """
 
@@ -68,7 +72,7 @@ class Plan:
         moments = operands.moments()
         self._addresses = _addresses(operands, moments)
         layouts += map(layout_of, moments)
-        self._runs: dict[tuple[Any, ...], list[Run]] = defaultdict(list)
+        self._runs: dict[tuple[Any, ...], list[TensorRun]] = defaultdict(list)
         for run in find_runs(layouts, self._counts, _VECTOR_BYTES):
             first = run.members[0]
             dtype = layouts[0].dtypes[first]
@@ -77,7 +81,7 @@ class Plan:
             )
             self._runs[direct, layouts[0].devices[first], dtype].append(run)
 
-    def launches(self, operands: Operands) -> list[Launch] | None:
+    def calls(self, operands: Operands) -> list[KernelCall] | None:
         """The step's work, or `None` if anything has changed that the plan relies on."""
         moments = operands.moments()
         if (
@@ -88,7 +92,7 @@ class Plan:
             return None
         try:
             return [
-                Launch(
+                KernelCall(
                     direct,
                     [views(each, runs) for each in (operands.weights, operands.grads, *moments)],
                     [self._counts[run.members[0]] + 1 for run in runs],
@@ -100,6 +104,7 @@ class Plan:
             return None
 
     def count_step(self) -> None:
+        """Add one to each parameter's `step`."""
         self._counts = self._counters.add_(1).tolist()
 
 
@@ -113,11 +118,14 @@ def _pattern_of_gradients(grads: Sequence[Tensor]) -> Pattern:
 
 
 def _addresses(operands: Operands, moments: Sequence[Sequence[Tensor]]) -> list[Any] | None:
-    """Cheaper than a layout, for tensors that usually stay put. The gradients vouch for sizes."""
+    """Where the weights and state are, or `None` if state is missing.
+
+    That is cheaper than a layout, for tensors that usually stay put. The gradients vouch for sizes.
+    """
     tensors = chain(operands.weights, operands.state("step"), *moments)
     try:
         return [*map(Tensor.data_ptr, tensors), *map(Tensor.is_contiguous, operands.weights)]
-    except TypeError:  # some state is missing
+    except TypeError:
         return None
 
 
@@ -136,7 +144,7 @@ def _arrange_moments(operands: Operands, layouts: Sequence[Layout], flatten: boo
                 )
     labels = dtypes if flatten else range(len(params))
     runs = find_runs(layouts[:1], labels, _VECTOR_BYTES)
-    runs += [Run((index,), 0) for index, numel in enumerate(layouts[0].numels) if not numel]
+    runs += [TensorRun((index,), 0) for index, numel in enumerate(layouts[0].numels) if not numel]
     for state in states:
         state.setdefault("step", 0)
     for members, numel in runs:
@@ -158,6 +166,7 @@ def _arrange_moments(operands: Operands, layouts: Sequence[Layout], flatten: boo
 
 
 def _is_one_run(tensors: Sequence[Any], device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether all the tensors exist, on `device` and in `dtype`, side by side in this order."""
     if any(t is None or t.device != device or t.dtype != dtype for t in tensors):
         return False
     if len(tensors) == 1:

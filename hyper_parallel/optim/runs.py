@@ -20,9 +20,10 @@ _dtype, _device = attrgetter("dtype"), attrgetter("device")
 
 
 class Layout(NamedTuple):
-    """Each field has an entry for each tensor. A storage goes by the index of its last tensor."""
+    """How a list of tensors lies in memory. Each field has an entry for each tensor."""
 
     storages: tuple[int, ...]
+    """A storage goes by the index of its last tensor."""
     offsets: tuple[int, ...]
     numels: tuple[int, ...]
     contiguous: tuple[bool, ...]
@@ -30,7 +31,7 @@ class Layout(NamedTuple):
     devices: tuple[torch.device, ...]
 
 
-class Run(NamedTuple):
+class TensorRun(NamedTuple):
     """Indices of tensors, in the order in which they follow each other in memory."""
 
     members: tuple[int, ...]
@@ -38,6 +39,7 @@ class Run(NamedTuple):
 
 
 def layout_of(tensors: Sequence[Tensor]) -> Layout:
+    """Describe how these plain, dense tensors lie in their storages."""
     storages = list(map(Tensor.untyped_storage, tensors))
     last = dict(zip(storages, range(len(storages)), strict=True))
     names = tuple(map(last.__getitem__, storages))
@@ -79,13 +81,16 @@ class Pattern:
         ]
 
     def fits(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether `tensors` lie as those did from which this was made."""
         try:
             return len(tensors) == len(self._anchors) and self._marks == self._marks_of(tensors)
         except RuntimeError:  # a sparse tensor has no address either
             return False
 
 
-def find_runs(layouts: Sequence[Layout], labels: Sequence[Hashable], grain: int = 1) -> list[Run]:
+def find_runs(
+    layouts: Sequence[Layout], labels: Sequence[Hashable], grain: int = 1
+) -> list[TensorRun]:
     """Runs of indices that share a label and are adjacent in every layout, without empty tensors.
 
     A run goes on only after a multiple of `grain` bytes of the first layout.
@@ -118,10 +123,10 @@ def find_runs(layouts: Sequence[Layout], labels: Sequence[Hashable], grain: int 
                 runs[-1].append(index)
             else:
                 runs.append([index])
-    return [Run(tuple(run), sum(lead.numels[index] for index in run)) for run in runs]
+    return [TensorRun(tuple(run), sum(lead.numels[index] for index in run)) for run in runs]
 
 
-def views(tensors: Sequence[Tensor], runs: Sequence[Run]) -> list[Tensor]:
+def views(tensors: Sequence[Tensor], runs: Sequence[TensorRun]) -> list[Tensor]:
     """Each run as one tensor: a flat view, or the tensor itself if it is alone."""
     with untracked_views():
         return [

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from hyper_parallel.optim import AdamW, adamw
+from hyper_parallel.optim import AdamW, adamw_step
 from tests.optim.flat_shards import Shards, assert_same_bits, packed
 
 SHAPES = [(4, 8), (16,), (5, 3), (32,), (2, 16), (), (0, 3), (48,), (7,)]
@@ -155,10 +155,10 @@ def test_a_steady_step_plans_nothing_and_launches_once(monkeypatch):
     step_and_compare(shards, ours, theirs)
     ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
     step_and_compare(shards, ours, theirs)
-    launches, kernel = [], adamw.fused_adamw_
-    monkeypatch.setattr(adamw, "Plan", None)
+    launches, kernel = [], adamw_step.fused_adamw_
+    monkeypatch.setattr(adamw_step, "AdamWPlan", None)
     monkeypatch.setattr(
-        adamw, "fused_adamw_", lambda *a, **k: (launches.append(len(a[0])), kernel(*a, **k))
+        adamw_step, "fused_adamw_", lambda *a, **k: (launches.append(len(a[0])), kernel(*a, **k))
     )
     step_and_compare(shards, ours, theirs)
     assert launches == [3]

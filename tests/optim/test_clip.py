@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hyper_parallel as hp
-from hyper_parallel.optim import clip
+from hyper_parallel.optim import gradients
 from hyper_parallel.optim.runs import find_runs, layout_of, views
 
 
@@ -99,7 +99,7 @@ def test_a_change_of_layout_between_calls_is_seen():
 
 def test_a_steady_call_plans_nothing(monkeypatch):
     hp.clip_grad_norm_(holding(*torch.ones(9).split(3)), 1.0)
-    monkeypatch.setattr(clip, "Pattern", None)
+    monkeypatch.setattr(gradients, "Pattern", None)
     assert hp.clip_grad_norm_(holding(*torch.ones(9).split(3)), 1.0) == 3
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import hyper_parallel as hp
-from hyper_parallel.optim import adamw, clip
+from hyper_parallel.optim import adamw_step, norm
 from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
 from tests.support.late_worker import LateWorker
 from tests.support.oracle import Net, Twins, batch, mesh_of, shard, squares, whole
@@ -181,8 +181,8 @@ def test_it_trains_as_the_plain_model_does(device):
 
 
 def count_updates(monkeypatch):
-    launches, launch = [], adamw._launch
-    monkeypatch.setattr(adamw, "_launch", lambda *args: launches.append(1) or launch(*args))
+    launches, launch = [], adamw_step._launch
+    monkeypatch.setattr(adamw_step, "_launch", lambda *args: launches.append(1) or launch(*args))
     return launches
 
 
@@ -194,8 +194,8 @@ def test_the_step_returns_at_once_and_a_gather_waits_only_for_its_own_update(dev
     run.seen.clear()
     for block in run.model.blocks:
         block.register_forward_pre_hook(lambda *_: done.append(len(launches)))
-    measured, host_norm = [], clip.host_norm
-    monkeypatch.setattr(clip, "host_norm", lambda t, *a: measured.extend(t) or host_norm(t, *a))
+    measured, host_norm = [], norm.host_norm
+    monkeypatch.setattr(norm, "host_norm", lambda t, *a: measured.extend(t) or host_norm(t, *a))
     run.backward(0)
     launches.clear()
     run.clip()
@@ -273,7 +273,7 @@ def test_an_error_in_the_update_surfaces_at_the_next_call(device, monkeypatch):
         run = Run(mesh, True)
         run.backward(0)
         with monkeypatch.context() as patch:
-            patch.setattr(adamw, "_update", fail)
+            patch.setattr(adamw_step, "_update", fail)
             run.optimizer.step()
             with pytest.raises(MemoryError, match="no room"):
                 next_call(run)

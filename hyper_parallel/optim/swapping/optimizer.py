@@ -25,8 +25,6 @@ from hyper_parallel.swapping.marker import SwapOptimizerBase
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.optim import mark_stepped, share_hooks
 
-_plan_batches = functools.lru_cache(maxsize=4)(plan_batches)
-
 
 def swap_optimizer(
     optimizer: Optimizer, config: SwapOptimizerConfig | None = None
@@ -66,6 +64,7 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
         self._mover, self._swapped = mover_of(optimizer), SwapSelection(self.config)
         self._buffers: dict[torch.device, DoubleBuffer] = {}
         self._foreseen: dict[tuple[Any, ...], dict[str, torch.dtype] | None] = {}
+        self._plan_batches = functools.lru_cache(maxsize=4)(plan_batches)
         self._keys_checked = self._check_state_keys()
         self._mover.start_swapping(optimizer, self._swapped)
         self._fill_slots()
@@ -198,9 +197,8 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
         updates = defaultdict(list)
         for (param, index), grad in zip(stepped.items(), grads, strict=True):
             assert grad is not None
-            updates[local_or_self(param).device].append(
-                ParamUpdate(param, index, grad, self.state[param])
-            )
+            update = ParamUpdate(param, index, grad, self.state[param])
+            updates[local_or_self(param).device].append(update)
         return updates
 
     def _size(self, update: ParamUpdate, element_wise: bool) -> StateSize:
@@ -216,11 +214,8 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
             unknown = self._foresee(update.group, update.param) is None
             return StateSize(update.param.numel(), per_element or int(unknown))
         weight = local_or_self(update.param)
-        tensors = [
-            weight,
-            update.grad,
-            *(v for v in update.entry.values() if isinstance(v, Tensor)),
-        ]
+        state = filter(torch.is_tensor, update.entry.values())
+        tensors = [weight, update.grad, *state]
         flat = all(t.layout == torch.strided and t.is_contiguous() for t in tensors)
         return StateSize(weight.numel(), per_element, splittable=flat)
 
@@ -230,10 +225,10 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
         updates: Sequence[ParamUpdate],
         settings: Sequence[dict[str, Any]],
     ) -> None:
+        """Step the parameters of one device, starting each batch from the groups' `settings`."""
         element_wise = is_element_wise(self.optimizer)
-        plan = _plan_batches(
-            tuple(self._size(update, element_wise) for update in updates), self.config.swap_times
-        )
+        sizes = tuple(self._size(update, element_wise) for update in updates)
+        plan = self._plan_batches(sizes, self.config.swap_times)
         transfers = [Transfers() for _ in plan]
         batches = [
             [
@@ -261,9 +256,8 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
                 self.param_groups[number].update(settings_of(group))
 
         if device not in self._buffers:
-            self._buffers[device] = DoubleBuffer(
-                device, packed=self.config.packed_swap is not False
-            )
+            packed = self.config.packed_swap is not False
+            self._buffers[device] = DoubleBuffer(device, packed)
         self._buffers[device].stream(transfers, step_batch)
         for update in updates:
             if not update.entry:  # as with plain SGD
@@ -277,9 +271,8 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
             if "param_names" in group:
                 whole = self.param_groups[number]
                 names = dict(zip(whole["params"], whole["param_names"], strict=True))
-                group["param_names"] = [
-                    names[p.update.param] for p in pieces if p.update.group == number
-                ]
+                own = [piece.update for piece in pieces if piece.update.group == number]
+                group["param_names"] = [names[update.param] for update in own]
 
     def _check_state_keys(self) -> bool:
         """Refuse `state_keys` that the optimizer lacks, and return whether they all exist.

@@ -14,20 +14,11 @@ from hyper_parallel.comm.groups import max_over
 from hyper_parallel.comm.order import explaining_divergence
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.layout.nesting import map_leaves
-from hyper_parallel.optim.state import local_gradients
-from hyper_parallel.optim.trial import sandbox
+from hyper_parallel.optim.state import Settings, local_gradients, settings_of
+from hyper_parallel.optim.trial import sandbox, stand_in, tiny_stand_in
 from hyper_parallel.optim.whole import state as owned_state
 from hyper_parallel.optim.whole.route import Cargo
-from hyper_parallel.optim.whole.solo import (
-    Maker,
-    Settings,
-    Solo,
-    common_changes,
-    settings_of,
-    stand_in,
-    tiny_stand_in,
-    try_out,
-)
+from hyper_parallel.optim.whole.solo import Maker, Solo, common_changes, try_out
 from hyper_parallel.optim.whole.team import Team, Teams, cargo_like
 from hyper_parallel.optim.whole.transit import Errand
 from hyper_parallel.torch_internals.dtensor import local_or_self
