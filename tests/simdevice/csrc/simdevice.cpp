@@ -20,7 +20,6 @@ torch::Library& library(const char* name, std::optional<DispatchKey> key) {
 extern "C" {
 
 void sim_register() {
-  device_is_set = true;
   c10::SetAllocator(kDeviceType, &device_allocator);
   c10::impl::registerDeviceGuard(kDeviceType, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
