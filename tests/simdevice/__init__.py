@@ -7,9 +7,10 @@ Importing this package registers nothing, and does not import torch. See README.
 
 from .compiler import build, unavailable_reason
 from .modes import Report, hccl_limits, watch
-from .pacing import Speeds, Timeline, paced
+from .pacing import HostCosts, Speeds, Timeline, paced
 
 __all__ = [
+    "HostCosts",
     "Report",
     "Speeds",
     "Timeline",

@@ -17,6 +17,16 @@ max_memory_reserved = torch.accelerator.max_memory_reserved
 reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
 
 
+def set_total_memory(nbytes):
+    """The device's size from now on: 80 GB at first. An allocation beyond it raises."""
+    counters().capacity = nbytes
+
+
+def highest_memory_allocated():
+    """The process's peak, which `reset_peak_memory_stats` leaves alone."""
+    return counters().highest
+
+
 def h2d():
     """Bytes copied from the host to the device so far."""
     return counters().h2d_bytes
@@ -48,6 +58,11 @@ def pinned_allocations():
 def occupy(seconds, name="compute"):
     """Launch work that takes this long in the paced mode, on the current stream."""
     library().sim_occupy(seconds, name.encode())
+
+
+def spend(seconds):
+    """Keep the host busy for this long, if its clock is virtual."""
+    library().sim_spend(seconds)
 
 
 class Stream(torch.Stream):

@@ -14,6 +14,8 @@ class Counters(ctypes.Structure):
         for name in (
             "allocated",
             "peak",
+            "highest",
+            "capacity",
             "pinned_bytes",
             "pinned_allocations",
             "h2d_bytes",
@@ -22,6 +24,9 @@ class Counters(ctypes.Structure):
             "d2h_copies",
         )
     )
+
+
+FindRanks = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64))
 
 
 @functools.cache
@@ -34,11 +39,14 @@ def library():
     loaded.sim_set_hccl_limits.restype = ctypes.c_bool
     loaded.sim_start_watch.restype = ctypes.c_bool
     loaded.sim_stop_watch.restype = ctypes.c_char_p
-    loaded.sim_start_pacing.argtypes = [ctypes.POINTER(ctypes.c_double), ctypes.c_bool]
+    doubles = ctypes.POINTER(ctypes.c_double)
+    loaded.sim_start_pacing.argtypes = [doubles, doubles, FindRanks, ctypes.c_bool]
     loaded.sim_start_pacing.restype = ctypes.c_bool
     loaded.sim_stop_pacing.restype = ctypes.c_char_p
     loaded.sim_occupy.argtypes = [ctypes.c_double, ctypes.c_char_p]
     loaded.sim_occupy.restype = None
+    loaded.sim_spend.argtypes = [ctypes.c_double]
+    loaded.sim_spend.restype = None
     return loaded
 
 

@@ -4,6 +4,7 @@ Streams start behind a gate of an hour that nothing waits out, so the host's spe
 """
 
 import contextlib
+import dataclasses
 import json
 import threading
 import time
@@ -22,6 +23,9 @@ sim = torch.sim
 MB = 10**6
 # A megabyte takes 1 s in memory, 4 s to the host and 2 s on the link.
 SPEEDS = simdevice.Speeds(memory=MB, host=MB / 4, link=MB / 2, latency=0.5, flops=1e9)
+# And 10 s on the network between ranks 0 and 1 and ranks 2 and 3.
+TWO_NODES = dataclasses.replace(SPEEDS, network=MB / 10, devices_per_node=2)
+FREE = simdevice.HostCosts(call=0, op=0, launch=0, collective=0)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -36,10 +40,10 @@ def megabytes(count, dtype=torch.float32, **where):
 
 
 @contextlib.contextmanager
-def gated():
+def gated(speeds=SPEEDS):
     """Yields a list, filled at the end with each span's start and end since the gate opened."""
     times = []
-    with simdevice.paced(SPEEDS) as timeline:
+    with simdevice.paced(speeds) as timeline:
         sim.occupy(3600)
         yield times
     gate, *spans = timeline.spans
@@ -63,6 +67,12 @@ def side_stream():
         (lambda x: torch.add(x, x, out=megabytes(0)), 12),
         (lambda x: x.view(torch.bfloat16).view(4, -1).sum(0, dtype=torch.float32), 4 + 2),
         (lambda x: x.view(1000, 1000) @ x.view(1000, 1000), 12),  # bound by bytes
+        (
+            lambda x: torch._chunk_cat(
+                [x.view(torch.bfloat16)], 0, 4, out=megabytes(8).view(4, -1)
+            ),
+            12,
+        ),
         (lambda x: x.expand(3, -1).neg(), 4 + 12),
         (lambda x: megabytes(400).view(10**4, -1) @ megabytes(400).view(10**4, -1), 2000),
     ],
@@ -128,6 +138,83 @@ def test_collectives_share_the_link_and_hold_up_only_who_waits():
         work.wait()
         sim.occupy(1)
     assert times == [(0, 2.5), (2.5, 5), (0, 1), (5, 6)]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "collective", "link", "network"),
+    [
+        ([0, 1, 2, 3], lambda group: dist.all_reduce(megabytes(4), group=group), 6, 6),
+        ([0, 1], lambda group: dist.all_reduce(megabytes(4), group=group), 4, 0),
+        # Rank 1 is taken to do the same with rank 3, through the same network.
+        ([0, 2], lambda group: dist.all_reduce(megabytes(4), group=group), 0, 8),
+        ([0, 1, 2, 3], lambda g: dist.all_to_all_single(megabytes(4), megabytes(4), group=g), 1, 4),
+        ([0, 1, 2, 3], lambda group: dist.isend(megabytes(1), 1, group), 1, 0),
+        ([0, 1, 2, 3], lambda group: dist.isend(megabytes(1), 2, group), 0, 2),
+    ],
+)
+def test_a_collective_takes_the_slower_of_link_and_network(ranks, collective, link, network):
+    group = dist.new_group(ranks)
+    with simdevice.paced(TWO_NODES) as timeline:
+        collective(group)
+    (span,) = timeline.spans
+    assert (span.nbytes, span.network_bytes) == (link * MB, network * MB)
+    assert span.seconds == pytest.approx(max(2 * link, 10 * network) + 0.5)
+
+
+def test_a_nodes_group_has_the_link_while_another_waits_for_the_network():
+    node, tiny = dist.new_group([0, 1]), dist.new_group()
+    with gated(TWO_NODES) as times:
+        dist.broadcast(megabytes(1), 0, async_op=True)
+        dist.broadcast(megabytes(1), 0, node, async_op=True)
+        dist.broadcast(torch.empty(1, device="sim"), 0, tiny, async_op=True)
+    assert times == [(0, 10.5), (2, 4.5), (0, 0.5)]
+
+
+def test_a_virtual_host_pays_for_its_launches_and_waits_without_sleeping():
+    with simdevice.paced(SPEEDS, host=dataclasses.replace(FREE, launch=1)) as timeline:
+        sim.occupy(3600)
+        sim.synchronize()
+        sim.spend(10)
+        sim.occupy(0.5)
+        sim.occupy(0.5)
+        torch._foreach_zero_([megabytes(1), megabytes(1)])
+    times = [(span.start, span.end) for span in timeline.spans if span.kind != "wait"]
+    assert times == [(1, 3601), (3612, 3612.5), (3613, 3613.5), (3614, 3615), (3615, 3616)]
+
+
+@pytest.mark.parametrize("cost", ["call", "op"])
+def test_a_virtual_host_pays_for_each_call_and_operator_in_backward_too(cost):
+    def seconds(count):
+        def work(grad):
+            for _ in range(count):
+                grad.dim()  # a call
+                grad.as_strided((), ())  # a call of an operator
+
+        x = torch.zeros((), device="sim", requires_grad=True)
+        x.register_hook(work)
+        with simdevice.paced(host=dataclasses.replace(FREE, **{cost: 1})) as timeline:
+            x.backward()
+            sim.occupy(0)
+        return timeline.spans[-1].end
+
+    seconds(0)  # the first may import
+    assert seconds(100) - seconds(0) == pytest.approx({"call": 200, "op": 100}[cost])
+
+
+def test_the_device_has_a_size():
+    free, total = torch.accelerator.get_memory_info()
+    sim.set_total_memory(total - free + 3 * MB)
+    try:
+        with simdevice.paced():
+            kept = megabytes(2)
+            assert torch.accelerator.get_memory_info() == (MB, total - free + 3 * MB)
+            with pytest.raises(torch.OutOfMemoryError):
+                megabytes(2)
+            del kept
+            sim.reset_peak_memory_stats()
+            assert sim.highest_memory_allocated() >= sim.max_memory_reserved() + 2 * MB
+    finally:
+        sim.set_total_memory(total)
 
 
 def test_each_direction_has_one_copy_engine_which_takes_what_is_ready():

@@ -5,6 +5,7 @@
 
 #include "host_access.h"
 #include "limits.h"
+#include "traffic.h"
 #include "work.h"
 
 namespace sim {
@@ -130,19 +131,34 @@ class CollectiveCall {
     for (const auto& output : request_.outputs) touch(output, Access::Write, launch);
     bool own_launch = !open_batch || open_batch->parts.empty();
     if (own_launch) journal.add("collective", request_.name);
-    if (pace.on)
-      pace.collective(stream, request_.name, bytes_on_link(request_, own_piece()), own_launch);
+    if (pace.on) pace.collective(stream, group_.get(), request_.name, traffic(), own_launch);
     if (request_.name == "barrier") timeline.block_host(timeline.mark(stream), "barrier");
   }
 
-  // The bytes that an uneven all-to-all keeps on this rank.
-  std::optional<int64_t> own_piece() {
-    if (request_.name == "all_to_all") return request_.inputs[group_->getRank()].nbytes();
-    if (request_.name != "all_to_all_single") return std::nullopt;
-    auto rows = argument("input_split_sizes")->toIntVector();
-    if (rows.empty()) return std::nullopt;
-    const auto& input = request_.inputs[0];
-    return input.numel() ? rows[group_->getRank()] * (input.nbytes() / input.size(0)) : 0;
+  Traffic traffic() {
+    if (auto peer = argument("dst") ? argument("dst") : argument("src")) {
+      std::vector<int64_t> bytes(request_.world_size);
+      bytes.at(peer->toInt()) = total_bytes(request_.tensors());
+      return direct_traffic(bytes, *group_);
+    }
+    if (!starts_with(request_.name, "all_to_all")) return ring_traffic(request_, *group_);
+    auto sent = direct_traffic(bytes_by_peer(request_.inputs, "input_split_sizes"), *group_);
+    auto got = direct_traffic(bytes_by_peer(request_.outputs, "output_split_sizes"), *group_);
+    return {std::max(sent.link, got.link), std::max(sent.network, got.network)};
+  }
+
+  // One side of an all-to-all: a tensor for each peer, or one that is split by rows.
+  std::vector<int64_t> bytes_by_peer(const std::vector<Tensor>& tensors, const char* splits) {
+    std::vector<int64_t> bytes;
+    if (!argument(splits)) {
+      for (const auto& tensor : tensors) bytes.push_back(tensor.nbytes());
+      return bytes;
+    }
+    const auto& whole = tensors[0];
+    for (auto rows : argument(splits)->toIntVector())
+      bytes.push_back(rows ? rows * (whole.nbytes() / whole.size(0)) : 0);
+    if (bytes.empty()) bytes.assign(request_.world_size, whole.nbytes() / request_.world_size);
+    return bytes;
   }
 
   // NCCL moves 16 bytes at a time only between addresses that are multiples of 16.

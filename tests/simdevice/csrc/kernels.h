@@ -163,6 +163,11 @@ void run_on_metadata(const OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
 }
 
+// For composite operators that are one kernel on CUDA, whose parts would take longer.
+void run_whole_if_paced(const OperatorHandle& op, Stack* stack) {
+  pace.on ? run_on_cpu(op, stack) : run_on_metadata(op, stack);
+}
+
 Tensor empty(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype,
              std::optional<c10::Layout>, std::optional<c10::Device>, std::optional<bool>,
              std::optional<c10::MemoryFormat> format) {
@@ -212,6 +217,8 @@ void register_kernels(torch::Library& aten) {
   // These choose a kernel by device, and know of none for ours.
   for (auto name : {"convolution", "convolution_backward"})
     aten.impl(name, CppFunction::makeFromBoxedFunction<run_on_cpu>());
+  for (auto name : {"_chunk_cat.out", "split_with_sizes_copy.out"})
+    aten.impl(name, CppFunction::makeFromBoxedFunction<run_whole_if_paced>());
 
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const auto& name : dispatcher.getAllOpNames()) {

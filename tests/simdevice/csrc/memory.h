@@ -13,6 +13,8 @@ namespace sim {
 
 struct Counters {
   int64_t allocated = 0, peak = 0;
+  int64_t highest = 0;  // a peak that is never reset
+  int64_t capacity = 80'000'000'000;
   int64_t pinned_bytes = 0, pinned_allocations = 0;
   int64_t h2d_bytes = 0, d2h_bytes = 0, h2d_copies = 0, d2h_copies = 0;
 };
@@ -47,6 +49,7 @@ void account(const Block& block, int64_t sign) {
   } else {
     counters.allocated += sign * static_cast<int64_t>(block.size);
     counters.peak = std::max(counters.peak, counters.allocated);
+    counters.highest = std::max(counters.highest, counters.allocated);
   }
 }
 
@@ -88,7 +91,15 @@ void free_block(void* pointer) {
   release_memory(entry.mapped(), pointer);
 }
 
+size_t free_bytes() {
+  Lock lock(mutex);
+  return std::max<int64_t>(counters.capacity - counters.allocated, 0);
+}
+
 c10::DataPtr allocate_block(size_t size, bool pinned) {
+  TORCH_CHECK_WITH(OutOfMemoryError, pinned || size <= free_bytes(),
+                   "sim: out of memory. Tried to allocate ", size, " bytes, and ", free_bytes(),
+                   " of ", counters.capacity, " are free");
   Block wanted{size, pinned, current_stream, pace.on};
   void* pointer = size ? obtain_memory(wanted) : nullptr;
   TORCH_CHECK(pointer || !size, "sim: cannot allocate ", size, " bytes");
@@ -122,6 +133,9 @@ struct DeviceAllocator : c10::DeviceAllocator {
     stats.allocated_bytes[0].peak = counters.peak;
     stats.reserved_bytes = stats.allocated_bytes;
     return stats;
+  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
+    return {free_bytes(), counters.capacity};
   }
   void resetAccumulatedStats(c10::DeviceIndex) override {}
   void resetPeakStats(c10::DeviceIndex) override {

@@ -1,23 +1,15 @@
-// The paced mode's clocks: when each stream, the link and the copy engines will next be free.
+// The paced mode's clocks: when each stream, the links and the copy engines will next be free.
 //
-// Times are seconds on the host's monotonic clock. Work is given its start and end as it is
-// launched, because all that it can wait for has been launched before it.
+// Times are seconds on the host's clock. Work is given its start and end as it is launched,
+// because all that it can wait for has been launched before it.
 #pragma once
 #include <unistd.h>
 
-#include <chrono>
 #include <iomanip>
 #include <map>
 #include <sstream>
-#include <thread>
 
-#include "state.h"
-
-extern "C" {
-int PyGILState_Check();
-void* PyEval_SaveThread();
-void PyEval_RestoreThread(void*);
-}
+#include "host_clock.h"
 
 namespace sim {
 
@@ -25,17 +17,19 @@ namespace sim {
 constexpr size_t kLarge = 64 << 10;
 
 struct Speeds {
-  double memory, host, link;  // bytes a second
-  double latency;             // seconds for each launch of collectives
+  double memory, host, link, network;  // bytes a second
+  double latency;                      // seconds for each launch of collectives
   double flops;
+  double devices_per_node;
 };
 
-double now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
+// A collective's bytes: on this device's link within its node, and on the whole node's network.
+struct Traffic {
+  int64_t link = 0, network = 0;
+};
 
-// Does one copy at a time. A copy takes the first gap that fits, so none waits for one not ready.
-class CopyEngine {
+// Does one transfer at a time. Each takes the first gap that fits, so none waits for one not ready.
+class Channel {
  public:
   double reserve(double ready, double seconds) {
     while (!busy_.empty() && busy_.begin()->second < now()) busy_.erase(busy_.begin());
@@ -55,15 +49,15 @@ class Pace {
  public:
   std::atomic<bool> on = false;
   Speeds speeds;
-  std::string spans;  // a line each: kind, stream or thread, start, end, bytes, name
+  std::string spans;  // a line each: kind, stream or thread, start, end, bytes, network's, name
 
   void start(const Speeds& given) {
     Lock lock(mutex);
     speeds = given;
     spans.clear();
     streams_.clear();
-    link_ = 0;
-    uploads_ = downloads_ = {};
+    groups_.clear();
+    uploads_ = downloads_ = link_ = network_ = {};
     on = true;
   }
 
@@ -89,6 +83,7 @@ class Pace {
               int64_t bytes = 0) {
     Lock lock(mutex);
     if (!on) return;
+    host_clock.count_launch();
     double start = free_at(stream);
     streams_[stream] = start + seconds;
     note(kind, stream, start, start + seconds, bytes, op);
@@ -102,44 +97,54 @@ class Pace {
   void transfer(StreamId stream, const std::string& op, int64_t bytes, bool upload) {
     Lock lock(mutex);
     if (!on) return;
+    host_clock.count_launch();
     double seconds = bytes / speeds.host;
     double start = (upload ? uploads_ : downloads_).reserve(free_at(stream), seconds);
     streams_[stream] = start + seconds;
     note(upload ? "upload" : "download", stream, start, start + seconds, bytes, op);
   }
 
-  // In the order of their launch, whatever their streams, as on one NCCL communicator.
-  void collective(StreamId stream, const std::string& op, int64_t bytes, bool own_launch) {
+  // A group's run in the order of their launch, whatever their streams, as on a NCCL communicator.
+  void collective(StreamId stream, const void* group, const std::string& op, Traffic traffic,
+                  bool own_launch) {
     Lock lock(mutex);
-    hold(stream, link_);
-    occupy("collective", stream, op, bytes / speeds.link + own_launch * speeds.latency, bytes);
-    link_ = streams_[stream];
+    host_clock.spend(own_launch ? host_clock.costs.collective : host_clock.costs.launch);
+    double on_network = traffic.network / speeds.network, on_link = traffic.link / speeds.link;
+    double ready = std::max(free_at(stream), groups_[group]);
+    double network_start = queue_on(network_, ready, on_network);
+    double link_start = queue_on(link_, network_start, on_link);
+    double end = std::max(network_start + on_network, link_start + on_link);
+    streams_[stream] = groups_[group] = end += own_launch * speeds.latency;
+    double start = traffic.network ? network_start : link_start;
+    note("collective", stream, start, end, traffic.link, op, traffic.network);
   }
 
   // Blocks this thread alone. Callers do not hold the lock.
   void sleep_until(double time, const std::string& reason) {
     double start = now();
     if (!on || time <= start) return;
-    // CUDA's waits all let go of the GIL, and not all of the generic ones do.
-    void* python = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
-    std::this_thread::sleep_for(std::chrono::duration<double>(time - start));
-    if (python) PyEval_RestoreThread(python);
+    host_clock.wait_until(time);
     note("wait", gettid(), start, now(), 0, reason);
   }
 
   void note(const char* kind, int64_t lane, double start, double end, int64_t bytes,
-            const std::string& name) {
+            const std::string& name, int64_t network_bytes = 0) {
     std::ostringstream line;
     line << std::setprecision(17) << kind << ' ' << lane << ' ' << start << ' ' << end << ' '
-         << bytes << ' ' << name << '\n';
+         << bytes << ' ' << network_bytes << ' ' << name << '\n';
     Lock lock(mutex);
     spans += line.str();
   }
 
  private:
+  // What takes less than a launch slips in between the packets of other groups.
+  double queue_on(Channel& channel, double ready, double seconds) {
+    return seconds <= speeds.latency ? ready : channel.reserve(ready, seconds);
+  }
+
   std::map<StreamId, double> streams_;
-  double link_ = 0;
-  CopyEngine uploads_, downloads_;
+  std::map<const void*, double> groups_;
+  Channel uploads_, downloads_, link_, network_;
 };
 auto& pace = immortal<Pace>();
 

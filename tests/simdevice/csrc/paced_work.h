@@ -83,24 +83,6 @@ void make_up_values(const Tensor& result) {
   if (!is_large(result)) host_alias(result).fill_(1);
 }
 
-int64_t total_bytes(const std::vector<Tensor>& tensors) {
-  int64_t bytes = 0;
-  for (const auto& tensor : tensors) bytes += tensor.nbytes();
-  return bytes;
-}
-
-// What a ring makes this rank send or receive, whichever is more. `own` is the part of an
-// all-to-all that stays where it is.
-int64_t bytes_on_link(const Request& request, std::optional<int64_t> own) {
-  const auto& name = request.name;
-  int64_t in = total_bytes(request.inputs), out = total_bytes(request.outputs);
-  int64_t most = std::max(in, out), piece = most / request.world_size;
-  if (request.world_size == 1) return 0;
-  if (starts_with(name, "all_reduce")) return 2 * (most - piece);
-  if (!in || !out || name == "reduce") return most;
-  return most - own.value_or(piece);
-}
-
 // A small collective's result, had every rank sent what this one did.
 void echo_from_peers(const Request& request, int64_t rank) {
   const auto &inputs = request.inputs, &outputs = request.outputs;

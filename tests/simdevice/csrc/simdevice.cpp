@@ -33,7 +33,7 @@ void sim_register() {
       .def("end_coalescing", end_coalescing);
 }
 
-const Counters* sim_counters() { return &counters; }
+Counters* sim_counters() { return &counters; }
 
 // Returns the previous setting.
 bool sim_set_hccl_limits(bool enforce) { return hccl_limits.exchange(enforce); }
@@ -58,9 +58,13 @@ const char* sim_stop_watch() {
   return journal.lines.c_str();
 }
 
-// Returns false if the device is paced already.
-bool sim_start_pacing(const Speeds* speeds, bool time_host) {
+// Returns false if the device is paced already. Without `costs`, the host's clock is real.
+bool sim_start_pacing(const Speeds* speeds, const HostCosts* costs, FindRanks ranks_of,
+                      bool time_host) {
   if (pace.on) return false;
+  find_ranks = ranks_of;
+  ranks_of_groups.clear();
+  host_clock.start(costs);
   pace.start(*speeds);
   host_timer = time_host ? start_timing_host() : 0;
   return true;
@@ -71,6 +75,7 @@ const char* sim_stop_pacing() {
   Lock lock(mutex);
   if (host_timer) at::removeCallback(host_timer);
   pace.on = false;
+  host_clock.stop();
   for (auto [size, pointer] : std::exchange(cached_pinned, {})) std::free(pointer);
   return pace.spans.c_str();
 }
@@ -78,6 +83,15 @@ const char* sim_stop_pacing() {
 void sim_occupy(double seconds, const char* name) {
   timeline.launch(current_stream, name);
   pace.occupy("compute", current_stream, name, seconds);
+}
+
+void sim_spend(double seconds) { host_clock.spend(seconds); }
+
+// A profile function for CPython.
+int sim_count_call(void*, void*, int event, void*) {
+  constexpr int kPythonCall = 0, kBuiltinCall = 4;
+  if (event == kPythonCall || event == kBuiltinCall) host_clock.count_call();
+  return 0;
 }
 
 }  // extern "C"
