@@ -50,6 +50,12 @@ class Result:
     def median_ms(self) -> dict[str, float]:
         return {arm: statistics.median(times) for arm, times in self.samples_ms.items()}
 
+    def over(self, peer: str) -> dict[str, float]:
+        """Each other arm's speed as a multiple of this one's, if it ran, under a label."""
+        medians = self.median_ms
+        others = [arm for arm in medians if arm != peer and peer in medians]
+        return {f"{arm}, speed over {peer}": medians[peer] / medians[arm] for arm in others}
+
     @property
     def speedups(self) -> dict[str, float]:
         """Our speed as a multiple of each other arm's."""

@@ -1,7 +1,10 @@
 """Runs one case in new processes, so that no case inherits another's heap or pools."""
 
 import contextlib
+import importlib
+import logging
 import math
+import multiprocessing
 import os
 import pickle
 import socket
@@ -9,7 +12,9 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -62,6 +67,28 @@ def launch(
             cleanup.callback(running[log].kill)
         _wait(running, deadline)
         return pickle.loads((folder / "result").read_bytes())
+
+
+def fork(measure: Measure, case: Case) -> Result:
+    """`launch` for a rank whose peers are fake, in a copy of this process, which starts at once.
+
+    This process must have no threads, no process group and no device.
+    """
+    importlib.import_module("torch._dynamo")  # or each copy's optimizer would, for seconds
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        try:
+            return pool.submit(_be_the_only_rank, measure, case).result()
+        except Exception as error:
+            raise RankFailed(
+                "".join(traceback.format_exception(error.__cause__ or error))
+            ) from None
+
+
+def _be_the_only_rank(measure: Measure, case: Case) -> Result:
+    logging.disable(logging.WARNING)  # it shares the terminal with the results
+    torch.set_num_threads(case.threads)
+    _join_world(case)
+    return measure(case)
 
 
 def _free_port() -> int:

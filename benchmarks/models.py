@@ -114,6 +114,29 @@ def build_model(name: str, size: Workload) -> GPT | Llama:
     return MODELS[name](size)
 
 
+class Adapted(nn.Module):
+    """A linear layer with a LoRA adapter beside it."""
+
+    def __init__(self, base: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.base_layer = base
+        self.lora_A = nn.Linear(base.in_features, rank, bias=False)
+        self.lora_B = nn.Linear(rank, base.out_features, bias=False)
+        nn.init.zeros_(self.lora_B.weight)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.base_layer(x) + self.lora_B(self.lora_A(x))
+
+
+def add_adapters(model: nn.Module, rank: int = 16) -> None:
+    """Freeze the model, and give the linear layers of its blocks fp32 adapters, as peft does."""
+    model.requires_grad_(False)
+    for block in model.get_submodule("blocks").children():
+        for name, layer in list(block.named_children()):
+            if isinstance(layer, nn.Linear):
+                setattr(block, name, Adapted(layer, rank))
+
+
 def make_batch(size: Workload, generator: torch.Generator) -> torch.Tensor:
     """Only a few words occur, so the loss falls fast and an arm that trains wrongly stands out."""
     length = min(size.tokens, SEQUENCE)

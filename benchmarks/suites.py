@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from benchmarks import torch_names
 from benchmarks.cases import Case, Result
 from benchmarks.features import measure_features
 from benchmarks.host import WORLDS, measure_host_time, measure_start
@@ -134,6 +135,14 @@ SUITES = {
         arms=("ours-overlap", "ours", "ours-torch-adamw", "fsdp2"),
         extra_arms=(),
         settings={"rounds": 3, "bf16_offload": True},
+    ),
+    "torch-names": Suite(
+        "torch's own AdamW and clipping, offload, accumulation, LoRA and generation",
+        torch_names.measure_torch_names,
+        arms=torch_names.ARMS,
+        extra_arms=(),
+        models=("llama",),
+        settings={"rounds": 3},
     ),
     "slow-link": Suite(
         "communication hidden on a rate-limited link (needs root and iproute2)",

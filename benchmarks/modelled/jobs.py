@@ -1,151 +1,69 @@
-"""One rank of each job, on the paced device. This runs in a process of its own."""
+"""The jobs that are modelled."""
 
-import math
-import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
-import hyper_parallel as hp
-from benchmarks.arms import ADAMW, LIBRARIES, mesh_of, shard
-from benchmarks.cases import Case, Result
-from benchmarks.modelled.llama import TOKENS, Llama, materialize
-from hyper_parallel.device import capabilities
-from hyper_parallel.host import cores
-from tests import simdevice
+from benchmarks.modelled.llama import LLAMA_8B, LLAMA_70B, Shape
+from tests.simdevice import Speeds
 
-WARMUP = 2
-"""The first step makes the optimizer's state, and the second is the first to prefetch."""
-MARK = "a forward ends"
+
+@dataclass(frozen=True)
+class Tuning:
+    """Edits that ask for our own features. FSDP2 then gets its fastest AdamW, the fused one."""
+
+    overlap: bool = False
+    cast_on_device: bool = False
+    memory: str | None = None
+    """A budget for `auto_shard` to choose within. FSDP2 has nothing like it."""
 
 
 @dataclass(frozen=True)
 class Job:
-    summary: str
     ranks: int
-    link: float
-    """A collective's whole buffer over its time, in bytes a second: nccl-tests' `algbw`."""
+    tokens: int
+    """A rank, in each forward."""
+    speeds: Speeds
+    shape: Shape = LLAMA_8B
+    reduce_dtype: torch.dtype = torch.float32
+    micro_batches: int = 1
     offloaded: bool = False
-    memory: str | None = None
-    """A budget for `auto_shard` to choose within. FSDP2 has nothing like it."""
+    lora_rank: int = 0
+    recompute: bool = False
+    forwards: int = 0
+    """Without gradients, after each step. If there are any, only they are timed."""
+    reshard_after_forward: bool | None = None
     muon: bool = False
-    own_head: bool = False
-    cast_on_device: bool = False
+    tuning: Tuning | None = None
 
-    @property
-    def speeds(self) -> simdevice.Speeds:
-        # The device charges for the bytes that leave, and a rank's own piece does not.
-        return simdevice.Speeds(link=self.link * (self.ranks - 1) / self.ranks)
+    def but(self, **changes: Any) -> "Job":
+        return replace(self, **changes)
 
 
-JOBS = {
-    "resident": Job("32 ranks, 150 GB/s", 32, 150e9),
-    "own-head": Job("the same, with the head as a unit of its own", 32, 150e9, own_head=True),
-    "slow-link": Job("a node of 8, 60 GB/s", 8, 60e9),
-    "offloaded": Job(
-        "32 ranks, 150 GB/s, CPU offload, ours with overlap=True", 32, 150e9, offloaded=True
-    ),
-    "device-cast": Job(
-        "the same, ours with cast_on_device=True too",
-        32,
-        150e9,
-        offloaded=True,
-        cast_on_device=True,
-    ),
-    "half-offloaded": Job(
-        "offloaded, with the budget at which auto_shard keeps half the units on the device",
-        32,
-        150e9,
-        offloaded=True,
-        memory="29GB",
-    ),
-    "muon": Job("32 ranks, 150 GB/s, Muon on the blocks' matrices", 32, 150e9, muon=True),
+_SLOW_NODE, _SLOW_NETWORK = Speeds(link=60e9), Speeds(network=50e9)
+_RESIDENT = Job(32, 8192, Speeds(network=150e9))
+_OFFLOAD = _RESIDENT.but(offloaded=True)
+_GENERATE = Job(8, 16, Speeds(), forwards=32)
+
+UNEDITED = {
+    "resident": _RESIDENT,
+    "slow-link": Job(8, 8192, _SLOW_NODE),
+    "slow-link-bf16": Job(8, 4096, _SLOW_NODE, reduce_dtype=torch.bfloat16),
+    "few-tokens": Job(32, 2048, _SLOW_NETWORK),
+    "accumulate": Job(32, 4096, _SLOW_NETWORK, micro_batches=8),
+    "offload": _OFFLOAD,
+    "lora": Job(8, 2048, _SLOW_NODE, lora_rank=16),
+    "lora-70b": Job(16, 2048, _SLOW_NETWORK, LLAMA_70B, lora_rank=16, recompute=True),
+    "evaluate": Job(32, 4096, _SLOW_NETWORK, forwards=8),
+    "generate": _GENERATE,
+    "generate-kept": _GENERATE.but(reshard_after_forward=False),
 }
-
-
-def pose_as_nccl() -> None:
-    """Take the code path of NCCL, on nodes of 8 devices, where a rank has this machine's cores."""
-    capabilities._TABLE["fake"] = capabilities._TABLE["nccl"]
-    os.environ["LOCAL_WORLD_SIZE"] = "1"
-    all_cores = cores.share_of_cores()
-    cores.share_of_cores = lambda: all_cores
-    os.environ["LOCAL_WORLD_SIZE"] = "8"
-
-
-def build(job: Job, case: Case, layers: int) -> tuple[Llama, list[Optimizer], Callable]:
-    """The model, with its library's best optimizers and clipping."""
-    library, model = LIBRARIES[case.arms[0]], Llama(layers)
-    options = {"mp_policy": library.MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
-    if job.offloaded:
-        casting = {"cast_on_device": job.cast_on_device} if library is hp else {}
-        options["offload_policy"] = library.CPUOffloadPolicy(**casting)
-    if job.own_head:
-        library.fully_shard(model.head, mesh=mesh_of(case), **options)
-    if library is hp and job.memory:
-        batch = torch.zeros(TOKENS, dtype=torch.int64)
-        hp.auto_shard(model, mesh_of(case), memory=job.memory, batch=batch, **options)
-    else:
-        shard(library, model, mesh_of(case), **options)
-    materialize(model, "cpu" if job.offloaded else "sim")
-    matrices = dict.fromkeys(p for p in model.blocks.parameters() if job.muon and p.ndim == 2)
-    others = [param for param in model.parameters() if param not in matrices]
-    optim: Any = hp.optim if library is hp else torch.optim
-    fastest = {"overlap": job.offloaded} if library is hp else {"fused": True}
-    optimizers = [optim.AdamW(others, **ADAMW, **fastest)]
-    optimizers += [optim.Muon(list(matrices))] if matrices else []
-    return model, optimizers, (hp if library is hp else torch.nn.utils).clip_grad_norm_
-
-
-def measure(job: Job, layers: int, trace: Path | None, case: Case) -> Result:
-    """`case.rounds` steps, each timed on the device from one forward's end to the next one's."""
-    pose_as_nccl()
-    sim: Any = torch.get_device_module("sim")
-    clipped, first = [], 0.0
-    with simdevice.paced(job.speeds, time_host=bool(trace)) as timeline:
-        model, optimizers, clip = build(job, case, layers)
-        params = list(model.parameters())
-        tokens = torch.zeros(TOKENS, dtype=torch.int64, device="sim")
-        for step in range(WARMUP + case.rounds + 1):
-            if step == WARMUP:
-                sim.reset_peak_memory_stats()
-            loss = model(tokens)
-            sim.occupy(0, MARK)
-            loss.backward()
-            # No download overwrites the host's gradients, so only a falling limit keeps clipping.
-            # It falls slowly, or they would soon be denormal, which the host is slow at.
-            first = float(clip(params, 1e9)) if step == 0 else first
-            limit = first * 0.9 ** (step + 1)
-            clipped.append((clip(params, limit), limit))
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
-        optimizers[0].state_dict()  # ends an update that is still running
-    for norm, limit in clipped:
-        if not limit < float(norm) < math.inf:
-            raise RuntimeError(f"A norm of {float(norm)} does not make clipping at {limit} scale.")
-    if trace:
-        timeline.write_chrome_trace(trace)
-    ends = [span.end for span in timeline.spans if span.name == MARK][WARMUP:]
-    figures = account(timeline.spans, ends[0], ends[-1])
-    return Result(
-        job.summary,
-        {case.arms[0]: [1000 * (later - earlier) for earlier, later in pairwise(ends)]},
-        {case.arms[0]: sim.max_memory_allocated() / 2**20},
-        {name: total / case.rounds for name, total in figures.items()},
-    )
-
-
-def account(spans: Sequence[Any], start: float, end: float) -> dict[str, float]:
-    """The milliseconds of each kind of work that began between two moments."""
-    totals = dict.fromkeys(["compute", "kernels", "beside", "link", "upload", "download"], 0.0)
-    for span in spans:
-        kernel = "beside" if span.lane else "kernels"
-        kind = {"kernel": kernel, "collective": "link"}.get(span.kind, span.kind)
-        if kind in totals and start <= span.start < end:
-            totals[kind] += 1000 * span.seconds
-    return totals
+TUNED = {
+    "overlap": _OFFLOAD.but(tuning=Tuning(overlap=True)),
+    "device-cast": _OFFLOAD.but(tuning=Tuning(overlap=True, cast_on_device=True)),
+    # At this budget about half the units stay on the device.
+    "half-offloaded": _OFFLOAD.but(tuning=Tuning(overlap=True, memory="29GB")),
+    "muon": _RESIDENT.but(muon=True, tuning=Tuning()),
+}
+JOBS = UNEDITED | TUNED

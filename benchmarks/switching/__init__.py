@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+from benchmarks.arms import HAS_BUDGET, NO_BUDGET
 from benchmarks.cases import Case, Result
 from benchmarks.launch import ROOT, RankFailed, launch
 from benchmarks.models import WORKLOADS
@@ -17,17 +18,24 @@ from benchmarks.switching.weights import measure
 JOBS = ROOT / "benchmarks/unedited"
 SUITES = {
     "script": "a step of an FSDP2 script, under torchrun",
+    "lora": "a step of an FSDP2 script that trains adapters of rank 16",
+    "generate": "8 new tokens from an FSDP2 script",
     "accelerate": "a step of an accelerate loop, under `accelerate launch` with an FSDP2 file",
     "weights": "whole_parameters, beside other ways to gather the same bytes",
 }
+SCRIPTS = {"script": "fsdp2_job.py", "lora": "lora_job.py", "generate": "generate_job.py"}
+BUDGETED = ("lora", "generate")
 RUN = ["-m", "hyper_parallel", "run"]
 
 
 def commands(suite: str) -> dict[str, list[str]]:
-    if suite == "script":
+    if suite in SCRIPTS:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-        job = [str(JOBS / "fsdp2_job.py")]
-        return {"ours, with run": [*launcher, *RUN, *job], "without run": [*launcher, *job]}
+        job = [str(JOBS / SCRIPTS[suite])]
+        arms = {"ours, with run": [*launcher, *RUN, *job]}
+        if suite in BUDGETED and HAS_BUDGET:
+            arms["ours, run --memory auto"] = [*launcher, *RUN, "--memory", "auto", *job]
+        return arms | {"without run": [*launcher, *job]}
     launcher = ["-m", "accelerate.commands.launch", "--config_file", str(JOBS / "fsdp2.yaml")]
     job = [str(JOBS / "accelerate_job.py")]
     return {
@@ -53,6 +61,9 @@ def time_launches(suite: str, workload: str, rounds: int) -> Result:
             result.figures[f"{arm}: last loss"] = report["loss"]
     if max(result.figures.values()) - min(result.figures.values()) > 1e-3:
         raise RankFailed(f"The arms trained differently: {result.figures}")
+    if suite in BUDGETED:
+        result.compared = False
+        result.figures |= result.over("without run")
     return result
 
 
@@ -66,6 +77,8 @@ def main(argv: Sequence[str]) -> int:
     print(f"{describe_machine('cpu')}, 1 thread a rank")
     for suite in [name for names in args.suites for name in names] or SUITES:
         print(f"\n{suite}: {SUITES[suite]}", flush=True)
+        if suite in BUDGETED and not HAS_BUDGET:
+            print(NO_BUDGET)
         for workload in args.workloads:
             try:
                 if suite == "weights":

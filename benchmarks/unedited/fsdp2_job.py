@@ -1,18 +1,12 @@
 """A training script written for FSDP2."""
 
 import torch
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
 from benchmarks.models import build_model, next_token_loss
-from benchmarks.unedited.steps import SIZE, time_steps
+from benchmarks.unedited.steps import SIZE, shard_blocks, time_steps
 
-torch.distributed.init_process_group("gloo")
-mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
-torch.manual_seed(0)
 model = build_model("gpt", SIZE)
-for module in (*model.blocks, model):
-    fully_shard(module, mesh=mesh)
+shard_blocks(model)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
 

@@ -1,4 +1,4 @@
-"""What the two jobs share. Like them, it imports nothing of hyper_parallel."""
+"""What the jobs share. Like them, it imports nothing of hyper_parallel."""
 
 import json
 import sys
@@ -7,11 +7,20 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
-from benchmarks.models import WORKLOADS, make_batch
+from benchmarks.models import GPT, WORKLOADS, Llama, make_batch
 
 WARMUP, STEPS = 2, 6
 SIZE = WORKLOADS[sys.argv[-1]]
+
+
+def shard_blocks(model: GPT | Llama) -> None:
+    dist.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
 
 
 def time_steps(step: Callable[[torch.Tensor], torch.Tensor]) -> None:

@@ -1,5 +1,6 @@
 """The benchmarks' instruments. Nothing here asserts a time."""
 
+import dataclasses
 import functools
 import json
 import subprocess
@@ -15,7 +16,7 @@ from benchmarks.arms import check_losses_agree
 from benchmarks.cases import Case, Result
 from benchmarks.launch import ROOT, RankFailed, launch
 from benchmarks.memory import peak_bytes
-from benchmarks.modelled import jobs
+from benchmarks.modelled import jobs, rank
 from benchmarks.namespaces import Unavailable, two_hosts
 from benchmarks.products import multiply_in_fp32
 from benchmarks.report import as_record
@@ -126,17 +127,36 @@ def test_a_run_compares_every_arm_and_writes_json(tmp_path):
     assert 0 < result["peak_mib"]["limit"] < result["peak_mib"]["ddp"]
 
 
+def model_one_block(name, arm):
+    job = jobs.JOBS[name]
+    job = job.but(shape=dataclasses.replace(job.shape, layers=1))
+    case = Case((arm,), (job.ranks,), "sim", rounds=2, fake_peers=True)
+    return launch(functools.partial(rank.measure, job, 80 * 10**9, None), case)
+
+
+BLOCK, HEAD = 218_103_808, 525_336_576
+
+
 @pytest.mark.skipif(NO_DEVICE is not None, reason=str(NO_DEVICE))
-@pytest.mark.parametrize("arm", ["ours", "fsdp2"])
-def test_a_modelled_step_accounts_for_its_products_and_its_bytes(arm, tmp_path):
-    job = functools.partial(jobs.measure, jobs.JOBS["resident"], 1, tmp_path / "trace.json")
-    result = launch(job, Case((arm,), (32,), "sim", rounds=1, fake_peers=True))
-    block, head = 218_103_808, 525_336_576
-    assert result.figures["compute"] == pytest.approx(6 * 8192 * (block + head) / 500e9)
-    # At least a gather in bf16 and a reduction in bf16; at most two gathers, and fp32.
-    ms_for_a_byte_each = (block + 2 * head) / 150e6
-    assert 4 < result.figures["link"] / ms_for_a_byte_each < 8
-    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+def test_a_modelled_step_accounts_for_its_products_and_its_bytes():
+    result = model_one_block("resident", "fsdp2")
+    lookup_and_norms = 4 * 2 * 0.07
+    products = 6 * 8192 * (BLOCK + HEAD) / 500e9
+    assert result.figures["compute"] == pytest.approx(products + lookup_and_norms)
+    # Two gathers of the block and one of the root in bf16, and a reduction of each in fp32.
+    ring = (8 * BLOCK + 6 * 2 * HEAD) * 31 / 32 / 1e9
+    assert [result.figures[each] for each in rank.BYTES] == pytest.approx([ring] * 2, rel=1e-3)
+    first, second = result.samples_ms["fsdp2"]
+    assert first == pytest.approx(second, rel=1e-4)
+
+
+@pytest.mark.skipif(NO_DEVICE is not None, reason=str(NO_DEVICE))
+def test_modelled_lora_computes_and_sends_no_gradient_of_a_frozen_weight():
+    result = model_one_block("lora", "ours")
+    products = 4 * 2048 * (BLOCK + HEAD) / 500e9
+    assert products < result.figures["compute"] < 1.25 * products
+    assert 0 < result.figures["links"] < (4 * BLOCK + 2 * 2 * HEAD) / 1e9
+    assert result.figures["network"] == 0
 
 
 def test_a_failing_rank_is_reported():
