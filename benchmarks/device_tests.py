@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 FIRST_FILE = "test_hardware"
-NEXT_FILES = ("test_same_numbers", "test_checkpoints", "test_swap_on_ranks", "test_any_graph")
+NEXT_FILES = ("test_same_numbers", "test_checkpoints", "test_swap_on_ranks", "test_backward")
 _FOLDER, _DEVICE = "HP_CHECK_FOLDER", "HP_TEST_DEVICES"
 
 

@@ -7,7 +7,8 @@ import torch.distributed as dist
 
 from hyper_parallel.comm.shared.connect import links
 from tests.ranks import on_ranks
-from tests.sharding import test_errors, test_generated, test_interrupts, test_programs
+from tests.sharding import test_generated, test_programs
+from tests.sharding.runtime import test_interrupts, test_rank_order
 from tests.support.oracle import mesh_of, use_transport
 
 
@@ -36,4 +37,4 @@ def test_interrupted_steps(monkeypatch):
 @on_ranks(3, isolated=True)
 def test_a_rank_that_departs():
     use_transport("gloo")
-    test_errors.test_a_rank_that_departs_later_takes_all_with_it.body((3,))
+    test_rank_order.test_a_rank_that_departs_later_takes_all_with_it.body((3,))

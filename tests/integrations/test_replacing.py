@@ -20,7 +20,7 @@ from torch.distributed._composable import replicate, replicate_with_fsdp
 import hyper_parallel as hp
 from tests.integrations.switching import switch
 from tests.ranks import on_ranks
-from tests.sharding import fsdp2_script
+from tests.sharding.interop import fsdp2_script
 from tests.support.oracle import Net, Twins, mesh_of, whole
 
 ROOT = Path(__file__).parents[2]

@@ -13,20 +13,11 @@ from hyper_parallel.device import capabilities
 from hyper_parallel.layout import buckets
 from tests import simdevice
 from tests.ranks import ALL_DEVICES, on_ranks
+from tests.sharding.common import OFFLOADS, accumulations
 from tests.support.oracle import DIM, Net, Twins, batch, mesh_of, mlp, shard, squares, whole
 from tests.support.record import no_races
 
 FUSIONS = [{}, {"comm_fusion": False}, {"comm_fusion_zero_copy": False}]
-OFFLOADS = [hp.OffloadPolicy(), hp.CPUOffloadPolicy()]
-
-
-def accumulations(model):
-    return [
-        None,
-        lambda last: None,
-        model.set_requires_gradient_sync,
-        model.set_requires_all_reduce,
-    ]
 
 
 def train_every_way(device, shape):

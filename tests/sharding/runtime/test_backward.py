@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+import gc
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
+from torch.autograd import forward_ad
+from torch.distributed import fsdp
 
 import hyper_parallel as hp
 from tests.ranks import ALL_DEVICES, on_ranks
@@ -176,68 +180,6 @@ def test_backward_for_chosen_inputs():
         torch.autograd.grad(twins.model(x).sum(), list(twins.model.blocks[1].parameters()))
 
 
-def checkpointed(where, reentrant):
-    run = functools.partial(checkpoint, use_reentrant=reentrant)
-
-    class Block(nn.Sequential):
-        def forward(self, x):
-            return run(super().forward, x) if where == "inside" else super().forward(x)
-
-    class Checkpointed(Net):
-        def forward(self, x):
-            first, second, third = self.blocks
-            x = self.stem(x)
-            if where == "across":
-                return self.head(third(run(lambda x: second(first(x).tanh()), x)))
-            for block in self.blocks:
-                x = run(block, x) if where == "outside" else block(x)
-            return run(self.head, x)
-
-    return Checkpointed(lambda: Block(*mlp()))
-
-
-@on_ranks(2, devices=ALL_DEVICES)
-def test_activation_checkpointing_costs_no_gather(device):
-    for reentrant in False, True:
-        for where in "inside", "outside", "across":
-            twins = Twins(functools.partial(checkpointed, where, reentrant))
-            with no_races(device):
-                twins.sharded(mesh_of(device)).train(steps=2)
-            with logged() as lines:
-                twins.backward()
-            assert len(units(lines, "gather")) == 6, (where, reentrant)
-            assert len(units(lines, "reduce-scatter")) == 4, (where, reentrant)
-
-
-@on_ranks(2)
-def test_checkpointing_the_whole_model():
-    for reentrant in False, True:
-
-        def loss(net, step, rank, reentrant=reentrant):
-            x = batch(step, rank, net).requires_grad_()
-            return checkpoint(lambda x: net(x).square().mean(), x, use_reentrant=reentrant)
-
-        twins = Twins().sharded(mesh_of("cpu")).train(loss)
-        assert all(hp.get_hsdp_state(m).is_shard for m in (twins.model, *twins.model.blocks))
-
-
-@on_ranks(2)
-def test_the_users_saved_tensor_hooks_still_run():
-    twins, packed = Twins().sharded(mesh_of("cpu")), []
-
-    def pack(tensor):
-        packed.append(tensor.shape)
-        return tensor.clone()
-
-    def loss(net, step, rank):
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            return squares(net, step, rank)
-
-    twins.train(loss, steps=1)
-    count = len(packed) // 3
-    assert packed[:count] == packed[count : 2 * count] != []
-
-
 @on_ranks(2)
 def test_autograds_version_checks_still_hold():
     class Spoiled(nn.Linear):
@@ -291,18 +233,81 @@ def test_torch_func_inside_a_unit():
     Twins(lambda: Net(lambda: Slope(*mlp()))).sharded(mesh_of("cpu")).train(steps=2)
 
 
+def dual(net, x):
+    with forward_ad.dual_level():
+        output, slope = forward_ad.unpack_dual(net(forward_ad.make_dual(x, x.cos())))
+    return output * slope.detach()
+
+
+def with_stand_in(net, x):
+    return torch.func.functional_call(net, {"head.bias": x[0, :2]}, (x,))
+
+
+TRANSFORMS = {
+    "jvp": lambda net, x: torch.mul(*torch.func.jvp(net, (x,), (x.cos(),))),
+    "dual": dual,
+    "vmap": lambda net, x: torch.func.vmap(net)(x),
+    "grad": lambda net, x: torch.func.grad(lambda x: net(x).square().sum())(x),
+    "vjp": lambda net, x: torch.func.vjp(net, x)[1](x[:, :2])[0],
+    "jacrev": lambda net, x: torch.func.vmap(torch.func.jacrev(net))(x),
+    "jacfwd": lambda net, x: torch.func.jacfwd(net)(x[0]),
+    "functional_call": with_stand_in,
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+@on_ranks(2)
+def test_torch_func(name):
+    def loss(net, step, rank):
+        return TRANSFORMS[name](net, batch(step, rank, net)).square().mean()
+
+    Twins().sharded(mesh_of("cpu")).train(loss)
+
+
 @on_ranks(2, devices=ALL_DEVICES)
-def test_a_penalty_on_the_shards(device):
-    def with_spare():
-        net = Net()
-        net.blocks[2][0].spare = nn.Parameter(torch.randn(6))
-        return net
+def test_hooks_on_one_rank_cause_no_collective(device):
+    twins, seen = Twins().sharded(mesh_of(device)), []
+    if dist.get_rank() == 0:
+        for param in twins.model.parameters():
+            param.register_hook(lambda grad: seen.append(grad.reshape(-1).max().item()))
+            param.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.std().item()))
+        with pytest.warns(UserWarning, match="Not every rank has this hook"):
+            twins.train()
+        assert len(seen) == 3 * 2 * len(list(twins.plain.parameters()))
+    else:
+        twins.train()
+
+
+@on_ranks(2, devices=("sim",))
+def test_the_first_step_of_several_forwards_peaks_no_higher_than_fsdp2(device):
+    mesh, peaks = mesh_of(device), []
+    for library in fsdp, hp:
+        gc.collect()
+        before = torch.sim.memory_allocated()
+        model = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(8)))
+        for unit in (*model, model):
+            library.fully_shard(unit, mesh=mesh)
+        x = torch.ones(2, 128).to(device)
+        torch.sim.reset_peak_memory_stats()
+        (model(x).sum() + model(x).sum() + model(x).sum()).backward()
+        peaks.append(torch.sim.max_memory_allocated() - before)
+        del model, unit, x
+    assert peaks[1] <= peaks[0]
+
+
+@on_ranks(2)
+def test_another_graph_is_not_mistaken_for_ours():
+    def train_something_else():
+        x = torch.ones(3, requires_grad=True)
+        sum(x * i for i in range(200)).sum().backward()
 
     def loss(net, step, rank):
-        sums = [param.square().sum() for param in net.parameters()]
-        decay = sum(each.full_tensor() if isinstance(each, DTensor) else each for each in sums)
-        return 0.1 * decay + squares(net, step, rank)
+        result = pool.submit(squares, net, step, rank).result()
+        if dist.get_rank() == 0:
+            thread = threading.Thread(target=train_something_else)
+            thread.start()
+            thread.join()
+        return result
 
-    with no_races(device):
-        twins = Twins(with_spare).sharded(mesh_of(device)).train(loss, steps=2)
-    twins.train(lambda net, step, rank: net.head.bias.sum() + squares(net, step, rank), steps=1)
+    with ThreadPoolExecutor(1) as pool:
+        Twins().sharded(mesh_of("cpu")).train(loss)

@@ -17,8 +17,8 @@ from hyper_parallel.layout.sending import plan_sending
 from hyper_parallel.layout.splits import Split
 from hyper_parallel.sharding.grads import narrow_wire
 from tests import simdevice
-from tests.device.test_on_device import peak
 from tests.ranks import ALL_DEVICES, on_ranks
+from tests.sharding.group.test_device_memory import peak
 from tests.support.oracle import DIM, Net, Twins, batch, mesh_of, shard, squares, whole
 from tests.support.record import logged, no_races, units
 

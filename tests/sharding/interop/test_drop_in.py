@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.ranks import on_ranks
-from tests.sharding import fsdp2_script
+from tests.sharding.interop import fsdp2_script
 
 SHARDING, STATE_DICTS = "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict"
 

@@ -10,8 +10,8 @@ from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
 import hyper_parallel as hp
-from tests.parallelism.experts import Mixture, meshes, shard_model, spread
 from tests.ranks import ALL_DEVICES, on_ranks
+from tests.sharding.runtime.experts import Mixture, meshes, shard_model, spread
 from tests.support.oracle import Net, Twins, squares
 from tests.support.record import logged, no_races
 from tests.support.safetensors_files import load_file

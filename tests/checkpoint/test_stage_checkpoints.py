@@ -9,8 +9,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import hyper_parallel as hp
-from tests.parallelism.pipelines import Part, Pipeline, grid, sharding
 from tests.ranks import ALL_DEVICES, on_ranks
+from tests.sharding.interop.pipelines import Part, Pipeline, grid, sharding
 from tests.support import oracle
 from tests.support.safetensors_files import load_file
 

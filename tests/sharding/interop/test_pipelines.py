@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import hyper_parallel as hp
 from benchmarks.memory import peak_bytes
-from tests.parallelism.pipelines import SCHEDULES, Block, Pipeline, grid, mse, sharding
 from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
+from tests.sharding.interop.pipelines import SCHEDULES, Block, Pipeline, grid, mse, sharding
 from tests.support.oracle import DIM
 from tests.support.record import logged, no_races, units
 

@@ -1,0 +1,36 @@
+"""Copies of a sharded model."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import hyper_parallel as hp
+from tests.ranks import ALL_DEVICES, on_ranks
+from tests.sharding.common import OFFLOADS, Generating, same_output
+from tests.support.oracle import Twins, mesh_of, squares
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_deepcopy_is_an_independent_sharded_model(device):
+    for offload in OFFLOADS:
+        twins, mesh = Twins(Generating), mesh_of(device)
+        twins.both(lambda net: setattr(net.blocks[2][0], "weight", net.blocks[0][0].weight))
+        hp.fully_shard(list(twins.model.blocks[:2]), mesh, offload_policy=offload)
+        hp.fully_shard(twins.model.blocks[2], mesh, offload_policy=offload)
+        hp.fully_shard(twins.model, mesh, offload_policy=offload)
+        hp.register_fsdp_forward_method(twins.model, "project")
+        twins.train(steps=1)
+        pending = squares(twins.model, 0, 0)
+        copies = copy.copy(twins)
+        copies.model, copies.plain, copies.optimizers = *twins.both(copy.deepcopy), None
+        del pending
+        assert copies.model.blocks[2][0].weight is copies.model.blocks[0][0].weight
+        copies.train(steps=2)
+        with torch.no_grad():
+            same_output(copies, lambda net, x: net.piecewise(net.project(x)))
+        twins.check_weights()
+        twins.train(steps=1)
+    with pytest.raises(TypeError, match="save_checkpoint"):
+        pickle.dumps(twins.model)
