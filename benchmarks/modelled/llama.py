@@ -122,7 +122,6 @@ class Llama(nn.Module):
 def add_adapters(model: Llama, rank: int) -> None:
     """Freeze the model in bf16, and give the linear layers of its blocks fp32 adapters."""
     model.bfloat16().requires_grad_(False)
-    for block in model.blocks:
-        for index, layer in enumerate(list(block.layers)):
-            if layer.multiplies:
-                block.layers[index] = Adapted(layer, rank)
+    for name, layer in list(model.blocks.named_modules()):
+        if isinstance(layer, Layer) and layer.multiplies:
+            model.blocks.set_submodule(name, Adapted(layer, rank))
