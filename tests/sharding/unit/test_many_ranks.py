@@ -54,7 +54,9 @@ def store_requests(device, depth, *, root=True, micro_batches=1, **options):
     ids=str,
 )
 @on_ranks(2, devices=ALL_DEVICES)
-def test_store_requests_do_not_grow_with_the_units(device, options):
+def test_store_requests_do_not_grow_with_the_units(device, options, monkeypatch):
+    # The watchdog asks whenever its rank stalls, which depends on the machine's load.
+    monkeypatch.setattr("hyper_parallel.comm.watchdog.POLL_SECONDS", 600)
     for depth in 8, 80:
         requests = store_requests(device, depth, **options)
         assert 0 < len(requests) <= 150
