@@ -27,8 +27,8 @@ from benchmarks.models import Workload, build_model, make_batch, next_token_loss
 from benchmarks.options import add_shared_options, fit_to_device, positive, some_of
 from benchmarks.report import as_record, as_table, describe_machine
 from benchmarks.timing import Timed, interleave
-from hyper_parallel.checkpoint.tensors.nesting import leaves
-from hyper_parallel.comm.groups import max_over
+from hyper_parallel.comm.ranks import RankSet
+from hyper_parallel.layout.nesting import leaves
 
 Trained = tuple[nn.Module, torch.optim.Optimizer]
 MIB = 1 << 20
@@ -75,7 +75,7 @@ def time_reads(case: Case, reads: dict[str, Callable[[], object]]) -> Result:
     for name, read in reads.items():
         peak = host_peak(read)
         result.peak_mib[name] = peak / MIB
-        (elsewhere,) = max_over([peak if dist.get_rank() else 0], [None])
+        (elsewhere,) = RankSet.world().max([peak if dist.get_rank() else 0])
         result.figures[f"{name}: peak MiB on the other ranks"] = elsewhere / MIB
     return result
 

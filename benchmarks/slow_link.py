@@ -24,7 +24,7 @@ from benchmarks.arms import ARMS, Limit, Trainer, check_losses_agree
 from benchmarks.cases import Case, Result
 from benchmarks.namespaces import bytes_sent, limit_sending
 from benchmarks.timing import Timed, interleave
-from hyper_parallel.comm.groups import max_over
+from hyper_parallel.comm.ranks import RankSet
 
 
 def bytes_a_step(trainer: Trainer) -> int:
@@ -34,7 +34,7 @@ def bytes_a_step(trainer: Trainer) -> int:
     before = bytes_sent()
     trainer.step()
     dist.barrier()
-    return max_over([bytes_sent() - before], [None])[0]
+    return RankSet.world().max([bytes_sent() - before])[0]
 
 
 def exchange(sent: torch.Tensor, received: torch.Tensor) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.comm.groups import max_over
+from hyper_parallel.comm.ranks import RankSet
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,6 @@ def interleave(
             nanoseconds[name].append(time.perf_counter_ns() - started)
     gc.unfreeze()
     return {
-        name: [slowest / 1e6 for slowest in max_over(times[warmup:], [None])]
+        name: [slowest / 1e6 for slowest in RankSet.world().max(times[warmup:])]
         for name, times in nanoseconds.items()
     }

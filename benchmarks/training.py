@@ -7,7 +7,7 @@ from benchmarks.arms import ARMS, Trainer, check_losses_agree
 from benchmarks.cases import Case, Result
 from benchmarks.memory import peak_bytes
 from benchmarks.timing import Timed, interleave
-from hyper_parallel.comm.groups import max_over
+from hyper_parallel.comm.ranks import RankSet
 
 
 def peak_mib(case: Case, arm: Callable[[Case], Trainer]) -> float:
@@ -15,7 +15,7 @@ def peak_mib(case: Case, arm: Callable[[Case], Trainer]) -> float:
         for _ in range(3):  # the second has optimizer state, and the third reuses pooled buffers
             trainer.step()
 
-    return max_over([peak_bytes(lambda: arm(case), train, case.device)], [None])[0] / 2**20
+    return RankSet.world().max([peak_bytes(lambda: arm(case), train, case.device)])[0] / 2**20
 
 
 def measure_steps(case: Case) -> Result:

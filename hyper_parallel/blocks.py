@@ -12,7 +12,7 @@ from hyper_parallel.torch_internals.modules import without_wrappers
 
 
 @dataclass(frozen=True)
-class Unit:
+class UnitChoice:
     name: str
     """The module's path in the model; empty for the root."""
     module: nn.Module
@@ -114,7 +114,7 @@ def _conditional_modules(given: Any, names: dict[nn.Module, str]) -> set[nn.Modu
     return found
 
 
-def find_units(model: nn.Module, conditional: Iterable[nn.Module] = ()) -> list[Unit]:
+def find_units(model: nn.Module, conditional: Iterable[nn.Module] = ()) -> list[UnitChoice]:
     """The units that `auto_shard` would make: inner ones first, the root last.
 
     Changes nothing, and needs no process group.
@@ -124,7 +124,7 @@ def find_units(model: nn.Module, conditional: Iterable[nn.Module] = ()) -> list[
     names = {module: name for name, module in model.named_modules()}
     optional = _conditional_modules(conditional, names)
     blocks = set(_blocks(model))
-    units: dict[nn.Module, Unit] = {}
+    units: dict[nn.Module, UnitChoice] = {}
 
     def visit(module: nn.Module, carried: bool) -> None:
         if isinstance(module, fsdp.FSDPModule) or module in units:
@@ -134,8 +134,8 @@ def find_units(model: nn.Module, conditional: Iterable[nn.Module] = ()) -> list[
         for child in module.children():
             visit(child, carried)
         if module in optional or (module in blocks and not carried):
-            units[module] = Unit(names[module], module, module in optional)
+            units[module] = UnitChoice(names[module], module, module in optional)
 
     for child in model.children():
         visit(child, False)
-    return [*units.values(), Unit("", model, False)]
+    return [*units.values(), UnitChoice("", model, False)]

@@ -1,54 +1,16 @@
-"""The thread of the one non-blocking save in flight, and process groups beside training's."""
+"""The thread of the one non-blocking save in flight."""
 
-import atexit
 import contextlib
-import itertools
 import logging
 import threading
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
-from hyper_parallel.comm.agreement import Exchange, this_rank, world_size
-from hyper_parallel.device.discovery import HOST, adopt_device, device_in_use
-from hyper_parallel.torch_internals.checkpoint import unregistered_gloo_group
+from hyper_parallel.device.discovery import adopt_device, device_in_use
 
 _log = logging.getLogger(__name__)
 _latest: Future[Any] | None = None
-_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-_group_numbers = itertools.count()
-atexit.register(_groups.clear)  # gloo's threads must end before the interpreter does
-
-
-def own_group(purpose: object) -> Any:
-    """A gloo group that never meets training's collectives, and outlives the default group."""
-    groups = _groups.setdefault(dist.group.WORLD, {})
-    if purpose not in groups:
-        groups[purpose] = unregistered_gloo_group(f"hyper_parallel/own/{next(_group_numbers)}")
-    return groups[purpose]
-
-
-def start_max(group: Any, numbers: torch.Tensor) -> Any:
-    options = dist.AllreduceOptions()
-    options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
-    return group.allreduce([numbers], options)
-
-
-def own_exchange() -> Exchange:
-    if world_size() == 1:
-        return Exchange(0, [0], list)
-    group = own_group("saves")
-
-    def highest(numbers: Sequence[int]) -> list[int]:
-        tensor = torch.tensor(numbers, dtype=torch.int64, device=HOST)
-        start_max(group, tensor).wait()
-        return tensor.tolist()
-
-    return Exchange(this_rank(), range(world_size()), highest)
 
 
 def start(write: Callable[[], Any]) -> Future[Any]:

@@ -14,13 +14,7 @@ from hyper_parallel.checkpoint.optimizer.members import members_of
 from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
 from hyper_parallel.checkpoint.tensors.nesting import gather_nested
 from hyper_parallel.checkpoint.tensors.source import StateSource
-from hyper_parallel.comm.agreement import (
-    RankSet,
-    check_same,
-    raise_on_all_ranks,
-    this_rank,
-    world_size,
-)
+from hyper_parallel.comm.ranks import RankSet, this_rank, world_size
 from hyper_parallel.device.discovery import on_rank_device
 
 
@@ -42,7 +36,7 @@ def consolidate_optimizer_state(
     """
     with accessing_shards(model) as rank_set:
         _agree_on_rank("recipient_rank", recipient_rank, rank_set)
-        with raise_on_all_ranks(rank_set.groups):
+        with rank_set.raising_together():
             members = list(members_of(optimizer, parameter_names(model)))
         state = read_optimizer(optimizer, members, rank_set)
         if rank_set.groups and recipient_rank not in (None, *rank_set.ranks):
@@ -81,12 +75,12 @@ def load_consolidated_optimizer_state(
                 f"source_rank={source_rank} is not one of this model's ranks, "
                 f"{list(rank_set.ranks)}."
             )
-        with raise_on_all_ranks(rank_set.groups):
+        with rank_set.raising_together():
             if this_rank() == source_rank:
                 check_form(state)
         source = StateSource(state, source_rank, rank_set)
         named = is_named(source.state)
-        with raise_on_all_ranks(rank_set.groups):
+        with rank_set.raising_together():
             members = list(members_of(optimizer, parameter_names(model)))
             saved = (
                 from_named(source.state, optimizer, members, strict=True)
@@ -97,11 +91,11 @@ def load_consolidated_optimizer_state(
         source.complete()
         if named:
             load.drop_initial_state()
-        with raise_on_all_ranks(rank_set.groups):
+        with rank_set.raising_together():
             load.commit()
 
 
 def _agree_on_rank(argument: str, rank: int | None, rank_set: RankSet) -> None:
-    check_same([f"{argument}={rank!r}"], rank_set.groups, hint="All must pass the same.")
+    rank_set.check_same([f"{argument}={rank!r}"], hint="All must pass the same.")
     if rank is not None and (type(rank) is not int or not 0 <= rank < world_size()):
         raise ValueError(f"{argument}={rank!r} is not a rank in a world of {world_size()}.")

@@ -20,8 +20,9 @@ from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
 from hyper_parallel.checkpoint.tensors.subclasses import as_plain
 from hyper_parallel.checkpoint.writing.division import Division
 from hyper_parallel.checkpoint.writing.snapshot import Snapshot
-from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks, this_rank
-from hyper_parallel.comm.gather_scatter import gather, scatter
+from hyper_parallel.comm.ranks import RankSet, this_rank
+from hyper_parallel.comm.whole.gather import gather
+from hyper_parallel.comm.whole.scatter import scatter
 from hyper_parallel.device.discovery import HOST, on_rank_device
 from hyper_parallel.text import listing
 
@@ -29,7 +30,7 @@ BATCH_BYTES = 16 << 20
 """Rank 0 holds this much at a time, or one tensor if that is larger."""
 
 
-class _Source(NamedTuple):
+class _Origin(NamedTuple):
     """A tensor, and the ranks that put it together on the first of them."""
 
     dtype: torch.dtype
@@ -55,13 +56,13 @@ def export_safetensors(model: Models, path: PathOrUrl) -> None:
     writer: hub_files.WeightsWriter | None = None
     with not_reentrant():
         rank_set.announce("exports the model")
-        with raise_on_all_ranks(rank_set.groups):
+        with rank_set.raising_together():
             ChangeWatch(stages.modules).check()
             if folder.is_save(root := locate(path)):
                 raise ValueError(f"{root} is a save. Export to a folder of its own.")
         with stages.showing_shards():
             try:
-                with raise_on_all_ranks(rank_set.groups):
+                with rank_set.raising_together():
                     plain = [skeleton(module)[0] for module in stages.modules]
                     tensors = {
                         name: as_plain(tensor, name)
@@ -69,17 +70,17 @@ def export_safetensors(model: Models, path: PathOrUrl) -> None:
                         for name, tensor in _tensors_to_write(*pair).items()
                     }
                 files = hub_files.plan_files(_sources(stages, tensors, rank_set))
-                with raise_on_all_ranks(rank_set.groups):
+                with rank_set.raising_together():
                     if this_rank() == rank_set.ranks[0]:
                         writer = hub_files.WeightsWriter(root)
                         if plain and transformers_models.is_transformers_model(plain[0]):
                             transformers_models.write_configs(plain[0], writer.draft)
                 for name, sources in files.items():
-                    with raise_on_all_ranks(rank_set.groups):
+                    with rank_set.raising_together():
                         if writer is not None:
                             writer.begin_file(name, sources)
                     _write_file(writer, stages, tensors, sources, rank_set)
-                with raise_on_all_ranks(rank_set.groups):
+                with rank_set.raising_together():
                     if writer is not None:
                         writer.publish()
             finally:
@@ -89,25 +90,25 @@ def export_safetensors(model: Models, path: PathOrUrl) -> None:
 
 def _sources(
     stages: Stages, tensors: Mapping[str, torch.Tensor], rank_set: RankSet
-) -> dict[str, _Source]:
+) -> dict[str, _Origin]:
     """All stages' tensors, the same on all ranks."""
     if not stages.is_part:
         facts = [f"{name} {tuple(t.shape)} {t.dtype}" for name, t in tensors.items()]
         hint = f"All ranks must export the same model. {LIST_HINT}"
-        check_same(facts, rank_set.groups, hint=hint)
-        return {name: _Source(t.dtype, t.shape, rank_set.ranks) for name, t in tensors.items()}
+        rank_set.check_same(facts, hint=hint)
+        return {name: _Origin(t.dtype, t.shape, rank_set.ranks) for name, t in tensors.items()}
     snapshot = Snapshot(is_part=True)
-    with raise_on_all_ranks(rank_set.groups):
+    with rank_set.raising_together():
         snapshot.add_model(stages)
-    Division(snapshot, this_rank(), rank_set.exchange.run)  # refuses one name for two tensors
+    Division(snapshot, this_rank(), rank_set.run)  # refuses one name for two tensors
     mine = {
-        n: _Source(t.dtype, t.shape, stages.ranks_holding([t]).ranks) for n, t in tensors.items()
+        n: _Origin(t.dtype, t.shape, stages.ranks_holding([t]).ranks) for n, t in tensors.items()
     }
-    sources: dict[str, _Source] = {}
+    sources: dict[str, _Origin] = {}
     # A plain tensor is its rank's alone, so one rank speaks for each stage.
     speaks = this_rank() == min(snapshot.span, default=this_rank())
-    for team in rank_set.exchange.distinct(mine if speaks else {}):
-        for name, source in team.value.items():
+    for stage in rank_set.distinct(mine if speaks else {}):
+        for name, source in stage.value.items():
             sources.setdefault(name, source)
     return sources
 
@@ -116,13 +117,13 @@ def _write_file(
     writer: hub_files.WeightsWriter | None,
     stages: Stages,
     tensors: Mapping[str, torch.Tensor],
-    sources: Mapping[str, _Source],
+    sources: Mapping[str, _Origin],
     rank_set: RankSet,
 ) -> None:
     for ranks, run in groupby(sources.items(), key=lambda item: item[1].ranks):
         for batch in hub_files.batches(dict(run), BATCH_BYTES):
             wholes: dict[str, torch.Tensor] = {}
-            with raise_on_all_ranks(rank_set.groups):  # it fails on all of `ranks`, or on none
+            with rank_set.raising_together():  # it fails on all of `ranks`, or on none
                 if this_rank() in ranks:
                     own = {name: tensors[name] for name in batch}
                     holders = stages.ranks_holding(own.values()) if stages.is_part else rank_set
@@ -134,7 +135,7 @@ def _write_file(
                 }
                 scatter(wholes, list(received.items()), ranks[0], rank_set=rank_set)
                 wholes = received
-            with raise_on_all_ranks(rank_set.groups):
+            with rank_set.raising_together():
                 if writer is not None:
                     for name in batch:
                         writer.append(wholes.pop(name))

@@ -24,7 +24,7 @@ from hyper_parallel.checkpoint.reading.extra import plan_extra
 from hyper_parallel.checkpoint.reading.model import names_in_all_stages, plan_model, record_for
 from hyper_parallel.checkpoint.reading.optimizers import plan_optimizers
 from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
-from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.device.discovery import on_rank_device
 
 
@@ -62,36 +62,36 @@ def load_checkpoint(path: PathOrUrl, model: Models, optimizer: Optimizers = None
         rank_set = RankSet.world()
         if not is_list_of_stages(model):
             rank_set = ModelLoad(Stages.of(model).modules[0]).rank_set
-        groups = rank_set.announce("loads a checkpoint").groups
-        with raise_on_all_ranks(groups):
+        rank_set.announce("loads a checkpoint")
+        with rank_set.raising_together():
             stages, optimizers, root = Stages.of(model), listed(optimizer), locate(path)
         call = [f"a list={stages.is_part}", f"optimizer={optimizer is not None}"]
-        check_same(call, groups, hint="All ranks must load in the same way.")
+        rank_set.check_same(call, hint="All ranks must load in the same way.")
         read = use_newest(
             root,
             stages.modules,
-            rank_set.exchange,
+            rank_set,
             lambda save: _read(save, stages, optimizers, rank_set),
         )
-        with raise_on_all_ranks(groups):
+        with rank_set.raising_together():
             for load in read.models:
                 load.materialize()
-        with raise_on_all_ranks(groups), stages.showing_shards(writing=True):
+        with rank_set.raising_together(), stages.showing_shards(writing=True):
             _commit(read, stages, optimizers)
         return read.extra
 
 
 def _read(save: Save, stages: Stages, optimizers: Sequence[Optimizer], rank_set: RankSet) -> _Read:
-    with raise_on_all_ranks(rank_set.groups):
+    with rank_set.raising_together():
         loads = list(map(ModelLoad, stages.modules))
-    held = names_in_all_stages(loads, rank_set.exchange) if stages.is_part else None
-    with raise_on_all_ranks(rank_set.groups):
+    held = names_in_all_stages(loads, rank_set) if stages.is_part else None
+    with rank_set.raising_together():
         record, reads = record_for(save, stages, loads), Reads()
         plan_model(save, record, loads, held, reads)
         tensors = {name: tensor for load in loads for name, tensor in load.tensors.items()}
         extra = plan_extra(save, record["extra"]["value"], tensors, reads)
         optimizer_loads = plan_optimizers(save, record, stages, optimizers, reads)
-    with raise_on_all_ranks(rank_set.groups):
+    with rank_set.raising_together():
         reads.run()
     return _Read(loads, optimizer_loads, extra)
 

@@ -3,17 +3,12 @@
 import os
 import signal
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from inspect import currentframe
 from types import FrameType
 from typing import Any
 
-import torch
-
-from hyper_parallel.checkpoint import background
-from hyper_parallel.comm.agreement import RankSet, world_size
-from hyper_parallel.comm.groups import is_fake
-from hyper_parallel.device.discovery import HOST
+from hyper_parallel.comm.ranks import RankSet, SideWorld
 
 
 def _signals(*names: str) -> tuple[int, ...]:
@@ -52,7 +47,7 @@ class Preemption:
                 f"{signals!r}."
             )
         self._was_signalled = self._is_requested = False
-        self._last_vote: tuple[Any, torch.Tensor] | None = None
+        self._last_vote: Callable[[], list[int]] | None = None
         self._earlier: dict[int, Any] = {}
         for number in set(numbers):
             self._earlier[number] = signal.signal(number, self._note)
@@ -83,15 +78,12 @@ class Preemption:
         """
         if self._is_requested:
             return True
-        if world_size() == 1 or is_fake(None):
+        if (world := RankSet.world()).is_alone or world.is_fake:
             return self._was_signalled
         if self._last_vote is None:
-            RankSet.world().announce("calls Preemption.requested, which all ranks must do")
+            world.announce("calls Preemption.requested, which all ranks must do")
         else:
-            work, vote = self._last_vote
-            work.wait()
-            self._is_requested = bool(vote)
+            self._is_requested = bool(self._last_vote()[0])
         if not self._is_requested:
-            vote = torch.tensor([self._was_signalled], dtype=torch.int64, device=HOST)
-            self._last_vote = background.start_max(background.own_group("signals"), vote), vote
+            self._last_vote = SideWorld("signals").start_max([self._was_signalled])
         return self._is_requested

@@ -12,7 +12,6 @@ from hyper_parallel.checkpoint.model.names import canonical_name
 from hyper_parallel.checkpoint.model.skeleton import skeleton
 from hyper_parallel.checkpoint.model.ties import fill_ties, ties_of
 from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
-from hyper_parallel.comm.agreement import raise_on_all_ranks
 from hyper_parallel.device.discovery import on_rank_device
 from hyper_parallel.sharding import blank_buffers, shards_on_all_ranks
 from hyper_parallel.text import listing
@@ -33,15 +32,15 @@ def load_pretrained(model: nn.Module, name_or_path: PathOrUrl, *, strict: bool =
     """
     load = ModelLoad(model)
     load.rank_set.announce("loads pretrained weights")
-    with raise_on_all_ranks(load.rank_set.groups):
+    with load.rank_set.raising_together():
         stored = hub_files.open_weights(name_or_path)
         origin = locate(name_or_path) if "://" in str(name_or_path) else name_or_path
         load.plan_files(_match(model, load, stored, origin, strict), origin)
-    with raise_on_all_ranks(load.rank_set.groups):
+    with load.rank_set.raising_together():
         load.materialize()
     with (
         shards_on_all_ranks(model, writing=True),
-        raise_on_all_ranks(load.rank_set.groups),
+        load.rank_set.raising_together(),
         not_reentrant(),
         being_loaded([model], []),
     ):

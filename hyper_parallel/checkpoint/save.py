@@ -10,7 +10,7 @@ from hyper_parallel.checkpoint.model.stages import LIST_HINT, Models, Optimizers
 from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
 from hyper_parallel.checkpoint.writing.snapshot import Snapshot
 from hyper_parallel.checkpoint.writing.writer import Writer
-from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks
+from hyper_parallel.comm.ranks import RankSet, SideWorld
 from hyper_parallel.device.discovery import on_rank_device
 
 
@@ -77,7 +77,7 @@ def save_checkpoint(
     """
     with not_reentrant(), on_rank_device():
         world = RankSet.world().announce("saves a checkpoint")
-        with raise_on_all_ranks(world.groups):
+        with world.raising_together():
             background.raise_failure()
             stages, optimizers = Stages.of(model), listed(optimizer)
             lineage = Lineage(locate(path), stages.modules)
@@ -87,13 +87,13 @@ def save_checkpoint(
                 raise ValueError(f"keep must be None or a whole number from 1 up, not {keep!r}.")
         count = optimizer is not None if stages.is_part else len(optimizers)
         call = [f"blocking={bool(blocking)}", f"a list={stages.is_part}", f"optimizers={count}"]
-        check_same(call, world.groups, hint="All ranks must save in the same way.")
+        world.check_same(call, hint="All ranks must save in the same way.")
         snapshot = Snapshot.take(stages, optimizers, extra, copy=not blocking)
         if not stages.is_part:
             hint = f"All ranks must save the same model. {LIST_HINT}"
-            check_same(snapshot.facts(), world.groups, hint=hint)
+            world.check_same(snapshot.facts(), hint=hint)
         if blocking:
-            return Writer(lineage, snapshot, keep, world.exchange).run()
-        with raise_on_all_ranks(world.groups):
-            exchange = background.own_exchange()
-        return background.start(Writer(lineage, snapshot, keep, exchange).run)
+            return Writer(lineage, snapshot, keep, world).run()
+        with world.raising_together():
+            side = SideWorld("saves")
+        return background.start(Writer(lineage, snapshot, keep, side).run)

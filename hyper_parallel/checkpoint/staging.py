@@ -20,7 +20,7 @@ _spare: list[mmap.mmap] = []
 """At most one, which no save is using."""
 
 
-class Staging:
+class HostCopy:
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
 

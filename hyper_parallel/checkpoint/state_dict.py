@@ -21,23 +21,14 @@ from hyper_parallel.checkpoint.optimizer import forms
 from hyper_parallel.checkpoint.optimizer.loading import OptimizerLoad
 from hyper_parallel.checkpoint.optimizer.members import members_of
 from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
-from hyper_parallel.checkpoint.tensors.nesting import Path, gather_nested, map_leaves
+from hyper_parallel.checkpoint.tensors.nesting import gather_nested
 from hyper_parallel.checkpoint.tensors.source import StateSource
-from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST, on_rank_device
+from hyper_parallel.layout.nesting import Path, map_leaves
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.state_dicts import IncompatibleKeys
-
-__all__ = [
-    "StateDictOptions",
-    "get_model_state_dict",
-    "get_optimizer_state_dict",
-    "get_state_dict",
-    "set_model_state_dict",
-    "set_optimizer_state_dict",
-    "set_state_dict",
-]
 
 StateDict = dict[str, Any]
 Optimizers = Optimizer | Iterable[Optimizer]
@@ -65,7 +56,7 @@ def get_model_state_dict(
     options = _checked(options)
     modifiers = options.dsd_fqn_modifiers
     with accessing_shards(model) as rank_set:
-        with raise_on_all_ranks(rank_set.groups):
+        with rank_set.raising_together():
             left_out = _frozen_names(model, options)
             named = (
                 (canonical_name(model, k, modifiers), v) for k, v in model.state_dict().items()
@@ -111,12 +102,12 @@ def get_optimizer_state_dict(
         state: StateDict = {"state": {}, "param_groups": []}
         names = parameter_names(model)
         for optimizer in _listed(optimizers, required=True):
-            with raise_on_all_ranks(rank_set.groups):
+            with rank_set.raising_together():
                 members = list(members_of(optimizer, names))
             indexed = read_optimizer(
                 optimizer, members, rank_set, with_initial=True, initial_on_host=options.cpu_offload
             )
-            with raise_on_all_ranks(rank_set.groups):
+            with rank_set.raising_together():
                 named = forms.to_named(indexed, members)
                 if shared := [name for name in named["state"] if name in state["state"]]:
                     raise ValueError(
@@ -233,32 +224,31 @@ def _load(
     source_rank = 0 if options.broadcast_from_rank0 else None
     with accessing_shards(model, writing=bool(model_state) or source_rank == 0) as holders:
         rank_set = holders if source_rank is None else RankSet.world()
-        with raise_on_all_ranks(rank_set.groups):
+        with rank_set.raising_together():
             model_state = _with_prefixes(model, model_state or {}, options.dsd_fqn_modifiers)
         source = StateSource((model_state, optimizer_state), source_rank, rank_set)
         model_state, optimizer_state = source.state
         model_load = None
-        with raise_on_all_ranks(rank_set.groups):
+        with rank_set.raising_together():
             if model_state or not optimizers:
                 model_load = ModelLoad(model, options.dsd_fqn_modifiers)
                 frozen = _frozen_names(model, options)
                 model_load.plan_state(model_state, source, strict=options.strict, optional=frozen)
             loads = _optimizer_loads(model, optimizers, optimizer_state, source, options)
-        check_same(
+        rank_set.check_same(
             ["no state for the model" if model_load is None else "state for the model"],
-            rank_set.groups,
             hint="If only rank 0 has it, set `broadcast_from_rank0`.",
         )
         source.complete()
         result = IncompatibleKeys([], [])
         with being_loaded([] if model_load is None else [model], optimizers):
-            with raise_on_all_ranks(rank_set.groups):
+            with rank_set.raising_together():
                 if model_load is not None:
                     model_load.materialize()
                     result = model_load.commit()
             for load in loads:
                 load.drop_initial_state()
-                with raise_on_all_ranks(rank_set.groups):
+                with rank_set.raising_together():
                     load.commit()
         return result
 
@@ -273,7 +263,7 @@ def _optimizer_loads(
     if not optimizers:
         return []
     if not saved:
-        raise RuntimeError(
+        raise ValueError(
             "The optimizer's state dict is empty. If only rank 0 has it, pass "
             "StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)."
         )
@@ -304,7 +294,7 @@ def _checked(options: StateDictOptions | None) -> StateDictOptions:
 def _listed(optimizers: Optimizers, *, required: bool) -> list[Optimizer]:
     listed = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
     if required and not listed:
-        raise RuntimeError("No optimizer was given.")
+        raise ValueError("No optimizer was given.")
     return listed
 
 

@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.comm.direct import connections_of
-from hyper_parallel.comm.groups import backend_name
-from hyper_parallel.comm.shared.connect import links
+from hyper_parallel.comm.groups import backend_name, state_of
 from hyper_parallel.device.discovery import adopt_device
 from hyper_parallel.torch_internals.distributed import aborting_together, backend_of
 
@@ -29,7 +28,7 @@ def break_connections(groups: Sequence[dist.ProcessGroup], device: torch.device)
     # In torch's order, which is the same on every rank.
     for group in sorted(set(groups), key=lambda group: group.group_name, reverse=True):
         if backend_name(group, device.type) == "gloo":
-            if (link := links.get(group)) is not None:
+            if (link := state_of(group).link) is not None:
                 link.sever("The ranks have diverged.")
             _time_out(group)
         else:
@@ -51,6 +50,7 @@ def _abort(backend: Any) -> None:
 
 
 def _time_out(group: dist.ProcessGroup) -> None:
+    """Close a gloo group's sockets, and those of our own connections for it."""
     # gloo ignores abort, but a timeout closes all its sockets. A peer that has closed its own
     # already gives an error instead of a timeout, so each is tried.
     peers = set(range(group.size())) - {group.rank()}

@@ -12,30 +12,27 @@ once. The user's groups keep their own threads and policy.
 
 import contextlib
 import os
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.comm.groups import is_fake, private_store
+from hyper_parallel.comm.groups import group_states, is_fake, state_of
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.transport import Issue, Tensors, Transport, as_real
-from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.streams import Waitable
-from hyper_parallel.torch_internals.distributed import all_gather_flat, timeout_of
+from hyper_parallel.torch_internals.distributed import all_gather_flat
 
 Messages = Sequence[tuple[torch.Tensor, int]]
 """Each with the peer that it goes to or comes from."""
 
 _GATHER_TAG, _REDUCE_TAG, _SMALL_TAG = 0x4850_0001, 0x4850_0002, 0x4850_0003
 
-_twins: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
-
 
 @contextlib.contextmanager
 def _starting_batch_threads() -> Iterator[None]:
-    """A new thread inherits the policy of the one that starts it."""
+    """Threads that are started inside run under SCHED_BATCH, which they inherit from this one."""
     with contextlib.ExitStack() as restore:
         with contextlib.suppress(AttributeError, OSError):  # not Linux, or a sandbox says no
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -45,20 +42,17 @@ def _starting_batch_threads() -> Iterator[None]:
 
 
 def connect(group: dist.ProcessGroup) -> None:
-    """Collective, the first time. The connections last as long as `group`."""
-    if group not in _twins:
-        store, timeout = private_store([group]), timeout_of(group, HOST)
+    """Make our own connections between the group's ranks. Collective, the first time."""
+    if (state := state_of(group)).gloo is None:
+        ranks = RankSet([group])
+        store = ranks.new_store()
         with _starting_batch_threads():
-            _twins[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
-
-
-def disconnect(group: dist.ProcessGroup) -> None:
-    _twins.pop(group, None)
+            state.gloo = dist.ProcessGroupGloo(store, group.rank(), group.size(), ranks.timeout)
 
 
 def connections_of(group: dist.ProcessGroup) -> Any:
     """What to send on: ours if `connect` has made them, or else the group's."""
-    return _twins.get(group, group)
+    return state_of(group).gloo or group
 
 
 class _Exchange:
@@ -71,10 +65,10 @@ class _Exchange:
     def __init__(
         self, group: dist.ProcessGroup, tag: int, sends: Messages, receives: Messages
     ) -> None:
-        link = connections_of(group)
+        link, self._posted = connections_of(group), state_of(group).posted
         self._requests: list[Any] = []
         self._unawaited = iter(self._requests)  # gloo would hang in a second wait for one
-        _posted[self] = None
+        self._posted[self] = None
         for post, messages in (link.recv, receives), (link.send, sends):
             for tensor, peer in messages:
                 self._requests.append(post([tensor], peer, tag))
@@ -84,18 +78,14 @@ class _Exchange:
             for request in self._unawaited:
                 request.wait()
         except RuntimeError:  # the connection is broken, so nothing more will arrive
-            _posted.pop(self, None)
+            self._posted.pop(self, None)
             raise
-        _posted.pop(self, None)
-
-
-_posted: dict[_Exchange, None] = {}
-"""An exception may lose an exchange, but gloo goes on writing into its tensors."""
+        self._posted.pop(self, None)
 
 
 def wait_for_posted() -> None:
-    """After a failure, call it before any buffer is freed."""
-    for exchange in list(_posted):
+    """Wait for every exchange in flight. After a failure, call it before any buffer is freed."""
+    for exchange in [each for state in list(group_states.values()) for each in state.posted]:
         with contextlib.suppress(RuntimeError):  # its owner, or the next action, will tell
             exchange.wait()
 
@@ -118,6 +108,8 @@ class _Sums(NamedTuple):
 
 
 class DirectTransport(Transport):
+    """For gloo on the CPU: each rank sends to every other, and receives straight into place."""
+
     needs_padding = wants_alignment = False
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:

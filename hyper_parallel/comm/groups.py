@@ -1,18 +1,53 @@
-"""What a process group can carry, and small exchanges that work on any backend."""
+"""One process group: what its backend can carry, and what we keep for as long as it lasts."""
 
-import pickle
-import secrets
-from collections.abc import Sequence
+import atexit
+import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from hyper_parallel.device.discovery import HOST, rank_device
-from hyper_parallel.torch_internals.distributed import all_gather_flat, default_store
 
-STAGING_BYTES = 64 << 20
-"""The most device memory that host-resident state takes on its way through a collective."""
+
+@dataclass
+class GroupState:
+    """All that we have set up on a group. Each field is written by the one file that it names."""
+
+    gloo: Any = None
+    """direct.py: gloo connections for training alone."""
+    posted: dict[Any, None] = field(default_factory=dict)
+    """direct.py: the exchanges in flight. An exception may lose one, but gloo goes on writing."""
+    link: Any = None
+    """shared/connect.py: the `Link` by which the ranks share memory."""
+    shares_no_memory: bool = False
+    """shared/connect.py: whether they have agreed to do without."""
+    subgroups: dict[int, dist.ProcessGroup] = field(default_factory=dict)
+    """mesh.py: this rank's run of so many ranks."""
+    orders: dict[tuple[str, ...], Any] = field(default_factory=dict)
+    """order.py: the `Order` of each mesh whose first group this is, by its groups' names."""
+    connected_orders: list["weakref.ref[Any]"] = field(default_factory=list)
+    """order.py, on the default group: all orders that are in use, oldest first."""
+    side_groups: dict[str, Any] = field(default_factory=dict)
+    """ranks.py, on the default group: gloo groups for other threads, by their purpose."""
+
+
+group_states: weakref.WeakKeyDictionary[Any, GroupState] = weakref.WeakKeyDictionary()
+
+
+def state_of(group: dist.ProcessGroup | None) -> GroupState:
+    """The group's state. `None`, which `dist.group.WORLD` is until it starts, keeps none."""
+    if group is None:
+        return GroupState()
+    return group_states.get(group) or group_states.setdefault(group, GroupState())
+
+
+@atexit.register
+def _close_side_groups() -> None:
+    """gloo's threads must end before the interpreter does."""
+    for state in list(group_states.values()):
+        state.side_groups.clear()
 
 
 def _backends(group: dist.ProcessGroup | None) -> dict[str, str]:
@@ -21,6 +56,7 @@ def _backends(group: dist.ProcessGroup | None) -> dict[str, str]:
 
 
 def backend_name(group: dist.ProcessGroup | None, device_type: str) -> str:
+    """The group's backend for that type of device, or else its first. `None` is the world."""
     backends = _backends(group)
     return backends.get(device_type) or next(iter(backends.values()))
 
@@ -36,53 +72,3 @@ def carrier(group: dist.ProcessGroup | None, device: torch.device = HOST) -> tor
     if device.type in backends:
         return device
     return rank_device("cpu" if "cpu" in backends else next(iter(backends)))
-
-
-def broadcast_(tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
-    """Overwrite a contiguous tensor with the group's first rank's, through bounded staging."""
-    data = tensor.reshape(-1).view(torch.uint8)
-    device = carrier(group, tensor.device)
-    for start in range(0, data.numel(), STAGING_BYTES):
-        piece = data[start : start + STAGING_BYTES]
-        staged = piece.to(device)
-        dist.broadcast(staged, group=group, group_src=0)
-        if staged is not piece:
-            piece.copy_(staged)
-        del staged
-
-
-def max_over(values: Sequence[int], groups: Sequence[dist.ProcessGroup | None]) -> list[int]:
-    """Each value's maximum over all ranks of a mesh, given one group for each of its dimensions."""
-    tensor = mine = torch.tensor(values, dtype=torch.int64, device=HOST)
-    for group in groups:
-        if not is_fake(group):
-            tensor = tensor.to(carrier(group), non_blocking=tensor is mine)
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
-    return tensor.tolist()
-
-
-def private_store(groups: list[dist.ProcessGroup]) -> dist.Store:
-    """Collective. The store outlives a restarted job, so this one needs a prefix to itself."""
-    (nonce,) = max_over([secrets.randbits(62)], groups)
-    return dist.PrefixStore(f"hyper_parallel/{nonce}", default_store())
-
-
-def gather_objects(mine: Any, groups: Sequence[dist.ProcessGroup | None]) -> list[Any]:
-    """Every rank's object, on every rank of a mesh. Unlike torch's, it needs no NumPy."""
-    objects = [mine]
-    for group in reversed(groups):
-        size = dist.get_world_size(group)
-        if is_fake(group):
-            objects *= size
-            continue
-        payload = pickle.dumps(objects)
-        (longest,) = max_over([len(payload)], [group])
-        # Unpickling stops at the end of the object, so the padding needs no length.
-        sent = torch.frombuffer(bytearray(payload.ljust(longest)), dtype=torch.uint8)
-        received = bytearray(size * longest)
-        staged = sent.new_empty(len(received), device=carrier(group))
-        all_gather_flat(staged, sent.to(staged.device, non_blocking=True), group=group)
-        torch.frombuffer(received, dtype=torch.uint8).copy_(staged)
-        pieces = (received[rank * longest : (rank + 1) * longest] for rank in range(size))
-        objects = [item for piece in pieces for item in pickle.loads(piece)]
-    return objects

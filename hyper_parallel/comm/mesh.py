@@ -1,6 +1,5 @@
 """A device mesh, seen as the groups that data parallelism talks on."""
 
-import weakref
 from functools import cached_property
 from typing import cast
 
@@ -8,17 +7,17 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from hyper_parallel.comm.groups import state_of
 from hyper_parallel.comm.order import order_of
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.shared.transport import SharedTransport
 from hyper_parallel.comm.transport import Transport
 from hyper_parallel.device.discovery import claim_device
 from hyper_parallel.torch_internals.distributed import new_groups_split_the_world, timeout_of
 
-_subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, dist.ProcessGroup]]
-_subgroups = weakref.WeakKeyDictionary()
-
 
 def transport_for(group: dist.ProcessGroup, device: torch.device) -> Transport:
+    """The fastest way for `group` to gather and sum buffers on `device`."""
     standard = Transport(group, device)
     return SharedTransport(group, device) if standard.capabilities.direct_exchange else standard
 
@@ -29,12 +28,12 @@ class MeshInfo:
     def __init__(self, mesh: DeviceMesh, shard_dim: int | None) -> None:
         self.mesh, self.shard_dim = mesh, shard_dim
         self.device = claim_device(mesh.device_type)
-        self.groups = mesh.get_all_groups()
-        self.order = order_of(self.groups, self.device)
+        self.ranks = RankSet.of_mesh(mesh)
+        self.order = order_of(self.ranks.groups, self.device)
         self.size = mesh.size()
         wide = {
             dim: transport_for(group, self.device)
-            for dim, group in enumerate(self.groups)
+            for dim, group in enumerate(self.ranks.groups)
             if group.size() > 1
         }
         self.shards = None if shard_dim is None else wide.pop(shard_dim, None)
@@ -46,7 +45,7 @@ class MeshInfo:
         self.key = (self.order, shard_dim)
 
     def connect(self) -> None:
-        """Collective."""
+        """Make the connections that the transports need. Collective."""
         for transport in filter(None, (self.shards, *self.replicas)):
             transport.connect()
 
@@ -55,9 +54,9 @@ class MeshInfo:
         return MeshInfo(self.mesh, None)
 
     def make_subgroup(self, count: int) -> None:
-        """Collective over the shards, the first time. Never call it with work in flight."""
+        """Make groups of `count` shards. Collective, the first time, with no work in flight."""
         assert self.shards is not None
-        made = _subgroups.setdefault(self.shards.group, {})
+        made = state_of(self.shards.group).subgroups
         if count not in made:
             made[count] = _split(self.shards.group, count, self.device)
             transport_for(made[count], self.device).connect()
@@ -66,7 +65,7 @@ class MeshInfo:
     def subgroup(self, count: int) -> Transport:
         """The group that `make_subgroup` made over this rank's run of `count` shards."""
         assert self.shards is not None
-        return transport_for(_subgroups[self.shards.group][count], self.device)
+        return transport_for(state_of(self.shards.group).subgroups[count], self.device)
 
 
 def _split(parent: dist.ProcessGroup, count: int, device: torch.device) -> dist.ProcessGroup:

@@ -33,7 +33,7 @@ import time
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -41,9 +41,9 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.comm.abort import break_connections
-from hyper_parallel.comm.direct import disconnect, gather_small
-from hyper_parallel.comm.groups import carrier, gather_objects, is_fake, private_store
-from hyper_parallel.comm.shared.connect import links
+from hyper_parallel.comm.direct import gather_small
+from hyper_parallel.comm.groups import carrier, is_fake, state_of
+from hyper_parallel.comm.ranks import NeverArrivedError, RankSet
 from hyper_parallel.comm.watchdog import POLL_SECONDS, SLOWEST_POLL_SECONDS, Watchdog, join_hint
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.streams import OnStream, streams_of
@@ -61,6 +61,7 @@ _AGREED = "agreed"
 
 
 def _conflict(first: tuple[object, str], second: tuple[object, str]) -> str:
+    """The error's text for two ranks, each with its action."""
     texts = [action.partition("\0")[0] for _, action in (first, second)]
     if texts[0] == texts[1]:
         texts[1] += " (of another model)"
@@ -86,12 +87,8 @@ def _extrapolate(actions: Sequence[str]) -> str | None:
     return None
 
 
-class NeverArrivedError(RuntimeError):
-    """The other ranks did not come to an action in time."""
-
-
 class Order:
-    """The actions of the ranks of one mesh. See Note [Agreeing on the order]."""
+    """Checks that the ranks of a mesh take the same actions. See Note [Agreeing on the order]."""
 
     def __init__(self, groups: Sequence[dist.ProcessGroup], device: torch.device) -> None:
         self._groups = [weakref.ref(group) for group in groups]
@@ -129,36 +126,37 @@ class Order:
     def _wide_groups(self) -> list[dist.ProcessGroup]:
         return [group for group in self._live_groups() if group.size() > 1]
 
-    def is_within(self, groups: Sequence[dist.ProcessGroup | None]) -> bool:
-        """Whether a collective over `groups` takes in all its ranks. `None` is the world."""
+    def is_within(self, ranks: RankSet) -> bool:
+        """Whether a collective call of `ranks` takes in all the ranks of this order."""
         if self._store is None or self.close_if_destroyed():
             return False
-        return None in groups or all(group in groups for group in self._wide_groups())
+        return ranks.is_world or all(group in ranks.groups for group in self._wide_groups())
 
     def add_group(self, group: dist.ProcessGroup) -> None:
-        """Another group in which a rank may be stuck."""
+        """Note another group in which a rank may be stuck, for the watchdog to break."""
         self._subgroups.add(group)
 
     def connect(self) -> None:
-        """Collective, once."""
+        """Get a store and start the watchdog. Until then nothing is checked. Collective, once."""
         if not self._checks or self._store is not None:
             return
         groups = self._live_groups()
-        self._store = private_store(groups)
+        self._store = RankSet(groups).new_store()
         self._rank, self._timeout = dist.get_rank(), timeout_of(groups[0], self._device)
-        _connected.append(weakref.ref(self))
+        state_of(dist.group.WORLD).connected_orders.append(weakref.ref(self))
         watchdog = Watchdog(self, self._store.clone(), self._size)  # type: ignore[attr-defined]
         with contextlib.suppress(RuntimeError):  # Python may be too near its exit for a thread
             watchdog.start()
 
     def close_if_destroyed(self) -> bool:
+        """If the user has destroyed a group, close what we had on it and return `True`."""
         groups = self._live_groups()
         if len(groups) == len(self._groups) and not any(map(is_destroyed, groups)):
             return False
         self._store = None
         for group in filter(is_destroyed, groups):
-            disconnect(group)
-            links.pop(group, None)
+            state = state_of(group)
+            state.gloo = state.link = None
         return True
 
     @property
@@ -170,7 +168,7 @@ class Order:
         self.is_suspended, self._mentioned = is_suspended, []
 
     def mention(self, action: str) -> None:
-        """For an action that sends nothing itself. Text after a NUL is compared but not shown."""
+        """Note an action that sends nothing itself. Text after a NUL is compared but not shown."""
         if self._mentioned is None or self._failure is not None:
             self._announce(action)
         elif self._store is not None and not self.is_suspended:
@@ -191,8 +189,11 @@ class Order:
         if action is not None:
             self._announce(action)
 
-    def hush(self, *, ends_cycle: bool = False) -> None:
-        """Call between passes. After a cycle, the last action alone says what to expect."""
+    def end_pass(self, *, ends_cycle: bool = False) -> None:
+        """End a forward or a backward, and drop what it has only mentioned.
+
+        After a whole cycle, such as a step, the last action alone says what to expect next.
+        """
         if self._mentioned is None and ends_cycle:
             if not self._surprised:
                 self._allowance = _STORE_ALLOWANCE
@@ -202,15 +203,15 @@ class Order:
         self._mentioned = []
 
     def announce_call(self, action: str, patience: float | None) -> None:
-        """For a collective call from the user's own code. See `announce_call` below."""
-        self.hush()
+        """Announce a collective call from the user's own code. See `RankSet.announce`."""
+        self.end_pass()
         self.announce(action if self.is_suspended else None)
         if patience is not None and self._store is not None:
             expected = self._expected()
             self._depart(self._store, action, expected or "", timedelta(seconds=patience))
         else:
             self._announce(action, follows_user=True)
-        self.hush(ends_cycle=True)
+        self.end_pass(ends_cycle=True)
 
     def _announce(self, action: str, follows_user: bool = False) -> None:
         if self._store is None:
@@ -239,6 +240,7 @@ class Order:
     def _agree(
         self, store: dist.Store, action: str, expected: str | None, follows_user: bool
     ) -> None:
+        """Check an unexpected action with the other ranks, by a collective or through the store."""
         self._surprised = True
         follows_user |= self._position == self._cycle_start
         if expected is None and not (follows_user and self._allowance > 0):
@@ -252,7 +254,7 @@ class Order:
         self._depart(store, action, expected or "", self._timeout)
 
     def exchange(self, number: int) -> list[int]:
-        """Collective. Every rank's number."""
+        """Every rank's number, by one tiny collective."""
         groups = self._wide_groups()
         device = carrier(groups[0]) if groups else HOST
         # On a stream of its own, so that the host does not wait for the computation.
@@ -267,7 +269,7 @@ class Order:
             return numbers.tolist()[::2]
 
     def _compare(self, action: str) -> None:
-        """Every rank is about to call this too, since none has an expectation to go by."""
+        """Raise unless all ranks take this action. All call this, since none expects anything."""
         self._comparing = action
         try:
             if len(set(self.exchange(zlib.crc32(action.encode())))) == 1:
@@ -277,7 +279,7 @@ class Order:
             raise self._left_alone(action) from error
         finally:
             self._comparing = None
-        first, *others = gather_objects((self._rank, action), self._wide_groups())
+        first, *others = RankSet(self._wide_groups()).gather_objects((self._rank, action))
         self._forget()
         raise RuntimeError(_conflict(first, next(each for each in others if each[1] != first[1])))
 
@@ -289,18 +291,19 @@ class Order:
         )
 
     def vote(self, topic: str) -> None:
-        """Does not wait for the others."""
+        """Count this rank in favour of `topic`, without waiting for the others."""
         if self._store is not None:
             self._store.add(f"votes/{topic}", 1)
 
     def is_unanimous(self, topic: str) -> bool:
-        """Call once all that will vote have. The first rank's count stands for all."""
+        """Whether every rank has voted for `topic`. The first rank to ask decides for all."""
         if self._store is None:
             return True
         verdict = str(self._store.add(f"votes/{topic}", 0) >= self._size)
         return self._store.compare_set(f"verdicts/{topic}", "", verdict) == b"True"
 
     def _depart(self, store: dist.Store, action: str, expected: str, timeout: timedelta) -> None:
+        """Tell the store of an unexpected action, and raise unless every rank tells it the same."""
         key = str(self._departures)
         mine: list[Any] = [self._position, action, expected, self._rank]
         first = json.loads(store.compare_set(key, "", json.dumps(mine)))
@@ -356,6 +359,7 @@ class Order:
         return False
 
     def _find_missed_departure(self, store: dist.Store) -> str | None:
+        """The error's text, if another rank has departed at an action that this one has passed."""
         departures = self._departures
         key = str(departures)
         if not store.add(f"{key}/arrived", 0):  # Ascend's store refuses `check`
@@ -369,7 +373,7 @@ class Order:
         return store.compare_set(f"{key}/verdict", "", verdict).decode()
 
     def raise_if_diverged(self, cause: BaseException | None = None) -> None:
-        """Call with the error of a collective, to replace it with the reason behind it."""
+        """If the ranks have diverged, raise why, in place of a collective's own error `cause`."""
         if self._failure is None and self._store is not None:
             with contextlib.suppress(dist.DistError):
                 self._failure = self._find_missed_departure(self._store)
@@ -378,7 +382,7 @@ class Order:
             raise RuntimeError(self._failure) from cause
 
     def free_if_diverged(self, store: dist.Store, stop: threading.Event) -> bool:
-        """The watchdog's call."""
+        """If the ranks have diverged, break this one's connections and return `True`."""
         if (failure := self._failure or self._find_missed_departure(store)) is not None:
             self._abort(failure, stop)
         return failure is not None
@@ -394,39 +398,9 @@ class Order:
             os._exit(1)
 
 
-_orders: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[str, ...], Order]]
-_orders = weakref.WeakKeyDictionary()
-_connected: list["weakref.ref[Order]"] = []
-
-
-def announce_call(
-    action: str, groups: Sequence[dist.ProcessGroup | None], patience: float | None = None
-) -> None:
-    """Begin a collective call over `groups`, so that a rank which trains instead is an error.
-
-    With `patience`, it waits that many seconds for the others, and raises `NeverArrivedError`.
-    """
-    for order in [order for reference in _connected if (order := reference()) is not None]:
-        if order.is_within(groups):
-            if None in groups and dist.group.WORLD is not None:
-                order.add_group(dist.group.WORLD)
-            order.announce_call(action, patience)
-
-
-@contextlib.contextmanager
-def explaining_divergence() -> Iterator[None]:
-    """Around an announced call's collectives, which a watchdog ends if a rank has departed."""
-    try:
-        yield
-    except RuntimeError as error:
-        for order in [order for reference in _connected if (order := reference()) is not None]:
-            order.raise_if_diverged(error)
-        raise
-
-
 def order_of(groups: Sequence[dist.ProcessGroup], device: torch.device) -> Order:
-    """All models on the same groups share one order, as they share the connections."""
-    on_group = _orders.setdefault(groups[0], {})
+    """The order of these groups. All models on them share it, as they share the connections."""
+    on_group = state_of(groups[0]).orders
     names = tuple(group.group_name for group in groups)
     if names not in on_group:
         on_group[names] = Order(groups, device)

@@ -20,7 +20,7 @@ if _ADVICE is not None:
 
 
 def prefer_huge_pages(storage: torch.UntypedStorage) -> None:
-    """For memory that is about to be written whole. The kernel is free to say no."""
+    """Ask for huge pages under host memory that is about to be written whole, if it is large."""
     if (
         _ADVICE is not None
         and storage.nbytes() >= _WORTHWHILE_BYTES
@@ -31,7 +31,10 @@ def prefer_huge_pages(storage: torch.UntypedStorage) -> None:
 
 
 class HostPool:
-    """Idle and lent bytes together never exceed the most that was ever lent at once."""
+    """Lends host memory to storages, and keeps a few freed blocks for the next of their size.
+
+    Idle and lent bytes together never exceed the most that was ever lent at once.
+    """
 
     def __init__(self) -> None:
         self._idle: dict[int, list[torch.UntypedStorage]] = {}
@@ -67,7 +70,7 @@ class HostPool:
             storage.resize_(0)
 
     def write_off(self, nbytes: int) -> None:
-        """A borrower is gone, and with it the reason to keep blocks of its size."""
+        """Forget a loan whose borrower is gone, and free the idle blocks that were kept for it."""
         self._lent -= nbytes
         self.clear()
 
@@ -80,7 +83,7 @@ HOST_POOL = HostPool()
 
 
 class Buffer:
-    """A flat tensor, allocated at first. Only touch it between `acquire` and `release`."""
+    """A flat tensor whose memory can be freed and got again. It starts out with memory."""
 
     def __init__(self, numel: int, dtype: torch.dtype, device: torch.device) -> None:
         self._nbytes = numel * dtype.itemsize

@@ -46,7 +46,7 @@ class Transport:
         self._asynchronous = device.type == "cpu"
 
     def connect(self) -> None:
-        """Collective. Make whatever connections it needs beyond the group's."""
+        """Make whatever connections it needs beyond the group's. Collective."""
 
     @property
     def blocks(self) -> bool:

@@ -5,7 +5,6 @@ import logging
 import sys
 import threading
 import time
-import weakref
 from collections import defaultdict
 from pathlib import Path
 from types import FrameType
@@ -25,9 +24,15 @@ _MOST_RANKS_NAMED = 8
 _PACKAGE, _TORCH = Path(__file__).parents[1], Path(torch.__file__).parent
 _WAITING = [
     _PACKAGE / name
-    for name in ("comm", "comm/shared", "device", "sharding/grads", "sharding/dispatch")
+    for name in (
+        "comm",
+        "comm/shared",
+        "comm/whole",
+        "device",
+        "sharding/grads",
+        "sharding/dispatch",
+    )
 ]
-_running: "weakref.WeakSet[Watchdog]" = weakref.WeakSet()
 
 
 class Watched(Protocol):
@@ -60,7 +65,10 @@ def _is_waiting() -> bool:
 
 
 class Watchdog(threading.Thread):
-    """It leaves the store alone for as long as its rank makes progress."""
+    """Frees a rank whose peers have diverged, and logs where they are if it waits for long.
+
+    It leaves the store alone for as long as its rank makes progress.
+    """
 
     def __init__(self, watched: Watched, store: dist.Store, size: int) -> None:
         """`store` needs a connection of its own, since the rank blocks its own while it waits."""
@@ -69,7 +77,6 @@ class Watchdog(threading.Thread):
         self._store: dist.Store | None = store
         self.stop = threading.Event()
         self._questions_answered = 0
-        _running.add(self)
 
     def run(self) -> None:
         store, self._store = self._store, None
@@ -126,6 +133,7 @@ class Watchdog(threading.Thread):
 
 
 def join_hint(*actions: str) -> str:
+    """The advice to add to an error about these actions, if `hp.join` may be the remedy."""
     if any("without gradients" in action for action in actions):
         return (
             " If ranks evaluate unequal numbers of batches, put the loop in `with hp.join(model):`."
@@ -135,7 +143,7 @@ def join_hint(*actions: str) -> str:
 
 @atexit.register
 def _stop_all() -> None:
-    watchdogs = [each for each in _running if each.is_alive()]
+    watchdogs = [each for each in threading.enumerate() if isinstance(each, Watchdog)]
     for each in watchdogs:
         each.stop.set()
     for each in watchdogs:

@@ -22,7 +22,7 @@ from hyper_parallel.checkpoint.state_dict import (
     get_model_state_dict,
     set_model_state_dict,
 )
-from hyper_parallel.comm.agreement import raise_on_all_ranks
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.integrations import fsdp2_files
 from hyper_parallel.integrations.common import (
     among_arguments,
@@ -181,7 +181,7 @@ def _save_state(original: Method, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     optimizers = call.arguments["optimizers"]
     call.arguments["optimizers"] = [_consolidated(o) if _steps_shards(o) else o for o in optimizers]
-    with raise_on_all_ranks():
+    with RankSet.world().raising_together():
         return original(*call.args, **call.kwargs)
 
 

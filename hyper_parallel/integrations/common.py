@@ -1,20 +1,13 @@
 """What the adapters share: telling a sharded model, and waiting for all of its ranks."""
 
-import contextlib
-import os
 from collections.abc import Callable, Iterable
-from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
-from hyper_parallel.comm.agreement import RankSet
-from hyper_parallel.comm.groups import is_fake
-from hyper_parallel.comm.order import NeverArrivedError, announce_call
+from hyper_parallel.comm.ranks import NeverArrivedError, RankSet
 from hyper_parallel.sharding import param_of
-from hyper_parallel.torch_internals.distributed import default_store
 
 ROLL_CALL_SECONDS = 300.0
 
@@ -58,27 +51,12 @@ def roll_call(model: nn.Module, method: str) -> RankSet:
     whichever collective the others reach next.
     """
     rank_set = rank_set_of(model)
-    if not rank_set.groups or any(map(is_fake, rank_set.groups)):
-        return rank_set
-    store, size = default_store(), len(rank_set.ranks)
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
-    key = f"hyper_parallel/roll_call/{attempt}/{hash(tuple(rank_set.ranks))}"
-    alone = RuntimeError(
-        f"Rank {dist.get_rank()} called {method} on a sharded model, but not all the other "
-        f"ranks did within {ROLL_CALL_SECONDS:g} s. Each holds a part of the weights, so call "
-        "it on every rank; only the first one writes."
-    )
-    try:  # this tells ranks that are training on at once, but only after a first forward
-        announce_call(f"calls {method}", rank_set.groups, ROLL_CALL_SECONDS)
-    except NeverArrivedError as error:
-        raise alone from error
-    meeting, arrived = divmod(store.add(key, 1) - 1, size)
-    if arrived == size - 1:
-        store.set(f"{key}/{meeting}", "")
     try:
-        store.wait([f"{key}/{meeting}"], timedelta(seconds=ROLL_CALL_SECONDS))
-    except dist.DistError as error:
-        with contextlib.suppress(dist.DistError):
-            store.add(key, -1)
-        raise alone from error
+        rank_set.roll_call(f"calls {method}", ROLL_CALL_SECONDS)
+    except NeverArrivedError as error:
+        raise RuntimeError(
+            f"Rank {rank_set.rank} called {method} on a sharded model, but not all the other "
+            f"ranks did within {ROLL_CALL_SECONDS:g} s. Each holds a part of the weights, so call "
+            "it on every rank; only the first one writes."
+        ) from error
     return rank_set

@@ -23,7 +23,7 @@ from hyper_parallel.checkpoint.state_dict import (
     set_model_state_dict,
     set_optimizer_state_dict,
 )
-from hyper_parallel.comm.agreement import check_same, raise_on_all_ranks, this_rank
+from hyper_parallel.comm.ranks import this_rank
 from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.integrations.common import rank_set_of
 from hyper_parallel.text import listing
@@ -39,13 +39,13 @@ def find(
     names = (f"{stem}_{index}.bin" if index else f"{stem}.bin", f"{stem}_{index}")
     found = next((path for name in names if (path := Path(folder, name)).exists()), None)
     fact = f"no {' or '.join(names)}" if found is None else found.name
-    check_same([fact], rank_set_of(model).groups, hint=f"All hosts must share {folder}.")
+    rank_set_of(model).check_same([fact], hint=f"All hosts must share {folder}.")
     return found
 
 
 def load_model(model: nn.Module, path: Path) -> None:
     live = get_model_state_dict(model)
-    with raise_on_all_ranks(rank_set_of(model).groups):
+    with rank_set_of(model).raising_together():
         if path.is_dir():
             saved = {keys[1]: entry for keys, entry in _entries(path).values()}
         else:
@@ -61,15 +61,15 @@ def load_model(model: nn.Module, path: Path) -> None:
 
 
 def load_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, path: Path) -> None:
-    groups = rank_set_of(model).groups
+    rank_set = rank_set_of(model)
     if not path.is_dir():
         whole = None
-        with raise_on_all_ranks(groups):
+        with rank_set.raising_together():
             if this_rank() == 0:
                 whole = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         load_consolidated_optimizer_state(model, optimizer, whole)
         return
-    with raise_on_all_ranks(groups):
+    with rank_set.raising_together():
         entries = _entries(path)
     live = get_model_state_dict(model)
     flat = {key: _room_for(entry, live.get(keys[2])) for key, (keys, entry) in entries.items()}

@@ -14,7 +14,7 @@ from hyper_parallel.checkpoint.model.names import parameter_names
 from hyper_parallel.checkpoint.model.ties import retied, ties_of
 from hyper_parallel.checkpoint.state_dict import get_model_state_dict
 from hyper_parallel.checkpoint.tensors.nesting import gather_nested
-from hyper_parallel.comm.agreement import RankSet, raise_on_all_ranks, this_rank
+from hyper_parallel.comm.ranks import RankSet, this_rank
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.integrations.common import on_sharded, roll_call
 from hyper_parallel.integrations.patching import check_patches, patch
@@ -53,7 +53,7 @@ def prepare_to_save(
     The first rank gets whole tensors. Under peft the others get placeholders and must go through
     the save as well, because it may run a prompt encoder, which takes every rank.
     """
-    with raise_on_all_ranks(rank_set.groups):
+    with rank_set.raising_together():
         if this_rank() == rank_set.ranks[0]:
             os.makedirs(folder, exist_ok=True)
     shards = retied(get_model_state_dict(model) if shards is None else shards, ties_of(model))
@@ -80,7 +80,7 @@ def _save(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -
     rank_set = roll_call(model, "save_pretrained")
     holder["state_dict"] = prepare_to_save(model, rank_set, arguments["save_directory"], given)
     arguments["is_main_process"] = arguments["is_main_process"] and this_rank() == rank_set.ranks[0]
-    with raise_on_all_ranks(rank_set.groups):
+    with rank_set.raising_together():
         if holder["state_dict"]:
             original(*call.args, **call.kwargs)
 

@@ -12,7 +12,6 @@ from hyper_parallel.checkpoint.consolidate import consolidate_optimizer_state
 from hyper_parallel.checkpoint.huggingface.hub_files import INDEX_FILE, SINGLE_FILE
 from hyper_parallel.checkpoint.model.ties import repeats, ties_of
 from hyper_parallel.checkpoint.pretrained import load_pretrained
-from hyper_parallel.comm.agreement import check_same, raise_on_all_ranks
 from hyper_parallel.integrations import fsdp2_files
 from hyper_parallel.integrations.accelerator import bare, check_setup, uses_fsdp2
 from hyper_parallel.integrations.common import among_arguments, is_sharded, rank_set_of, roll_call
@@ -63,7 +62,7 @@ def _save_model(
     if not hasattr(self.model, "save_pretrained"):  # safetensors refuses one tensor under two names
         tied = repeats(state, ties_of(self.model))
         state = {name: value for name, value in state.items() if name not in tied}
-    with raise_on_all_ranks(rank_set.groups):
+    with rank_set.raising_together():
         if self.args.should_save:
             self._save(output_dir, state_dict=state)
         elif state:
@@ -74,7 +73,7 @@ def _save_model(
 
 def _save_optimizer(original: Method, self: Any, output_dir: str) -> None:
     state = consolidate_optimizer_state(self.model, bare(self.optimizer))
-    with raise_on_all_ranks(rank_set_of(self.model).groups):
+    with rank_set_of(self.model).raising_together():
         if state is not None:
             torch.save(state, Path(output_dir, OPTIMIZER_FILE))
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_FILE))
@@ -83,7 +82,7 @@ def _save_optimizer(original: Method, self: Any, output_dir: str) -> None:
 def _present(self: Any, folder: str, *files: str) -> list[bool]:
     found = {file: Path(folder, file).is_file() for file in files}
     facts = [f"{'a' if there else 'no'} file {file}" for file, there in found.items()]
-    check_same(facts, rank_set_of(self.model).groups, hint=f"All hosts must share {folder}.")
+    rank_set_of(self.model).check_same(facts, hint=f"All hosts must share {folder}.")
     return list(found.values())
 
 
@@ -112,7 +111,7 @@ def _load_optimizer(original: Method, self: Any, checkpoint: str | None) -> None
     if not is_plain and _reads_by_itself(self, path):
         original(self, checkpoint)
         return
-    with raise_on_all_ranks(rank_set_of(self.model).groups):
+    with rank_set_of(self.model).raising_together():
         schedule = torch.load(Path(checkpoint, SCHEDULER_FILE), weights_only=True)
     fsdp2_files.load_optimizer(self.model, bare(self.optimizer), path)
     self.lr_scheduler.load_state_dict(schedule)

@@ -20,7 +20,7 @@ BUCKET_BYTES = 128 << 20
 Named = tuple[str, torch.Tensor]
 
 
-class _Entry(NamedTuple):
+class _Weights(NamedTuple):
     """One parameter, or a layer of peft's with all of its own."""
 
     name: str
@@ -63,7 +63,7 @@ def _shard(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if (param := param_of(tensor)) is None else param.sharded_param
 
 
-def _entries(module: Any, prefix: str, merge: bool, seen: set[torch.Tensor]) -> Iterator[_Entry]:
+def _entries(module: Any, prefix: str, merge: bool, seen: set[torch.Tensor]) -> Iterator[_Weights]:
     module, peft = unwrapped(module), sys.modules.get("peft") if merge else None
     if peft is not None and isinstance(module, peft.PeftModel):
         config = module.active_peft_config
@@ -74,12 +74,12 @@ def _entries(module: Any, prefix: str, merge: bool, seen: set[torch.Tensor]) -> 
             )
         module = unwrapped(module.get_base_model())
     if peft is not None and isinstance(module, _adapter_classes()):
-        yield _Entry(prefix[:-1], list(map(_shard, module.parameters())), module)
+        yield _Weights(prefix[:-1], list(map(_shard, module.parameters())), module)
         return
     for name, param in own_parameters(module).items():
         if param is not None and param not in seen:
             seen.add(param)
-            yield _Entry(prefix + name, [_shard(param)])
+            yield _Weights(prefix + name, [_shard(param)])
     for name, child in own_modules(module).items():
         if child is not None:
             yield from _entries(child, f"{prefix}{name}.", merge, seen)
@@ -92,8 +92,8 @@ def _adapter_classes() -> tuple[type[Any], ...]:
     return BaseTunerLayer, AuxiliaryTrainingWrapper
 
 
-def _buckets(entries: Sequence[_Entry], limit: int) -> Iterator[list[_Entry]]:
-    bucket: list[_Entry] = []
+def _buckets(entries: Sequence[_Weights], limit: int) -> Iterator[list[_Weights]]:
+    bucket: list[_Weights] = []
     held = 0
     for entry in entries:
         size = sum(tensor.numel() * tensor.dtype.itemsize for tensor in entry.tensors)
@@ -107,7 +107,7 @@ def _buckets(entries: Sequence[_Entry], limit: int) -> Iterator[list[_Entry]]:
 
 
 def _gathered(
-    bucket: Sequence[_Entry], dtype: torch.dtype | None, device: torch.device
+    bucket: Sequence[_Weights], dtype: torch.dtype | None, device: torch.device
 ) -> Iterator[Named]:
     alone = {entry.tensors[0]: dtype for entry in bucket if entry.layer is None}
     # A layer is merged in its own dtypes, and on copies that no other name shares.

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.regions import sharded_like
-from hyper_parallel.layout.buckets import OWN_BUCKET_BYTES
+from hyper_parallel.comm.whole.gather import Assembly, all_gather
 from hyper_parallel.sharding import HSDPParamV2, param_of
 from hyper_parallel.torch_internals import dtensor
 
@@ -63,35 +64,15 @@ def _finish(tensor: Any, whole: torch.Tensor, dtype: torch.dtype | None) -> torc
 
 
 def _all_gather(params: Sequence[HSDPParamV2], dtype: torch.dtype) -> list[torch.Tensor]:
-    """A large parameter arrives in place. The small ones share one message."""
-    mesh_info = params[0].mesh_info
-    device, transport = mesh_info.device, mesh_info.shards
-    if transport is None:
-        return [_values(param.local).to(device, dtype, copy=True) for param in params]
-    world, rank = transport.size, transport.rank
-    slots = [param.split.slot for param in params]
-    rows = [torch.empty(world, slot, dtype=dtype, device=device) for slot in slots]
-    small = [i for i, slot in enumerate(slots) if slot * dtype.itemsize < OWN_BUCKET_BYTES]
-    sizes = [slots[index] for index in small]
-    shared = torch.empty(world, sum(sizes), dtype=dtype, device=device)
-    places = dict(zip(small, shared[rank].split(sizes), strict=True)) if small else {}
-    for index, param in enumerate(params):
-        local = _values(param.local)
-        local = local.movedim(param.split.dim, 0) if param.split.dim else local
-        own = places[index] if index in places else rows[index][rank]
-        own[: local.numel()].view(local.shape).copy_(local)
-    messages = [shared, *(each for index, each in enumerate(rows) if index not in places)]
-    if outputs := [each.view(-1) for each in messages if each.numel()]:
-        for request in transport.plan_gather(outputs)():
-            request.wait()
-    if small:
-        torch.split_with_sizes_copy(shared, sizes, 1, out=[rows[index] for index in small])
-    return [_unpadded(each, param) for each, param in zip(rows, params, strict=True)]
-
-
-def _unpadded(rows: torch.Tensor, param: HSDPParamV2) -> torch.Tensor:
-    shape, dim = param.split.shape, param.split.dim
-    values = rows.view(-1)[: param.split.numel]
-    if not dim:
-        return values.view(shape)
-    return values.view(shape[dim], *shape[:dim], *shape[dim + 1 :]).movedim(0, dim).contiguous()
+    """Undo the data-parallel sharding of parameters that are on one mesh."""
+    device, shards = params[0].mesh_info.device, params[0].mesh_info.shards
+    assemblies = [
+        Assembly(
+            _values(param.local),
+            [Shard(param.split.dim)],
+            torch.empty(param.split.shape, dtype=dtype, device=device),
+        )
+        for param in params
+    ]
+    all_gather(assemblies, RankSet([shards.group] if shards else []), device, to_all=True)
+    return [each.whole for each in assemblies]

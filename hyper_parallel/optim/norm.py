@@ -22,7 +22,7 @@ from torch.linalg import vector_norm
 
 from hyper_parallel.comm.direct import gather_small
 from hyper_parallel.comm.groups import carrier
-from hyper_parallel.comm.order import announce_call
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.kernels import foreach_norm
 from hyper_parallel.host.norm import host_norm
@@ -42,7 +42,7 @@ def total_norm(grads: FlatGradients, order: float, pp_mesh: DeviceMesh | None = 
     dims, dtype = _exchange(spec_key(params))
     groups = [spec_of(params[index]).mesh.get_group(dim) for index, dim in dims]
     stages = [] if pp_mesh is None else _stage_groups(pp_mesh, groups)
-    announce_call("clips gradients", [*groups, *stages])
+    RankSet([*groups, *stages]).announce("clips gradients")
     devices = [kind.device for kind in grads.runs]
     if not (devices or grads.offloaded):
         devices = [local_or_self(param).device for param in params[:1]]

@@ -7,14 +7,12 @@ from typing import Any
 
 from torch.distributed import fsdp
 
-from hyper_parallel.blocks import Unit
-from hyper_parallel.comm.agreement import raise_on_all_ranks
-from hyper_parallel.comm.groups import max_over
+from hyper_parallel.blocks import UnitChoice
 from hyper_parallel.comm.mesh import MeshInfo
 from hyper_parallel.planner import timeline
 from hyper_parallel.planner.footprint import footprint
 from hyper_parallel.planner.inventory import Inventory, take_inventory
-from hyper_parallel.planner.memory import Setup, Step
+from hyper_parallel.planner.memory import Setup, StepMemory
 from hyper_parallel.planner.sizes import RESERVE, at_least, parse_size
 from hyper_parallel.sharding import CPUOffloadPolicy, OffloadPolicy
 from hyper_parallel.text import size_text
@@ -35,7 +33,7 @@ def _offload_order(inventory: Inventory, in_order_of_use: Sequence[str]) -> list
 
 class _Peaks:
     def __init__(
-        self, batch: Any, units: Sequence[Unit], mesh_info: MeshInfo, given: Mapping[str, Any]
+        self, batch: Any, units: Sequence[UnitChoice], mesh_info: MeshInfo, given: Mapping[str, Any]
     ) -> None:
         model, policy = units[-1].module, given["mp_policy"]
         self._inventory = take_inventory(model, policy, [u for u in units if not u.conditional])
@@ -62,7 +60,7 @@ class _Peaks:
         setup = Setup(
             *self._shape, "none", _MICRO_BATCHES, frozenset(self.keepable[:kept]), on_host
         )
-        step = Step(self._inventory, self._sizes, self._events, setup)
+        step = StepMemory(self._inventory, self._sizes, self._events, setup)
         return sum(step.peak.values()) + self._unsharded
 
 
@@ -80,7 +78,7 @@ def _refusal(memory: object, least: int, batch: Any, offloads_activations: bool)
 def options_within(
     memory: int | str,
     batch: Any,
-    units: Sequence[Unit],
+    units: Sequence[UnitChoice],
     mesh_info: MeshInfo,
     given: Mapping[str, Any],
 ) -> dict[str, dict[str, Any]]:
@@ -88,7 +86,7 @@ def options_within(
 
     `units` ends in the root, and `given` has all of `fully_shard`'s arguments.
     """
-    with raise_on_all_ranks(mesh_info.groups):
+    with mesh_info.ranks.raising_together():
         usable = int(parse_size("memory", memory) * (1 - RESERVE))
         if given["reshard_after_forward"] is not None:
             raise ValueError("memory chooses reshard_after_forward for each unit. Give only one.")
@@ -100,10 +98,10 @@ def options_within(
         if (least := peaks.of(most, 0)) > usable:
             raise _refusal(memory, least, batch, given["offload_activations"])
         needed = bisect.bisect_left(range(most), True, key=lambda n: peaks.of(n, 0) <= usable)
-    (needed,) = max_over([needed], mesh_info.groups)
+    (needed,) = mesh_info.ranks.max([needed])
     counts = range(1, len(peaks.keepable) + 1)
     kept = bisect.bisect_left(counts, True, key=lambda n: peaks.of(needed, n) > usable)
-    kept = -max_over([-kept], mesh_info.groups)[0]
+    kept = -mesh_info.ranks.max([-kept])[0]
 
     policy, offloaded = given["offload_policy"], peaks.offloaded(needed)
     policy = policy if isinstance(policy, fsdp.CPUOffloadPolicy) else CPUOffloadPolicy()

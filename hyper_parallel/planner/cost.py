@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hyper_parallel.planner.footprint import Footprint
-from hyper_parallel.planner.memory import Setup, Step
+from hyper_parallel.planner.memory import Setup, StepMemory
 
 HOP_SECONDS = 5e-6
 
@@ -34,7 +34,7 @@ class Traffic:
 
 
 def traffic(
-    step: Step, sizes: Sequence[Footprint], setup: Setup, links: Links, parked: int
+    step: StepMemory, sizes: Sequence[Footprint], setup: Setup, links: Links, parked: int
 ) -> Traffic:
     shard, replicate, repeats = setup.shard, setup.replicate, setup.micro_batches
     pieces = repeats * sum(size.piece for size in step.gathers)

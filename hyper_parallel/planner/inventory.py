@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.blocks import Unit, find_units
+from hyper_parallel.blocks import UnitChoice, find_units
 from hyper_parallel.sharding import Dtypes, StoragePolicy
 
 
@@ -50,7 +50,7 @@ def compute_dtype(param: torch.Tensor, policy: fsdp.MixedPrecisionPolicy) -> tor
 
 
 def take_inventory(
-    model: nn.Module, policy: fsdp.MixedPrecisionPolicy, chosen: Sequence[Unit] = ()
+    model: nn.Module, policy: fsdp.MixedPrecisionPolicy, chosen: Sequence[UnitChoice] = ()
 ) -> Inventory:
     names = {param: name for name, param in model.named_parameters()}
     if not names:

@@ -1,6 +1,6 @@
 """The memory model: one rank's allocations in a step, in the order that training makes them.
 
-`Step` mirrors sharding/runtime/{forward,backward,reduction}.py, and `_optimizer` optim/swapping/.
+`StepMemory` mirrors sharding/runtime/, and `_optimizer` optim/swapping/.
 When they change, tests/planner/test_planner_accuracy.py says whether this must.
 """
 
@@ -39,7 +39,7 @@ class Setup:
     """Whether the topology suits the narrow wire."""
 
 
-class Step:
+class StepMemory:
     """`peak` is what each part holds at the fullest moment of a step."""
 
     def __init__(

@@ -32,7 +32,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ShardingPlan:
     """What `plan` found. Its `str` is the table, the verdict and the lines to paste."""
 
     model: str

@@ -17,8 +17,8 @@ from hyper_parallel.planner.code import lines_to_paste
 from hyper_parallel.planner.cost import Links, traffic
 from hyper_parallel.planner.footprint import footprint
 from hyper_parallel.planner.inventory import Inventory, take_inventory
-from hyper_parallel.planner.memory import OFFLOADS, Setup, Step, host_bytes
-from hyper_parallel.planner.result import Choice, Plan
+from hyper_parallel.planner.memory import OFFLOADS, Setup, StepMemory, host_bytes
+from hyper_parallel.planner.result import Choice, ShardingPlan
 from hyper_parallel.planner.sizes import LARGEST_COUNT, RESERVE, at_least, check_count, parse_size
 from hyper_parallel.sharding import MixedPrecisionPolicy
 from hyper_parallel.text import size_text
@@ -45,7 +45,7 @@ def plan(
     host_link: int | str = "20GB/s",
     lora_rank: int | None = None,
     offload_activations: bool = False,
-) -> Plan:
+) -> ShardingPlan:
     """Predict memory and traffic for each mesh and offload choice.
 
     It needs no process group and no device, so any one process may call it. A size is bytes or text
@@ -118,7 +118,7 @@ def plan(
     fitting = [choice for choice in choices if choice.fits]
     best = min(fitting, key=lambda each: (each.transfer_seconds, each.device_bytes), default=None)
     suggest_checkpointing = switch is not None and not gradient_checkpointing
-    return Plan(
+    return ShardingPlan(
         model=type(model).__name__ if origin is None else f"{origin.name} ({origin.model_class})",
         parameters=inventory.parameters,
         devices=devices,
@@ -173,7 +173,7 @@ class _Search:
 
     def _choice(self, setup: Setup) -> Choice:
         sizes = [footprint(g, setup.shard, self.splits_units) for g in self.inventory.groups]
-        step = Step(self.inventory, sizes, self.events, setup)
+        step = StepMemory(self.inventory, sizes, self.events, setup)
         device, host = sum(step.peak.values()), self.parked
         host += host_bytes(sizes, setup, step.swapped)
         moved = traffic(step, sizes, setup, self.links, self.parked)

@@ -39,7 +39,7 @@ class Event(NamedTuple):
     """At an exit, whether the output holds a scalar."""
 
 
-class _Recorder:
+class _EventLog:
     def __init__(self, inventory: Inventory) -> None:
         self.events: list[Event] = []
         self._units = inventory.units
@@ -72,7 +72,7 @@ def _from_structure(
     model: nn.Module, inventory: Inventory, policy: fsdp.MixedPrecisionPolicy
 ) -> list[Event]:
     """Without a batch: modules run in the order of their registration, and make no activations."""
-    recorder = _Recorder(inventory)
+    recorder = _EventLog(inventory)
     steps: list[int | nn.Parameter] = []  # an event's place, or the use of a parameter
     paths = {module: name for name, module in model.named_modules()}
 
@@ -117,7 +117,7 @@ class _Trace:
     """Follows a real forward and backward on meta, with the same cursor as training."""
 
     def __init__(self, model: nn.Module, inventory: Inventory, policy: Any) -> None:
-        self.recorder = _Recorder(inventory)
+        self.recorder = _EventLog(inventory)
         self.meta_run = MetaRun(self.recorder.change)
         self._inventory, self._policy = inventory, policy
         self._cursor: int | None = None

@@ -3,18 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
-
-from hyper_parallel.torch_internals.distributed import default_store
-
-
-def unregistered_gloo_group(name: str) -> Any:
-    """A gloo group of all ranks, which `destroy_process_group` does not know of."""
-    store = dist.PrefixStore(name, default_store())
-    return dist.ProcessGroupGloo(
-        store, dist.get_rank(), dist.get_world_size(), dist.default_pg_timeout
-    )
 
 
 def non_persistent_buffer_names(module: nn.Module) -> set[str]:

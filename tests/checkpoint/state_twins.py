@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 import hyper_parallel as hp
-from hyper_parallel.checkpoint.tensors.nesting import leaves
+from hyper_parallel.layout.nesting import leaves
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 OPTIMIZERS = {

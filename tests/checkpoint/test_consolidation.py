@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import hyper_parallel as hp
-from hyper_parallel.checkpoint.tensors.nesting import leaves
+from hyper_parallel.layout.nesting import leaves
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from tests.checkpoint.state_twins import (
     OPTIMIZERS,

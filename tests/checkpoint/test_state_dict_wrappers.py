@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hyper_parallel as hp
-from hyper_parallel.comm import groups
+from hyper_parallel.comm.whole import mover
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from tests.checkpoint.state_twins import (
     OPTIMIZERS,
@@ -95,7 +95,7 @@ def test_fp32_state_on_bf16_shards_stays_fp32(masters):
 
 @on_ranks(2, devices=ACCELERATORS)
 def test_swapped_state_is_never_whole_on_the_device(device, monkeypatch):
-    monkeypatch.setattr(groups, "STAGING_BYTES", 32 << 10)
+    monkeypatch.setattr(mover, "STAGING_BYTES", 32 << 10)
     model = hp.fully_shard(torch.nn.Linear(512, 513), mesh=mesh_of(device))
     optimizer = swapped(torch.optim.AdamW(model.parameters()))
     model(torch.ones(512, device=device)).sum().backward()
@@ -107,7 +107,7 @@ def test_swapped_state_is_never_whole_on_the_device(device, monkeypatch):
     hp.load_consolidated_optimizer_state(
         model, fresh, hp.consolidate_optimizer_state(model, optimizer)
     )
-    assert torch.accelerator.max_memory_allocated() - before <= groups.STAGING_BYTES
+    assert torch.accelerator.max_memory_allocated() - before <= mover.STAGING_BYTES
     assert_same(local_copy(fresh.state_dict()), local_copy(optimizer.state_dict()), 0)
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.comm import direct
+from hyper_parallel.comm.groups import group_states
 from tests.ranks import on_ranks
 from tests.support.oracle import Twins, mesh_of
 
@@ -37,7 +38,7 @@ def test_only_our_threads_change_policy_and_the_connections_go_with_the_group():
     dist.destroy_process_group(group)
     del group
     gc.collect()
-    assert not direct._twins
+    assert not any(state.gloo for state in group_states.values())
 
 
 @linux_only

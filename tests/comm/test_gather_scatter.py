@@ -12,10 +12,11 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import hyper_parallel as hp
-from hyper_parallel.comm import groups
-from hyper_parallel.comm.agreement import Difference, Problem, compare, raise_on_all_ranks
-from hyper_parallel.comm.gather_scatter import gather, scatter
+from hyper_parallel.comm.ranks import Difference, Problem, RankSet
 from hyper_parallel.comm.regions import is_first_replica, region_of, sharded_like
+from hyper_parallel.comm.whole import mover
+from hyper_parallel.comm.whole.gather import gather
+from hyper_parallel.comm.whole.scatter import scatter
 from hyper_parallel.torch_internals.dtensor import local_tensor
 from tests import simdevice
 from tests.checkpoint.state_twins import assert_same, mesh_of
@@ -46,8 +47,8 @@ def test_any_layout_round_trips(device, monkeypatch):
                 if is_first_replica(shards[key], r)
             ]
             assert sum(owned) == wholes[key].numel()
-    for limit in (groups.STAGING_BYTES, 40_000):
-        monkeypatch.setattr(groups, "STAGING_BYTES", limit)
+    for limit in (mover.STAGING_BYTES, 40_000):
+        monkeypatch.setattr(mover, "STAGING_BYTES", limit)
         for recipient in (3, None):
             found = gather(shards, recipient)
             assert_same(found, wholes if recipient in (None, rank) else None, tolerance=0)
@@ -61,7 +62,7 @@ def test_any_layout_round_trips(device, monkeypatch):
 @on_ranks(3, devices=("sim",))
 def test_host_state_crosses_a_device_only_backend_in_bounded_buckets(monkeypatch):
     limit = 64 << 10
-    monkeypatch.setattr(groups, "STAGING_BYTES", limit)
+    monkeypatch.setattr(mover, "STAGING_BYTES", limit)
     mesh, rank = mesh_of("sim"), dist.get_rank()
     torch.manual_seed(0)
     wholes = {"rows": torch.randn(700, 301), "wide": torch.randn(2, 70_001)}
@@ -127,7 +128,7 @@ def test_no_pair_of_ranks_gets_a_connection_of_its_own(layout, tmp_path):
 @on_ranks(4, devices=("sim",))
 def test_staging_is_shared_by_all_ranks_of_a_mesh_in_any_order(monkeypatch):
     limit = 64 << 10
-    monkeypatch.setattr(groups, "STAGING_BYTES", limit)
+    monkeypatch.setattr(mover, "STAGING_BYTES", limit)
     mesh, rank = DeviceMesh("sim", [[3, 0], [1, 2]]), dist.get_rank()
     whole = torch.arange(301 * 299.0).view(301, 299)
     shard = distribute_tensor(
@@ -152,8 +153,8 @@ def test_an_error_on_one_rank_is_the_same_error_on_all():
     def raised(error):
         with (
             pytest.raises(Exception, match="On rank 1: ") as caught,
-            raise_on_all_ranks(),
-            raise_on_all_ranks(),
+            RankSet.world().raising_together(),
+            RankSet.world().raising_together(),
         ):
             if dist.get_rank() == 1:
                 raise error
@@ -171,6 +172,6 @@ def test_an_error_on_one_rank_is_the_same_error_on_all():
 def test_all_ranks_learn_of_a_problem_before_a_difference():
     rank = dist.get_rank()
     facts = ["a", "b"][: 1 if rank == 1 else 2]
-    assert compare(["a"], [None]) is None
-    assert compare(facts, [None]) == Difference(0, "b", 1, None)
-    assert compare(facts, [None], "on meta" if rank == 2 else None) == Problem(2, "on meta")
+    assert RankSet.world().compare(["a"]) is None
+    assert RankSet.world().compare(facts) == Difference(0, "b", 1, None)
+    assert RankSet.world().compare(facts, "on meta" if rank == 2 else None) == Problem(2, "on meta")

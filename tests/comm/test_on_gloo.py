@@ -5,7 +5,7 @@
 
 import torch.distributed as dist
 
-from hyper_parallel.comm.shared.connect import links
+from hyper_parallel.comm.groups import state_of
 from tests.ranks import on_ranks
 from tests.sharding import test_generated, test_programs
 from tests.sharding.runtime import test_interrupts, test_rank_order
@@ -17,7 +17,7 @@ def test_generated_models(monkeypatch):
     use_transport("gloo")
     monkeypatch.setattr(test_generated, "EXAMPLES", 12)
     test_generated.run_examples("cpu", [(3,)], monkeypatch)
-    assert links[dist.group.WORLD] is None
+    assert state_of(dist.group.WORLD).shares_no_memory
 
 
 @on_ranks(4)

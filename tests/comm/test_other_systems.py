@@ -13,7 +13,7 @@ import torch
 
 import hyper_parallel as hp
 from hyper_parallel.checkpoint import preemption
-from hyper_parallel.comm.shared.connect import links
+from hyper_parallel.comm.groups import state_of
 from tests.ranks import on_ranks
 from tests.support.oracle import Twins, mesh_of
 
@@ -46,7 +46,7 @@ def test_ranks_train_on_gloo_and_resume(system, tmp_path, monkeypatch):
 
     signals = importlib.reload(preemption).Preemption()
     twins = Twins().sharded(mesh := mesh_of("cpu")).train(steps=2)
-    assert links[mesh.get_group()] is None and not signals.requested()
+    assert state_of(mesh.get_group()).shares_no_memory and not signals.requested()
     hp.save_checkpoint(tmp_path, twins.model, blocking=False).result()
     assert bool(flushed) == (system == "darwin")
     with torch.no_grad():

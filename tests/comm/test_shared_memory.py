@@ -19,9 +19,10 @@ from torch.distributed.tensor import Shard
 
 import hyper_parallel as hp
 from hyper_parallel.comm import direct
+from hyper_parallel.comm.groups import state_of
 from hyper_parallel.comm.mesh import transport_for
 from hyper_parallel.comm.shared import link, transport
-from hyper_parallel.comm.shared.connect import SWITCH, links
+from hyper_parallel.comm.shared.connect import SWITCH
 from hyper_parallel.comm.shared.memory import ARENA
 from tests.ranks import given_on_ranks, on_ranks
 from tests.support.oracle import Net, Twins, mesh_of, mlp, shard, squares
@@ -39,7 +40,7 @@ def new_mesh():
 
 
 def is_shared(mesh, dim=0):
-    return links[mesh.get_group(dim)] is not None
+    return state_of(mesh.get_group(dim)).link is not None
 
 
 class Lines(logging.Handler):
@@ -70,7 +71,7 @@ def test_collectives_of_any_length_in_any_number_of_rounds(monkeypatch):
     )
     def check(lengths, dtype, outbox):
         monkeypatch.setattr(transport, "OUTBOX_BYTES", outbox)
-        transport._outboxes.clear()
+        state_of(shared.group).link.outboxes = None
 
         def values(rank, length):  # small integers, whose sums are exact
             return ((torch.arange(length) * (rank + 2) + rank) % 31).to(dtype)
@@ -231,7 +232,7 @@ def test_memory_goes_with_its_model_and_descriptors_with_their_group():
     del model
     assert pages() == at_rest
 
-    peer = links[mesh.get_group()]._peers[0]
+    peer = state_of(mesh.get_group()).link._peers[0]
     dist.barrier()
     dist.destroy_process_group(mesh.get_group())
     for thread in threading.enumerate():

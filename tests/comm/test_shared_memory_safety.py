@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from hyper_parallel.comm.groups import state_of
 from hyper_parallel.comm.shared import connect, link, transport
 from hyper_parallel.comm.shared.memory import ARENA
 from tests.ranks import on_ranks
@@ -118,9 +119,9 @@ def test_unlike_collectives_are_an_error_and_never_paired():
 def test_a_rank_sleeps_while_it_waits_and_gives_up_at_the_groups_timeout():
     group = dist.new_group(timeout=timedelta(seconds=60))
     twins = Twins().sharded(DeviceMesh.from_group(group, "cpu")).train()
-    assert connect.links[group]._timeout == 60
+    assert state_of(group).link._timeout == 60
     if dist.get_rank() == 0:
-        connect.links[group]._timeout = 1
+        state_of(group).link._timeout = 1
         started = time.thread_time()
         with pytest.raises(RuntimeError, match="Rank 1 did not come within the group's timeout"):
             squares(twins.model, 0, 0)
@@ -171,7 +172,7 @@ def test_a_killed_rank_is_an_error_on_the_others_and_leaves_nothing(tmp_path, me
 @on_ranks(2)
 def test_the_memory_has_no_name_and_peers_cannot_write_it():
     twins = Twins().sharded(mesh_of("cpu")).train(steps=1)
-    (peer,) = connect.links[dist.group.WORLD]._peers
+    (peer,) = state_of(dist.group.WORLD).link._peers
     for file in ARENA.file, peer.arena:
         status = os.fstat(file)
         assert (status.st_nlink, stat.S_IMODE(status.st_mode)) == (0, 0o600)
@@ -213,7 +214,7 @@ def test_another_user_who_calls_during_the_handshake_gets_nothing():
     with mock.patch.object(connect._Handshake, "listen", listen_with_a_stranger):
         Twins().sharded(mesh_of("cpu")).train()
     strangers[0].join()
-    assert results == [0] and connect.links[dist.group.WORLD] is not None
+    assert results == [0] and state_of(dist.group.WORLD).link is not None
 
 
 @on_ranks(2)
@@ -224,7 +225,7 @@ def test_a_forked_child_cannot_change_or_free_its_parents_shards():
         for param in twins.model.parameters():
             param.to_local().data.zero_()
         with pytest.raises(RuntimeError, match="forked from a rank"):
-            connect.links[dist.group.WORLD].meet(begins=0)
+            state_of(dist.group.WORLD).link.meet(begins=0)
         twins.model.double()
         assert ARENA.zeros(100, torch.float32).fill_(7).sum() == 700
 

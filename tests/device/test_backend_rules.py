@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import hyper_parallel as hp
-from hyper_parallel.checkpoint.staging import Staging
+from hyper_parallel.checkpoint.staging import HostCopy
 from hyper_parallel.comm import direct
 from hyper_parallel.comm.abort import break_connections
 from hyper_parallel.comm.transport import Transport
@@ -216,7 +216,7 @@ def test_optimizer_state_may_be_written_after_an_upload_is_cut_short(device, swa
 def test_freeing_a_saves_pinned_copy_never_waits_for_training():
     streams_of(torch.device("sim")).gather.run(list)
     pieces = [SimpleNamespace(data=torch.ones(size, device="sim")) for size in (16, 512)]
-    Staging().copy(pieces)
+    HostCopy().copy(pieces)
     with simdevice.watch() as report:
         pieces.clear()
     assert (report.host_waits, torch.sim.pinned_bytes()) == (0, 0)

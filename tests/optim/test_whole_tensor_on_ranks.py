@@ -14,7 +14,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import hyper_parallel as hp
 from hyper_parallel.layout import owners
 from hyper_parallel.optim.whole import muon as our_muon
-from hyper_parallel.optim.whole import transit
 from tests import simdevice
 from tests.optim.whole_tensors import (
     MAKERS,
@@ -36,7 +35,6 @@ from tests.support.oracle import Net, Twins, mesh_of, mlp, squares, whole
 
 def use_small_buckets(monkeypatch, nbytes=200):
     monkeypatch.setattr(owners, "BUCKET_BYTES", nbytes)
-    monkeypatch.setattr(transit, "BUCKET_BYTES", nbytes)
 
 
 def some_missing(step):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import hyper_parallel as hp
-from hyper_parallel.comm.shared.connect import links
+from hyper_parallel.comm.groups import state_of
 
 STEPS, SAVE_EVERY = 30, 5
 
@@ -54,7 +54,7 @@ def train(folder):
         note(folder, "stepped", step=step)
         time.sleep(0.05)  # so that the kill lands before the job is over
 
-    shares = {dim: links[mesh.get_group(dim)] is not None for dim in ("replicate", "shard")}
+    shares = {dim: state_of(mesh.get_group(dim)).link is not None for dim in ("replicate", "shard")}
     assert shares == {"replicate": False, "shard": True}, f"Shared memory was used on {shares}"
     weights = {name: param.full_tensor() for name, param in model.named_parameters()}
     torch.save(weights, folder / f"weights-{dist.get_rank()}.pt")

@@ -23,7 +23,7 @@ _SKIPPED_ROW_BYTES = 32 << 10
 
 
 @dataclass(frozen=True)
-class Piece:
+class StoredPiece:
     """A box of a tensor, lying in row-major order at `offset` in `file`."""
 
     file: Location
@@ -62,7 +62,7 @@ class SubclassPiece:
 class StoredTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]
-    pieces_in: Callable[[Region], Iterable[Piece | SubclassPiece]]
+    pieces_in: Callable[[Region], Iterable[StoredPiece | SubclassPiece]]
     """At least those that overlap a box. It may have to open files to find them."""
 
     @staticmethod
@@ -102,7 +102,7 @@ class StoredTensor:
 class _Part(NamedTuple):
     """What one piece gives to one target."""
 
-    piece: Piece
+    piece: StoredPiece
     dtype: torch.dtype
     start: Sequence[int]
     """From the piece's own corner."""

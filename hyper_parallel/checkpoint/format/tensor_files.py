@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from hyper_parallel.checkpoint.format.checksums import Digester
-from hyper_parallel.checkpoint.format.pieces import Piece, StoredTensor, byte_blocks
+from hyper_parallel.checkpoint.format.pieces import StoredPiece, StoredTensor, byte_blocks
 from hyper_parallel.checkpoint.storage.location import DamagedFileError, Location, Sink
 from hyper_parallel.comm.regions import Region
 
@@ -88,7 +88,7 @@ def read_header(path: Location) -> dict[str, StoredTensor]:
             if entry["dtype"] not in _DTYPES:
                 raise ValueError(f"{name!r} has the unsupported dtype {entry['dtype']!r}")
             shape, (first, stop) = tuple(entry["shape"]), entry["data_offsets"]
-            piece = Piece(path, 8 + length + first, Region((0,) * len(shape), shape))
+            piece = StoredPiece(path, 8 + length + first, Region((0,) * len(shape), shape))
             tensors[name] = StoredTensor.of(_DTYPES[entry["dtype"]], shape, [piece])
             if min((first, *shape)) < 0 or stop - first != tensors[name].nbytes:
                 raise ValueError(f"the bytes of {name!r} do not match its shape")

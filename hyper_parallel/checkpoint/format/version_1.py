@@ -15,7 +15,7 @@ from typing import Any
 from hyper_parallel.checkpoint.format import checksums, values
 from hyper_parallel.checkpoint.format.checksums import Checksums, Digester, as_damage, digest_of
 from hyper_parallel.checkpoint.format.names import INDEX, MANIFEST, record_file
-from hyper_parallel.checkpoint.format.pieces import Piece, StoredTensor
+from hyper_parallel.checkpoint.format.pieces import StoredPiece, StoredTensor
 from hyper_parallel.checkpoint.format.store import Advance, Record, Save
 from hyper_parallel.checkpoint.format.tensor_files import file_in
 from hyper_parallel.checkpoint.storage.location import DamagedFileError, Location
@@ -115,13 +115,13 @@ class SaveVersion1(Save):
     def _tensor(self, kind: str, about: dict[str, Any]) -> StoredTensor:
         with as_damage(self.path / INDEX):
             pieces = [
-                Piece(self.path / name, offset, Region(tuple(start), tuple(size)))
+                StoredPiece(self.path / name, offset, Region(tuple(start), tuple(size)))
                 for name, offset, start, size in self._pieces.get(about["key"], ())
             ]
         if sum(piece.box.numel for piece in pieces) != math.prod(about["shape"]):
             raise DamagedFileError(f"{self.path / INDEX} lacks part of {about['key']}")
 
-        def pieces_in(box: Region) -> Iterator[Piece]:
+        def pieces_in(box: Region) -> Iterator[StoredPiece]:
             for piece in pieces:
                 if piece.box.overlap(box).numel:
                     yield replace(piece, checksums=self._scan(piece.file.name))

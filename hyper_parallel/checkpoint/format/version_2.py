@@ -32,7 +32,7 @@ from hyper_parallel.checkpoint.format.names import (
     record_file,
     tensor_file,
 )
-from hyper_parallel.checkpoint.format.pieces import Piece, StoredTensor, SubclassPiece
+from hyper_parallel.checkpoint.format.pieces import StoredPiece, StoredTensor, SubclassPiece
 from hyper_parallel.checkpoint.format.store import Advance, Record, Save
 from hyper_parallel.checkpoint.storage.location import DamagedFileError, Location
 from hyper_parallel.comm.regions import Region
@@ -238,7 +238,7 @@ class SaveVersion2(Save):
         if kind == "subclass":
             return StoredTensor.of(dtype, shape, [self._subclass(key, about, whole)])
 
-        def pieces_in(box: Region) -> Iterable[Piece | SubclassPiece]:
+        def pieces_in(box: Region) -> Iterable[StoredPiece | SubclassPiece]:
             if kind == "tensor":
                 return [self._piece(key, about["rank"], whole)]
             with as_damage(self.path / INDEX):
@@ -248,7 +248,7 @@ class SaveVersion2(Save):
 
         return StoredTensor(dtype, shape, pieces_in)
 
-    def _piece(self, key: str, rank: int, box: Region) -> Piece | SubclassPiece:
+    def _piece(self, key: str, rank: int, box: Region) -> StoredPiece | SubclassPiece:
         table = self._table(rank)
         if key in table["subclasses"]:
             return self._subclass(key, table["subclasses"][key]["subclass"], box)
@@ -256,7 +256,7 @@ class SaveVersion2(Save):
             raise DamagedFileError(f"{self.path / record_file(rank)} lacks its part of {key}")
         kind, offset, nbytes, digests = table["pieces"][key]
         expected = Checksums(offset, nbytes, self._block_bytes, digests)
-        return Piece(self._file(kind, rank), offset, box, expected)
+        return StoredPiece(self._file(kind, rank), offset, box, expected)
 
     def _subclass(self, key: str, about: dict[str, Any], box: Region) -> SubclassPiece:
         inner = {name: self.tensor(reference) for name, reference in about["inner"].items()}

@@ -6,8 +6,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import nn
 
-from hyper_parallel.comm.agreement import RankSet
-from hyper_parallel.comm.groups import max_over
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.sharding import param_of, shards_on_all_ranks
 
 
@@ -22,6 +21,6 @@ def accessing_shards(model: nn.Module, *, writing: bool = False) -> Iterator[Ran
     shards = shards_of(model)
     rank_set = RankSet.holding(shards).announce("gets or sets a state dict")
     # A model that is still on the meta device has gathered nothing, and cannot have its first use.
-    (on_meta,) = max_over([any(shard.is_meta for shard in shards)], rank_set.groups)
+    (on_meta,) = rank_set.max([any(shard.is_meta for shard in shards)])
     with nullcontext() if on_meta else shards_on_all_ranks(model, writing=writing):
         yield rank_set

@@ -12,12 +12,12 @@ from hyper_parallel.checkpoint.model.buffers import Place, place_buffers, recomp
 from hyper_parallel.checkpoint.model.materialize import materialize, materialize_parameters
 from hyper_parallel.checkpoint.model.names import canonical_name, check_is_model
 from hyper_parallel.checkpoint.model.ties import repeats, ties_of
-from hyper_parallel.checkpoint.tensors.nesting import map_leaves
 from hyper_parallel.checkpoint.tensors.placement import storage_device
 from hyper_parallel.checkpoint.tensors.source import Remote, Saved, StateSource
-from hyper_parallel.comm.agreement import RankSet
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.regions import check_layout, region_of
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.layout.nesting import map_leaves
 from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.state_dicts import IncompatibleKeys

@@ -12,8 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from hyper_parallel.checkpoint.model.names import check_is_model, parameter_names
-from hyper_parallel.comm.agreement import RankSet, this_rank
-from hyper_parallel.comm.regions import coordinates_of
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.sharding import param_of, shards_on_all_ranks
 
 Models = nn.Module | Sequence[nn.Module]
@@ -62,9 +61,7 @@ class Stages:
         """Those that work together on some of this rank's tensors, in a call that all make."""
         if not self.is_part:
             return RankSet.world()
-        if (mesh := widest_mesh(tensors)) is None:
-            return RankSet([this_rank()], [])
-        return RankSet(sorted(coordinates_of(mesh)), mesh.get_all_groups())
+        return RankSet.of_mesh(widest_mesh(tensors))
 
 
 def widest_mesh(tensors: Iterable[torch.Tensor]) -> DeviceMesh | None:

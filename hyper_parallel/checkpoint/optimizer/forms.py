@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hyper_parallel.checkpoint.optimizer.members import Member
-from hyper_parallel.checkpoint.tensors.nesting import leaves
+from hyper_parallel.layout.nesting import leaves
 from hyper_parallel.text import listing
 
 StateDict = dict[str, Any]

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Replicate
 
-from hyper_parallel.checkpoint.tensors.nesting import leaves, map_leaves
 from hyper_parallel.comm.regions import region_of, sharded_like
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.layout.nesting import leaves, map_leaves
 from hyper_parallel.optim import trial
 from hyper_parallel.optim.mover import mover_of
 from hyper_parallel.optim.state import Settings, innermost, settings_of
@@ -37,7 +37,7 @@ class UnknownInitialState(Exception):
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _StateRecipe:
     """How to make one tensor of initial state for a parameter of any shape."""
 
     dims: tuple[int | None, ...]
@@ -125,7 +125,7 @@ class InitialState:
     def make(self, param: torch.Tensor, group: int, device: torch.device) -> dict[str, Any]:
         """The state of `param`, on `device`. Raises `UnknownInitialState`."""
         return map_leaves(
-            lambda _, x: x.make(param, device) if isinstance(x, _Recipe) else copy.deepcopy(x),
+            lambda _, x: x.make(param, device) if isinstance(x, _StateRecipe) else copy.deepcopy(x),
             self._recipes(param, group),
         )
 
@@ -141,7 +141,7 @@ class InitialState:
         cheapest_first = sorted(recipes, key=lambda path: len(getattr(recipes[path], "dims", ())))
         return recipes.keys() == values.keys() and all(
             recipes[path].describes(values[path], param)
-            if isinstance(recipes[path], _Recipe)
+            if isinstance(recipes[path], _StateRecipe)
             else not isinstance(values[path], torch.Tensor) and recipes[path] == values[path]
             for path in cheapest_first
         )
@@ -175,17 +175,17 @@ class InitialState:
             recipes = map_leaves(_for_owners, recipes)
         if has_master:
             dims = tuple(range(param.ndim))
-            recipes[MASTER] = _Recipe(dims, torch.float32, isinstance(param, DTensor), None)
+            recipes[MASTER] = _StateRecipe(dims, torch.float32, isinstance(param, DTensor), None)
         return recipes
 
 
 def _for_owners(_: Any, recipe: Any) -> Any:
-    if isinstance(recipe, _Recipe) and recipe.dims:
+    if isinstance(recipe, _StateRecipe) and recipe.dims:
         return replace(recipe, is_dtensor=True, is_spread=True)
     return recipe
 
 
-def _recipe(tensor: torch.Tensor, param_ndim: int, zero: float) -> _Recipe:
+def _recipe(tensor: torch.Tensor, param_ndim: int, zero: float) -> _StateRecipe:
     """The rule that a stand-in's state `tensor` follows. Raises if there is none."""
     local = local_or_self(tensor)
     dims = tuple(None if size == 1 else size - 2 for size in local.shape)
@@ -200,7 +200,7 @@ def _recipe(tensor: torch.Tensor, param_ndim: int, zero: float) -> _Recipe:
         fill = zero
     is_copy = fill == _STAND_IN_VALUE and dims == tuple(range(param_ndim))
     is_dtensor = isinstance(tensor, DTensor)
-    return _Recipe(dims, tensor.dtype, is_dtensor, None if is_copy else fill, diagonal)
+    return _StateRecipe(dims, tensor.dtype, is_dtensor, None if is_copy else fill, diagonal)
 
 
 def _first_state(
@@ -216,7 +216,7 @@ def _first_state(
     has_owners = isinstance(optimizer, WholeTensorOptimizer)
     make: trial.Make
     if isinstance(optimizer, WholeTensorOptimizer):  # an owner steps a plain tensor
-        make, param = optimizer.maker_of(index), local_or_self(param)
+        make, param = optimizer.factory_of(index), local_or_self(param)
     else:  # not a copy, because the state to be found is that before any step
         make = trial.constructing(optimizer, _simplified(optimizer.defaults), settings)
     with trial.sandbox():

@@ -11,13 +11,12 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel.checkpoint.optimizer.initial_state import InitialState, UnknownInitialState
 from hyper_parallel.checkpoint.optimizer.members import Member
 from hyper_parallel.checkpoint.optimizer.reading import describe
-from hyper_parallel.checkpoint.tensors.nesting import Path, leaves, map_leaves
 from hyper_parallel.checkpoint.tensors.placement import state_device
 from hyper_parallel.checkpoint.tensors.source import Remote, Saved, StateSource
-from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks
-from hyper_parallel.comm.groups import max_over
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.layout.nesting import Path, leaves, map_leaves
 from hyper_parallel.optim.state import LOW_PRECISION, innermost
 from hyper_parallel.optim.whole.optimizer import WholeTensorOptimizer
 from hyper_parallel.optim.whole.state import empty_spread
@@ -155,7 +154,7 @@ class OptimizerLoad:
         if isinstance(innermost(self._optimizer), torch.optim.Adagrad):
             return  # it makes its state up front
         rank_set = RankSet.holding(member.param for member in self._members.values())
-        with raise_on_all_ranks(rank_set.groups):
+        with rank_set.raising_together():
             started = {
                 member: index not in self._state
                 or not self._initial.describes(self._state[index], member.param, member.group)
@@ -164,8 +163,8 @@ class OptimizerLoad:
         sharded = [member for member in started if isinstance(member.param, DTensor)]
         if sharded:
             hint = "All ranks must build their optimizers alike."
-            check_same([str(member) for member in sharded], rank_set.groups, hint=hint)
-            votes = max_over([started[member] for member in sharded], rank_set.groups)
+            rank_set.check_same([str(member) for member in sharded], hint=hint)
+            votes = rank_set.max([started[member] for member in sharded])
             started.update(zip(sharded, map(bool, votes), strict=True))
         for member, has_started in started.items():
             if not has_started:

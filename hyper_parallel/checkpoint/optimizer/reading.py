@@ -14,12 +14,11 @@ from hyper_parallel.checkpoint.optimizer.initial_state import (
     is_negative_zero,
 )
 from hyper_parallel.checkpoint.optimizer.members import Member
-from hyper_parallel.checkpoint.tensors.nesting import Path, dotted, leaves, map_leaves
 from hyper_parallel.checkpoint.tensors.placement import state_device
-from hyper_parallel.comm.agreement import RankSet, check_same, raise_on_all_ranks
-from hyper_parallel.comm.groups import max_over
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.regions import check_layout, sharded_like
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.layout.nesting import Path, dotted, leaves, map_leaves
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 
@@ -40,7 +39,7 @@ def read_optimizer(
     All ranks of `rank_set` call this. `with_initial` gives initial state to the trainable
     parameters that have none.
     """
-    with raise_on_all_ranks(rank_set.groups):
+    with rank_set.raising_together():
         saved = map_leaves(
             lambda _, x: x if isinstance(x, torch.Tensor) else copy.deepcopy(x),
             optimizer.state_dict(),
@@ -57,9 +56,8 @@ def read_optimizer(
         for key, tensor in tensors.items():
             if isinstance(tensor, DTensor):
                 check_layout(describe(*key), tensor)
-    check_same(
+    rank_set.check_same(
         [f"{describe(*key)} ({_kind(tensor)})" for key, tensor in tensors.items()],
-        rank_set.groups,
         hint="All ranks must build and step their optimizers alike.",
     )
     bare = {key: t for key, t in tensors.items() if t.ndim and not isinstance(t, DTensor)}
@@ -89,7 +87,7 @@ def _shards_among(
     for (member, _), tensor in bare.items():
         objections.append(tensor.shape != local_or_self(member.param).shape)
         objections.append(tensor.shape != member.param.shape and tensor.numel() != 1)
-    objections = max_over(objections, rank_set.groups)
+    objections = rank_set.max(objections)
     shards = {}
     for (key, tensor), not_shard, not_whole in zip(
         bare.items(), objections[::2], objections[1::2], strict=True

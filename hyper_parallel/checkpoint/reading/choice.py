@@ -9,28 +9,28 @@ from hyper_parallel.checkpoint.format import folder, retention
 from hyper_parallel.checkpoint.format.opening import first_undamaged, open_save
 from hyper_parallel.checkpoint.format.store import Save
 from hyper_parallel.checkpoint.storage.location import DamagedFileError, Location, attempts
-from hyper_parallel.comm.agreement import Exchange
+from hyper_parallel.comm.ranks import RankSet
 
 T = TypeVar("T")
 
 
 def use_newest(
-    path: Location, models: Sequence[nn.Module], exchange: Exchange, use: Callable[[Save], T]
+    path: Location, models: Sequence[nn.Module], rank_set: RankSet, use: Callable[[Save], T]
 ) -> T:
     """What `use` makes of the newest undamaged save. It must raise on all ranks or on none."""
     tried = []
 
     def attempt(candidate: Location) -> tuple[Save, T]:
         tried.append(candidate)
-        save = _open(candidate, exchange)
+        save = _open(candidate, rank_set)
         return save, use(save)
 
-    save, result = first_undamaged(_candidates(path, exchange), attempt)
+    save, result = first_undamaged(_candidates(path, rank_set), attempt)
     retention.note_resumed(save, tried[:-1], models)
     return result
 
 
-def _candidates(path: Location, exchange: Exchange) -> Iterator[Location]:
+def _candidates(path: Location, rank_set: RankSet) -> Iterator[Location]:
     mine: list[Location] = []
     absent: list[FileNotFoundError] = []
 
@@ -43,7 +43,7 @@ def _candidates(path: Location, exchange: Exchange) -> Iterator[Location]:
         return [save.name if save != path else "" for save in mine]
 
     for _ in attempts():
-        views = exchange.run(look)
+        views = rank_set.run(look)
         if len(views) == 1:
             break
     if not any(view.value for view in views):
@@ -56,7 +56,7 @@ def _candidates(path: Location, exchange: Exchange) -> Iterator[Location]:
     return (path / n if n else path for n in sorted(names, key=lambda n: (len(n), n), reverse=True))
 
 
-def _open(path: Location, exchange: Exchange) -> Save:
+def _open(path: Location, rank_set: RankSet) -> Save:
     found: list[Save | DamagedFileError] = []
 
     def look() -> str | None:
@@ -68,7 +68,7 @@ def _open(path: Location, exchange: Exchange) -> Save:
         return save.id
 
     for _ in attempts():
-        first, *others = views = exchange.run(look)
+        first, *others = views = rank_set.run(look)
         if not others:
             if isinstance(found[-1], DamagedFileError):
                 raise found[-1]

@@ -9,7 +9,7 @@ from hyper_parallel.checkpoint.format.pieces import Reads, StoredTensor
 from hyper_parallel.checkpoint.format.store import Record, Save
 from hyper_parallel.checkpoint.model.loading import ModelLoad
 from hyper_parallel.checkpoint.model.stages import LIST_HINT, Stages
-from hyper_parallel.comm.agreement import Exchange, this_rank, world_size
+from hyper_parallel.comm.ranks import RankSet, this_rank, world_size
 from hyper_parallel.text import listing
 
 
@@ -38,9 +38,9 @@ def record_for(save: Save, stages: Stages, loads: Sequence[ModelLoad]) -> Record
     return record
 
 
-def names_in_all_stages(loads: Sequence[ModelLoad], exchange: Exchange) -> set[str]:
-    teams = exchange.distinct([name for load in loads for name in load.keys])
-    return {name for team in teams for name in team.value}
+def names_in_all_stages(loads: Sequence[ModelLoad], rank_set: RankSet) -> set[str]:
+    held = rank_set.distinct([name for load in loads for name in load.keys])
+    return {name for each in held for name in each.value}
 
 
 def plan_model(

@@ -15,11 +15,11 @@ from hyper_parallel.checkpoint.model.stages import Stages
 from hyper_parallel.checkpoint.optimizer.forms import from_named
 from hyper_parallel.checkpoint.optimizer.loading import OptimizerLoad
 from hyper_parallel.checkpoint.optimizer.members import Member, members_of
-from hyper_parallel.checkpoint.tensors.nesting import leaves
 from hyper_parallel.checkpoint.tensors.source import Remote, Saved, StateSource
-from hyper_parallel.comm.agreement import RankSet
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.regions import check_layout, region_of, sharded_like
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.layout.nesting import leaves
 from hyper_parallel.text import listing
 
 # These choose a kernel for the machine at hand, which need not be the one that saved.

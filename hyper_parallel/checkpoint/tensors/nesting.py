@@ -4,11 +4,9 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.comm.agreement import RankSet
-from hyper_parallel.comm.gather_scatter import gather
-from hyper_parallel.layout.nesting import Path, dotted, leaves, map_leaves
-
-__all__ = ["Path", "dotted", "gather_nested", "leaves", "map_leaves"]
+from hyper_parallel.comm.ranks import RankSet
+from hyper_parallel.comm.whole.gather import gather
+from hyper_parallel.layout.nesting import dotted, leaves, map_leaves
 
 
 def gather_nested(

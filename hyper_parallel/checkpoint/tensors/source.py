@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.checkpoint.tensors.nesting import Path, dotted, map_leaves
-from hyper_parallel.comm.agreement import RankSet, raise_on_all_ranks, this_rank
-from hyper_parallel.comm.gather_scatter import scatter
+from hyper_parallel.comm.ranks import RankSet, this_rank
 from hyper_parallel.comm.regions import check_layout, region_of, sharded_like
-from hyper_parallel.comm.transfer import Broadcast
+from hyper_parallel.comm.whole.scatter import broadcast_object, scatter
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.layout.nesting import Path, dotted, map_leaves
 from hyper_parallel.torch_internals.dtensor import local_or_self, local_tensor
 
 
@@ -43,10 +42,10 @@ class StateSource:
         self.state = state
         if source_rank is not None:
             outline = b""
-            with raise_on_all_ranks(rank_set.groups):
+            with rank_set.raising_together():
                 if this_rank() == source_rank:
                     outline = pickle.dumps(map_leaves(self._outline, state))
-            self.state = pickle.loads(Broadcast(source_rank, rank_set.groups).object(outline))
+            self.state = pickle.loads(broadcast_object(outline, source_rank, rank_set))
 
     def _outline(self, path: Path, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):

@@ -6,7 +6,7 @@ says that of plain values: BatchNorm's statistics and `extra` differ from rank t
 model's weights do not. So the first rank that has a name writes its value, and the others compare
 digests and write only what differs. Between stages, a difference is an error.
 
-Ranks with the same layout form a team, for which one speaks. So what a rank sends and receives
+Of the ranks that have the same layout, one speaks for all. So what a rank sends and receives
 grows with the number of stages, not of ranks.
 """
 
@@ -20,27 +20,27 @@ from hyper_parallel.checkpoint.format.names import FILE_OF_SECTION
 from hyper_parallel.checkpoint.format.version_2 import Index, RankPart
 from hyper_parallel.checkpoint.writing.entries import Plain
 from hyper_parallel.checkpoint.writing.snapshot import Name, Snapshot, clash
-from hyper_parallel.comm.agreement import Team
+from hyper_parallel.comm.ranks import SharedValue
 
-OnAllRanks = Callable[[Callable[[], Any]], list[Team]]
+OnAllRanks = Callable[[Callable[[], Any]], list[SharedValue]]
 """Runs an action, and gives its distinct results. An error on one rank is raised on all."""
 
 Sharded = tuple[str, Grid]
 """A DTensor's key and grid."""
 
 
-class _Layout(NamedTuple):
+class _Contents(NamedTuple):
     entries: dict[Name, tuple[Sharded, ...]]
     span: list[int]
     copies: dict[str, list[Any]]
 
     @staticmethod
-    def of(snapshot: Snapshot) -> "_Layout":
+    def of(snapshot: Snapshot) -> "_Contents":
         entries = snapshot.entries
         extra = entries.get(("extra", "value")) if snapshot.is_part else None
         found = values.dicts_in(extra.encoded) if extra and extra.shards else ()
         copies = {path: [p for p in pairs if values.copy_of(p[1])] for path, pairs in found}
-        return _Layout(
+        return _Contents(
             {name: tuple((s.key, s.grid) for s in entry.shards) for name, entry in entries.items()},
             sorted(snapshot.span) if snapshot.is_part else [],
             {path: pairs for path, pairs in copies.items() if pairs},
@@ -55,21 +55,21 @@ class Division:
 
     def __init__(self, snapshot: Snapshot, rank: int, on_all: OnAllRanks) -> None:
         self._snapshot, self._rank = snapshot, rank
-        self._teams = on_all(lambda: _Layout.of(snapshot))
-        self._mine = next(team for team in self._teams if rank in team.ranks)
-        self.holders: dict[Name, Team] = {}
-        """The first team that has each name."""
+        self._layouts = on_all(lambda: _Contents.of(snapshot))
+        self._mine = next(alike for alike in self._layouts if rank in alike.ranks)
+        self.holders: dict[Name, SharedValue] = {}
+        """The first layout that has each name, with its ranks."""
         self._grids: dict[str, Grid] = {}
-        for team in self._teams:
-            for name, sharded in team.value.entries.items():
-                self.holders.setdefault(name, team)
+        for alike in self._layouts:
+            for name, sharded in alike.value.entries.items():
+                self.holders.setdefault(name, alike)
                 for key, grid in sharded:
                     self._grids.setdefault(key, grid)
         self._digests: dict[Name, int] = {}
         self._firsts = {
-            name: first for team in on_all(self._publish) for name, first in team.value.items()
+            name: first for alike in on_all(self._publish) for name, first in alike.value.items()
         }
-        self._differing = {name: None for team in on_all(self._compare) for name in team.value}
+        self._differing = {name: None for alike in on_all(self._compare) for name in alike.value}
         if repeated := self._repeated():
             self._compare_boxes(on_all(lambda: self._box_digests(repeated)))
 
@@ -80,7 +80,7 @@ class Division:
         """The digest and the value of each entry that this rank is the first to have."""
         self._check_complete()
         entries = self._snapshot.entries
-        is_alone = len(self._teams) == len(self._mine.ranks) == 1
+        is_alone = len(self._layouts) == len(self._mine.ranks) == 1
         first = {entry for name, entry in entries.items() if self._is_first(name)}
         digests = {}
         for entry in dict.fromkeys(entries.values()):
@@ -96,18 +96,20 @@ class Division:
 
     def _check_complete(self) -> None:
         """The ranks that this one expects to write a DTensor's boxes must have that DTensor."""
-        if len(self._teams) == 1:
+        if len(self._layouts) == 1:
             return
-        held = [{s for each in team.value.entries.values() for s in each} for team in self._teams]
-        team_of = {rank: n for n, team in enumerate(self._teams) for rank in team.ranks}
+        held = [
+            {s for each in alike.value.entries.values() for s in each} for alike in self._layouts
+        ]
+        layout_of = {rank: n for n, alike in enumerate(self._layouts) for rank in alike.ranks}
         writers: dict[Grid, set[int]] = {}
-        for key, grid in sorted(held[team_of[self._rank]], key=lambda sharded: sharded[0]):
+        for key, grid in sorted(held[layout_of[self._rank]], key=lambda sharded: sharded[0]):
             if grid not in writers:
-                writers[grid] = {team_of[rank] for rank in grid.writers()}
+                writers[grid] = {layout_of[rank] for rank in grid.writers()}
             for number in writers[grid]:
                 if (key, grid) not in held[number]:
                     raise ValueError(
-                        f"Cannot save {key}: rank {self._teams[number].ranks[0]} lacks its part. "
+                        f"Cannot save {key}: rank {self._layouts[number].ranks[0]} lacks its part. "
                         "All ranks of its mesh must have it, and shard it in the same way."
                     )
 
@@ -118,7 +120,7 @@ class Division:
         """The model's entries of which this rank has its own."""
         snapshot, own = self._snapshot, self._own()
         stage = self._mine.value.stage()
-        others = [team for team in self._teams if team.value.stage() != stage]
+        others = [alike for alike in self._layouts if alike.value.stage() != stage]
         for name in own if snapshot.is_part else ():
             # Nothing but their values tells unsharded stages with the same names from replicas.
             is_replica = not snapshot.span and name[1] in snapshot.parameters
@@ -131,8 +133,8 @@ class Division:
         """The DTensors that are on more than one mesh, by their entry and their place in it."""
         return {
             (name, place)
-            for team in self._teams[1:]
-            for name, sharded in team.value.entries.items()
+            for alike in self._layouts[1:]
+            for name, sharded in alike.value.entries.items()
             for place, pair in enumerate(
                 zip(sharded, self.holders[name].value.entries[name], strict=False)
             )
@@ -147,10 +149,10 @@ class Division:
             if (name, place) in repeated and shard.is_first_replica
         }
 
-    def _compare_boxes(self, teams: Sequence[Team]) -> None:
+    def _compare_boxes(self, found: Sequence[SharedValue]) -> None:
         sums: dict[Any, Counter[Sharded]] = defaultdict(Counter)
-        for team in teams:
-            for (name, place, key, grid), digest in team.value.items():
+        for alike in found:
+            for (name, place, key, grid), digest in alike.value.items():
                 sums[name, place][key, grid] += digest
         for (name, _), by_mesh in sums.items():
             ((key, grid), first), *others = by_mesh.items()
@@ -189,7 +191,7 @@ class Division:
         index = Index({section: {} for section in FILE_OF_SECTION}, self._grids, [*self._differing])
         for section, name in self.holders:
             index.record[section][name] = self._firsts[section, name][1]
-        for team in self._teams:
-            for path, pairs in team.value.copies.items():
+        for alike in self._layouts:
+            for path, pairs in alike.value.copies.items():
                 index.copies.setdefault(path, []).extend(pairs)
         return index

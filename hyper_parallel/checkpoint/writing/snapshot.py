@@ -17,9 +17,9 @@ from hyper_parallel.checkpoint.model.stages import Stages
 from hyper_parallel.checkpoint.model.ties import repeats, ties_of
 from hyper_parallel.checkpoint.optimizer.members import Member, members_of
 from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
-from hyper_parallel.checkpoint.staging import Staging
+from hyper_parallel.checkpoint.staging import HostCopy
 from hyper_parallel.checkpoint.writing.entries import About, Entry
-from hyper_parallel.comm.agreement import RankSet, raise_on_all_ranks
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.regions import coordinates_of
 from hyper_parallel.torch_internals.dtensor import local_or_self, sharded_dim
 from hyper_parallel.torch_internals.modules import without_wrappers
@@ -50,30 +50,30 @@ class Snapshot:
         self._on_host: dict[str, bool] = {}
         self._named: set[Entry] = set()
         self._copied: Counter[str] = Counter()
-        self._staging = Staging()
+        self._staging = HostCopy()
         self._watch: ChangeWatch | None = None
 
     @staticmethod
     def take(stages: Stages, optimizers: Sequence[Optimizer], extra: Any, copy: bool) -> "Snapshot":
         """All ranks call this. Without `copy`, the snapshot holds views of the live tensors."""
-        snapshot, world = Snapshot(stages.is_part), RankSet.world().groups
-        with raise_on_all_ranks(world):
+        snapshot, world = Snapshot(stages.is_part), RankSet.world()
+        with world.raising_together():
             snapshot._watch = ChangeWatch(stages.modules, optimizers)
             snapshot._watch.check()
-        with raise_on_all_ranks(world), stages.showing_shards():
+        with world.raising_together(), stages.showing_shards():
             pass  # one stage's lazy init may fail where another's does not
         with stages.showing_shards(), torch.no_grad():
-            with raise_on_all_ranks(world):
+            with world.raising_together():
                 snapshot.add_model(stages)
                 snapshot._add_extra(extra)
                 names = stages.parameter_names()
                 members = [list(members_of(optimizer, names)) for optimizer in optimizers]
-            with raise_on_all_ranks(world):  # each fails on all of its own ranks, or on none
+            with world.raising_together():  # each fails on all of its own ranks, or on none
                 states = [
                     read_optimizer(optimizer, its, stages.ranks_holding(m.param for m in its))
                     for optimizer, its in zip(optimizers, members, strict=True)
                 ]
-            with raise_on_all_ranks(world):
+            with world.raising_together():
                 for each in zip(optimizers, members, states, strict=True):
                     snapshot._add_optimizer(*each)
                 if copy:

@@ -11,31 +11,32 @@ from hyper_parallel.checkpoint.storage.location import attempts
 from hyper_parallel.checkpoint.warning import warn_loudly
 from hyper_parallel.checkpoint.writing.division import Division
 from hyper_parallel.checkpoint.writing.snapshot import Snapshot
-from hyper_parallel.comm.agreement import Exchange, Failure, Team
+from hyper_parallel.comm.failures import Failure
+from hyper_parallel.comm.ranks import RankSet, SharedValue
 
 
 class Writer:
     """All ranks run one together. See Note [Commit] in format/folder.py."""
 
     def __init__(
-        self, lineage: Lineage, snapshot: Snapshot, keep: int | None, exchange: Exchange
+        self, lineage: Lineage, snapshot: Snapshot, keep: int | None, rank_set: RankSet
     ) -> None:
         self._lineage, self._root = lineage, lineage.root
-        self._snapshot, self._keep, self._exchange = snapshot, keep, exchange
+        self._snapshot, self._keep, self._rank_set = snapshot, keep, rank_set
         self._draft: folder.Draft | None = None
         """On rank 0, until it is committed."""
 
     def run(self) -> Any:
         try:
-            division = Division(self._snapshot, self._exchange.rank, self._on_all)
+            division = Division(self._snapshot, self._rank_set.rank, self._on_all)
             draft = folder.Draft(self._root, *self._on_first(self._begin))
             written: list[int] = []
             self._on_all(lambda: written.append(self._write(draft, division)))
-            written = self._exchange.each(written)
+            written = self._rank_set.gather_numbers(written)
             problems = self._on_first(lambda: self._commit(draft, division, written))
         finally:
             self._snapshot.release()  # a kept exception must not keep a copy of the model
-        for problem in problems if self._exchange.rank == 0 else ():
+        for problem in problems if self._rank_set.rank == 0 else ():
             warn_loudly(problem)
         return draft.folder.for_user()
 
@@ -51,7 +52,7 @@ class Writer:
             )
         draft.folder.make_folder()
         part = division.own_part()
-        written = version_2.write_rank(draft.folder, draft.id, self._exchange.rank, part)
+        written = version_2.write_rank(draft.folder, draft.id, self._rank_set.rank, part)
         self._snapshot.check_unchanged()
         return written
 
@@ -67,10 +68,10 @@ class Writer:
             return [f"{draft.folder} is complete, but tidying up after it failed: {error}"]
 
     def _on_first(self, action: Callable[[], Any]) -> Any:
-        return self._on_all(action if self._exchange.rank == 0 else tuple)[0].value
+        return self._on_all(action if self._rank_set.rank == 0 else tuple)[0].value
 
-    def _on_all(self, action: Callable[[], Any]) -> list[Team]:
-        return self._exchange.run(action, self._give_up)
+    def _on_all(self, action: Callable[[], Any]) -> list[SharedValue]:
+        return self._rank_set.run(action, self._give_up)
 
     def _give_up(self, failure: Failure) -> Exception:
         """All ranks have stopped writing. Had one died instead, the draft would keep its mark."""

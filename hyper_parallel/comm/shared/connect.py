@@ -6,16 +6,15 @@ import os
 import secrets
 import socket
 import struct
-import weakref
 from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 
-from hyper_parallel.comm.groups import gather_objects
+from hyper_parallel.comm.groups import group_states, state_of
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.shared.link import Link, Peer
 from hyper_parallel.comm.shared.memory import ARENA, NOT_LINUX, obstacle
-from hyper_parallel.device.discovery import HOST
-from hyper_parallel.torch_internals.distributed import default_store, timeout_of
+from hyper_parallel.torch_internals.distributed import default_store
 
 _log = logging.getLogger(__name__)
 
@@ -25,12 +24,9 @@ _ANSWERS |= dict.fromkeys(("0", "false", "off", "no"), False)
 _CREDENTIALS, _RANK = struct.Struct("iII"), struct.Struct("q")
 _SWITCHED_OFF, _ELSEWHERE = f"has {SWITCH} turned off", "is on another host than a peer"
 
-links: weakref.WeakKeyDictionary[dist.ProcessGroup, Link | None] = weakref.WeakKeyDictionary()
-"""`None` for a group whose ranks have agreed on gloo."""
-
 
 def _leave_links_to_parent() -> None:
-    for link in filter(None, links.values()):
+    for link in filter(None, (state.link for state in group_states.values())):
         link.leave_to_parent()
 
 
@@ -47,10 +43,12 @@ def is_switched_on() -> bool:
 
 def agree_on_gloo(group: dist.ProcessGroup, problem: str | None) -> bool:
     """Collective. Whether any rank has a `problem`, in which case the group shares no memory."""
-    found = [(r, text) for r, text in gather_objects((dist.get_rank(), problem), [group]) if text]
+    reports = RankSet([group]).gather_objects((dist.get_rank(), problem))
+    found = [(rank, text) for rank, text in reports if text]
     if not found:
         return False
-    links[group] = None
+    state = state_of(group)
+    state.link, state.shares_no_memory = None, True
     rank, problem = found[0]
     level = logging.INFO if problem in (_SWITCHED_OFF, _ELSEWHERE, NOT_LINUX) else logging.WARNING
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
@@ -66,7 +64,7 @@ def _is_this_user(connection: socket.socket) -> bool:
 
 
 class _Handshake:
-    """Each rank listens, calls every other with its arena, and takes their calls.
+    """Makes the sockets. Each rank listens, calls the others with its arena, and takes their calls.
 
     The sockets have Linux's abstract names, which leave no file and reach only the same network
     namespace. Anyone there may call one, so both ends check who is at the other. No step waits:
@@ -135,18 +133,19 @@ def _problem_of(step: Callable[..., str | None], *arguments: object) -> str | No
 
 
 def connect(group: dist.ProcessGroup) -> None:
-    """Collective, the first time. The link lasts as long as `group`."""
-    if group in links:
+    """Link the group's ranks, or have them agree on gloo. Collective, the first time."""
+    state, ranks = state_of(group), RankSet([group])
+    if state.link is not None or state.shares_no_memory:
         return
     with contextlib.ExitStack() as cleanup:
         handshake = _Handshake(group, cleanup)
         if agree_on_gloo(group, _problem_of(handshake.listen)):
             return
-        names = gather_objects(handshake.name, [group])
+        names = ranks.gather_objects(handshake.name)
         if agree_on_gloo(group, _problem_of(handshake.call, names)):
             return
         if agree_on_gloo(group, _problem_of(handshake.answer)):
             return
         handshake.listener.close()
         cleanup.pop_all()
-    links[group] = Link(group.rank(), handshake.peers, timeout_of(group, HOST).total_seconds())
+    state.link = Link(group.rank(), handshake.peers, ranks.timeout.total_seconds())

@@ -20,6 +20,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -34,6 +35,8 @@ _SPIN_SECONDS = 1e-3
 
 @dataclass
 class Peer:
+    """Another rank of the group, and this rank's sockets to it."""
+
     rank: int
     """In the group."""
     global_rank: int
@@ -57,13 +60,15 @@ def _close(peers: list[Peer]) -> None:
 
 
 class Link:
-    """One rank's side. See Note [Meeting]."""
+    """One rank's sockets to all the others of its group. See Note [Meeting]."""
 
     def __init__(self, rank: int, peers: list[Peer], timeout: float) -> None:
         self._rank, self._peers, self._timeout = rank, peers, timeout
         self._size = len(peers) + 1
         self._serial = self._signature = 0
         self._failure: str | None = None
+        self.outboxes: Any = None
+        """The memory through which transport.py exchanges on this link."""
         for peer in peers:
             peer.poller.register(peer.incoming, select.POLLIN)
         self._close = weakref.finalize(self, _close, peers)
@@ -73,13 +78,13 @@ class Link:
         pass
 
     def __exit__(self, failure: object, *_: object) -> None:
-        """Around an exchange. If this rank leaves it early, the peers need not wait."""
+        """Tell the peers if this rank leaves an exchange by an exception, so that none waits."""
         for peer in self._peers if failure else ():
             with contextlib.suppress(OSError):
                 peer.outgoing.send(_TOKEN.pack(self._serial, _LEFT, 0), socket.MSG_NOSIGNAL)
 
     def meet(self, value: int = 0, *, begins: int | None = None) -> list[int]:
-        """Every rank's value. An exchange `begins` with a signature, which all must share."""
+        """Wait for every rank, and return their values. An exchange `begins` with its signature."""
         if self._failure is not None:
             raise RuntimeError(self._failure)
         if begins is not None:
@@ -129,7 +134,7 @@ class Link:
                     connection.shutdown(socket.SHUT_RDWR)
 
     def leave_to_parent(self) -> None:
-        """In a forked child, whose copies of the sockets would hide the parent's death."""
+        """Close a forked child's copies of the sockets, which would hide the parent's death."""
         self._failure = "A process that was forked from a rank cannot take part in its collectives."
         self._close()
 

@@ -39,7 +39,7 @@ def obstacle() -> str | None:
 
 @functools.cache
 def _libc() -> Any:
-    """Python's own `mmap` would keep a descriptor open for every mapping."""
+    """The C library's mapping calls. Python's `mmap` keeps a descriptor open for each mapping."""
     libc = ctypes.CDLL(None, use_errno=True)
     span, number = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_int
     libc.mmap.argtypes = (*span, number, number, number, ctypes.c_int64)
@@ -139,12 +139,12 @@ class Arena:
         return torch.empty(0, dtype=dtype, device="cpu").set_(_bytes_of(block).untyped_storage())
 
     def offset_of(self, tensor: torch.Tensor) -> int | None:
-        """`None` unless `tensor` is the whole of a block."""
+        """Where `tensor` lies in the file, or `None` unless it is the whole of a block."""
         offset, nbytes = self.places.get(tensor.data_ptr(), (None, None))
         return offset if nbytes == tensor.nbytes else None
 
     def copy_for_child(self) -> None:
-        """Before a fork. Even a private mapping of the file would show the parent's later steps."""
+        """Copy every block before a fork. A private mapping would show the parent's later steps."""
         for offset, nbytes in list(self.places.values()):
             block, copy = (
                 _Mapping(self.file, offset, nbytes, mmap.PROT_READ),
@@ -157,7 +157,7 @@ class Arena:
                 self.copies[offset] = copy
 
     def leave_to_parent(self) -> None:
-        """In a forked child, whose writes and frees must not reach the parent's blocks."""
+        """Give a forked child private blocks, so that its writes and frees spare the parent's."""
         for address, (offset, nbytes) in list(self.places.items()):
             flags = mmap.MAP_PRIVATE | _MAP_FIXED
             _libc().mmap(address, nbytes, _READ_AND_WRITE, flags, self.file, offset)

@@ -9,14 +9,14 @@ call is complete when it returns.
 """
 
 import functools
-import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from hyper_parallel.comm.direct import DirectTransport
-from hyper_parallel.comm.shared.connect import agree_on_gloo, connect, is_switched_on, links
+from hyper_parallel.comm.groups import state_of
+from hyper_parallel.comm.shared.connect import agree_on_gloo, connect, is_switched_on
 from hyper_parallel.comm.shared.link import Link
 from hyper_parallel.comm.shared.memory import ARENA, obstacle
 from hyper_parallel.comm.transport import Issue, PairUp, Read, Tensors, as_real
@@ -35,6 +35,7 @@ Round = list[tuple[int, int, int, int]]
 
 @functools.lru_cache(maxsize=1024)
 def _rounds(lengths: tuple[int, ...], lane: int) -> list[Round]:
+    """Divide tensors of these lengths into rounds that each fit a lane of an outbox."""
     rounds: list[Round] = []
     used = lane
     for index, length in enumerate(lengths):
@@ -50,7 +51,7 @@ def _rounds(lengths: tuple[int, ...], lane: int) -> list[Round]:
 
 
 def _sum(total: torch.Tensor, own: torch.Tensor, terms: Tensors, scale: float) -> None:
-    """In the order that gloo's transport has, to give the same bits."""
+    """Set `total` to the scaled sum, in the order of gloo's transport, to give the same bits."""
     if scale == 1:
         torch.add(terms[0], own, out=total)
     else:  # the one kernel that scales both its operands, which saves a pass over memory
@@ -60,7 +61,7 @@ def _sum(total: torch.Tensor, own: torch.Tensor, terms: Tensors, scale: float) -
 
 
 class _Outboxes:
-    """Every rank's. They are equally large."""
+    """The blocks in which each rank leaves what its peers are to read. All are equally large."""
 
     def __init__(self, everyone: Tensors) -> None:
         self._everyone, self.nbytes = everyone, everyone[0].nbytes
@@ -76,11 +77,12 @@ class _Outboxes:
         return self._lanes[dtype, count]
 
 
-_outboxes: weakref.WeakKeyDictionary[Link, _Outboxes] = weakref.WeakKeyDictionary()
-
-
 class SharedTransport(DirectTransport):
-    """Where the ranks turn out not to share a host, or enough memory, it is its base class."""
+    """Exchanges through shared memory. Ranks that turn out to have none use its base class."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
+        self._state = state_of(group)
 
     def connect(self) -> None:
         super().connect()
@@ -88,10 +90,10 @@ class SharedTransport(DirectTransport):
 
     @property
     def blocks(self) -> bool:
-        return links.get(self.group) is not None
+        return self._state.link is not None
 
     def allocate_shards(self, like: torch.Tensor, numel: int) -> torch.Tensor:
-        may_share = numel and links.get(self.group, True) and is_switched_on()
+        may_share = numel and not self._state.shares_no_memory and is_switched_on()
         shared = ARENA.zeros(numel, like.dtype) if may_share and like.is_cpu else None
         return super().allocate_shards(like, numel) if shared is None else shared
 
@@ -108,6 +110,7 @@ class SharedTransport(DirectTransport):
             return (), f"could not map {own.nbytes:,} bytes of it ({error.strerror})"
 
     def _ends_well(self, link: Link, problem: str | None) -> bool:
+        """End an exchange. If any rank has a `problem`, all change to gloo and get `False`."""
         return not (any(link.meet(problem is not None)) and agree_on_gloo(self.group, problem))
 
     def plan_read(self, numel: int, pair_up: PairUp) -> Read:
@@ -117,7 +120,7 @@ class SharedTransport(DirectTransport):
         def read(shards: torch.Tensor) -> bool:
             nonlocal planned_for, copies
             ARENA.copies.clear()
-            if (link := links.get(self.group)) is None:
+            if (link := self._state.link) is None:
                 return False
             offset = ARENA.offset_of(shards) if shards.numel() == numel else None
             if offset is None:
@@ -139,11 +142,11 @@ class SharedTransport(DirectTransport):
 
     def _ready(self, lane_bytes: int, lanes: int) -> tuple[Link, _Outboxes] | None:
         """Collective. Grows the outboxes to suit an exchange. `None` leaves it to gloo."""
-        if (link := links.get(self.group)) is None:
+        if (link := self._state.link) is None:
             return None
         lines = -(-min(lane_bytes * lanes, OUTBOX_BYTES) // (lanes * _CACHE_LINE))  # to a lane
         nbytes = max(lines, 1) * _CACHE_LINE * lanes
-        boxes = _outboxes.get(link)
+        boxes = link.outboxes
         if boxes is None or boxes.nbytes < nbytes:
             with torch.inference_mode(False):
                 own: Any = ARENA.zeros(nbytes, torch.uint8)
@@ -155,11 +158,14 @@ class SharedTransport(DirectTransport):
                 if not self._ends_well(link, problem):
                     return None
             everyone = [*found[: self.rank], own, *found[self.rank + 1 :]]
-            boxes = _outboxes[link] = _Outboxes(everyone)
+            boxes = link.outboxes = _Outboxes(everyone)
         return link, boxes
 
     def _gather(self, wholes: Tensors, lengths: tuple[int, ...]) -> bool:
-        """Of bytes. A rank's piece of each whole has that length, or what is left of the whole."""
+        """All-gather bytes in place, or return `False` to leave that to gloo.
+
+        A rank's piece of each whole has that length, or what is left of the whole.
+        """
         if (ready := self._ready(sum(lengths), 1)) is None:
             return False
         link, boxes = ready
@@ -192,6 +198,7 @@ class SharedTransport(DirectTransport):
     def _reduce(
         self, outputs: Tensors, inputs: Tensors, lengths: tuple[int, ...], scale: float
     ) -> bool:
+        """Reduce-scatter through the outboxes, or return `False` to leave that to gloo."""
         rank, size, dtype = self.rank, self.size, inputs[0].dtype
         if (ready := self._ready(sum(lengths) * dtype.itemsize, size - 1)) is None:
             return False
@@ -231,7 +238,7 @@ class SharedTransport(DirectTransport):
         return super().reduce_scatter(outputs, inputs, op, scratch)
 
     def all_reduce(self, tensor: torch.Tensor) -> list[Waitable]:
-        """Each rank sums one piece, so all get the same bits."""
+        """Sum in place. Each rank sums one piece, so all get the same bits."""
         whole = as_real(tensor)
         length = -(-whole.numel() // self.size)
         if not self._reduce([whole[self.rank * length :]], [whole], (length,), 1):

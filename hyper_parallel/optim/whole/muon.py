@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.comm.regions import sharded_like
+from hyper_parallel.comm.whole.owners import OwnerTask, WholeSpec
 from hyper_parallel.device.discovery import rank_device
 from hyper_parallel.optim.state import local_gradients
-from hyper_parallel.optim.whole.route import Cargo
-from hyper_parallel.optim.whole.team import Team, Teams, cargo_like, mesh_of
-from hyper_parallel.optim.whole.transit import Errand
+from hyper_parallel.optim.whole.dispatcher import Dispatcher, Dispatchers, mesh_of
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.optim import adjusted_muon_lr, gradients, newton_schulz
 
@@ -38,8 +37,8 @@ class Muon(torch.optim.Muon):
     __init__.__signature__ = inspect.signature(torch.optim.Muon.__init__)  # type: ignore[attr-defined]
 
     @functools.cached_property
-    def _teams(self) -> Teams:
-        return Teams("Muon")
+    def _dispatchers(self) -> Dispatchers:
+        return Dispatchers("Muon")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the matrices that have a gradient. All ranks of their meshes must call this.
@@ -61,21 +60,21 @@ class Muon(torch.optim.Muon):
             if grad is not None:
                 _check(param, grad, group)
         with torch.no_grad():
-            for team, positions in self._teams.of(params):
-                self._step_team(
-                    team, [n for n in positions if grads[n] is not None], params, groups
+            for dispatcher, positions in self._dispatchers.of(params):
+                self._step_on_mesh(
+                    dispatcher, [n for n in positions if grads[n] is not None], params, groups
                 )
         return loss
 
-    def _step_team(
+    def _step_on_mesh(
         self,
-        team: Team,
+        dispatcher: Dispatcher,
         stepped: list[int],
         params: Sequence[Tensor],
         groups: Sequence[dict[str, Any]],
     ) -> None:
         action = f"steps Muon with {len(stepped)} gradients"
-        trip = team.prepare(action, {n: _cargo(params[n]) for n in stepped})
+        send = dispatcher.prepare(action, {n: _spec_of(params[n]) for n in stepped})
         chosen = [params[n] for n in stepped]
         grads = dict(zip(stepped, local_gradients(chosen, gradients(chosen)), strict=True))
         momenta = {n: self._momentum(params[n]) for n in stepped}
@@ -98,7 +97,7 @@ class Muon(torch.optim.Muon):
             rate = adjusted_muon_lr(lr, group["adjust_lr_fn"], params[n].shape)
             shard.add_(change.to(shard.device), alpha=-rate)
 
-        trip(Errand([direction], orthogonalise, update))
+        send(OwnerTask([direction], orthogonalise, update))
 
     def _momentum(self, param: Tensor) -> Tensor:
         state = self.state[param]
@@ -107,18 +106,18 @@ class Muon(torch.optim.Muon):
         return local_or_self(state[_MOMENTUM])
 
 
-def _cargo(param: Tensor) -> Cargo:
-    """The iteration begins by rounding to bf16, so sending that loses nothing.
+def _spec_of(param: Tensor) -> WholeSpec:
+    """A matrix travels in bf16, to the mesh's device even if its shards are offloaded.
 
-    It runs on the mesh's device even if the shards are offloaded.
+    The iteration begins by rounding to bf16, so that loses nothing.
     """
     mesh = mesh_of(param)
     device = param.device if mesh is None else rank_device(mesh.device_type)
-    return cargo_like(param, torch.bfloat16, device)
+    return WholeSpec.like(param)._replace(dtype=torch.bfloat16, device=device)
 
 
 def _check(param: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
-    """torch finds these halfway through the step, which here only an owner would reach."""
+    """Refuse early what torch refuses halfway through its step, which only an owner reaches."""
     if param.is_complex() or grad.is_sparse:
         raise RuntimeError(
             f"Muon takes neither complex parameters nor sparse gradients, as that of shape "

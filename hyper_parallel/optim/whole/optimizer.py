@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hyper_parallel.comm.agreement import RankSet
-from hyper_parallel.comm.groups import max_over
-from hyper_parallel.comm.order import explaining_divergence
+from hyper_parallel.comm.ranks import RankSet
+from hyper_parallel.comm.whole.owners import OwnerTask, WholeSpec
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.layout.nesting import map_leaves
 from hyper_parallel.optim.state import Settings, local_gradients, settings_of
 from hyper_parallel.optim.trial import sandbox, stand_in, tiny_stand_in
 from hyper_parallel.optim.whole import state as owned_state
-from hyper_parallel.optim.whole.route import Cargo
-from hyper_parallel.optim.whole.solo import Maker, Solo, common_changes, try_out
-from hyper_parallel.optim.whole.team import Team, Teams, cargo_like
-from hyper_parallel.optim.whole.transit import Errand
+from hyper_parallel.optim.whole.dispatcher import Dispatcher, Dispatchers
+from hyper_parallel.optim.whole.single import (
+    OptimizerFactory,
+    SingleTensorOptimizer,
+    common_changes,
+    try_out,
+)
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.optim import gradients
 
@@ -53,23 +55,23 @@ class WholeTensorOptimizer(Optimizer):
                 f"second argument was a {type(optimizer_class).__name__}."
             )
         self._class, self._arguments = optimizer_class, defaults
-        self._makers: list[Maker] = []
+        self._factories: list[OptimizerFactory] = []
         self._owners: dict[Tensor, int] = {}
-        self._solos: dict[Tensor, Solo] = {}
+        self._singles: dict[Tensor, SingleTensorOptimizer] = {}
         super().__init__(params, {})
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("_class", "_arguments", "_makers", "_owners")
+        kept = ("_class", "_arguments", "_factories", "_owners")
         return {**super().__getstate__(), **{name: vars(self)[name] for name in kept}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Also called by `load_state_dict`."""
+        """Take the state of a pickle or of `load_state_dict`, and drop the tensors' optimizers."""
         super().__setstate__(state)
-        self._solos = {}
+        self._singles = {}
 
     @functools.cached_property
-    def _teams(self) -> Teams:
-        return Teams("WholeTensorOptimizer")
+    def _dispatchers(self) -> Dispatchers:
+        return Dispatchers("WholeTensorOptimizer")
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
@@ -80,18 +82,18 @@ class WholeTensorOptimizer(Optimizer):
         Args:
             param_group: The parameters and their settings, as in torch.
         """
-        make = Maker(self._class, self._arguments, settings_of(param_group))
+        make = OptimizerFactory(self._class, self._arguments, settings_of(param_group))
         super().add_param_group(param_group)
         group = self.param_groups.pop()  # until it has passed
         sample = try_out(make, _examples(group))
         group.update(settings_of(sample.param_groups[0]))
         self.defaults = sample.defaults
         self.param_groups.append(group)
-        self._makers.append(make)
+        self._factories.append(make)
 
-    def maker_of(self, group: int) -> Maker:
-        """Private. What makes the optimizers of a group's tensors."""
-        return self._makers[group]
+    def factory_of(self, group: int) -> OptimizerFactory:
+        """What makes the optimizers of a group's tensors. It is not part of the public API."""
+        return self._factories[group]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters that have a gradient. All ranks of their meshes must call this.
@@ -110,12 +112,14 @@ class WholeTensorOptimizer(Optimizer):
                 loss = closure()
         params = self._params()
         grads = gradients(params)
-        step = _Step(self)
+        step = _WholeStep(self)
         with torch.no_grad():
-            for team, positions in self._teams.of(params):
+            for dispatcher, positions in self._dispatchers.of(params):
                 stepped = [n for n in positions if grads[n] is not None]
-                self._owners.update(_owners_for(team, params, positions, stepped, self._owners))
-                step.run(team, {n: params[n] for n in stepped})
+                self._owners.update(
+                    _owners_for(dispatcher, params, positions, stepped, self._owners)
+                )
+                step.run(dispatcher, {n: params[n] for n in stepped})
             step.finish(RankSet.holding(params))
         return loss
 
@@ -124,9 +128,13 @@ class WholeTensorOptimizer(Optimizer):
 
         def spread(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             state, params = {}, self._params()
-            for team, positions in self._teams.of(params):
+            for dispatcher, positions in self._dispatchers.of(params):
                 owned = {n: saved["state"][n] for n in positions if saved["state"].get(n)}
-                state.update(owned if team.mesh is None else owned_state.spread(team, owned))
+                state.update(
+                    owned
+                    if dispatcher.ranks.mesh is None
+                    else owned_state.spread(dispatcher, owned)
+                )
             for n, entry in state.items():
                 if not self.state.get(params[n]):
                     self.state[params[n]] = _OwnedElsewhere(entry)
@@ -147,15 +155,15 @@ class WholeTensorOptimizer(Optimizer):
         owners: dict[Tensor, int] = {}
         owned = {}
         with torch.no_grad():
-            for team, positions in self._teams.of(params):
+            for dispatcher, positions in self._dispatchers.of(params):
                 saved = {n: entries[n] for n in positions if entries.get(n)}
-                owners.update(_owners_for(team, params, positions, list(saved), {}))
+                owners.update(_owners_for(dispatcher, params, positions, list(saved), {}))
                 owned.update(
-                    owned_state.collect(team, saved, {n: owners[params[n]] for n in saved})
+                    owned_state.collect(dispatcher, saved, {n: owners[params[n]] for n in saved})
                 )
 
         def withhold(_: Optimizer, given: dict[str, Any]) -> dict[str, Any]:
-            """torch would cast it. It moves to its parameter's device at the next step."""
+            """Keep the state from torch, which would cast it. The next step moves it."""
             owned.update({n: given["state"][key] for n, key in enumerate(keys) if n in owned})
             return {**given, "state": {}}
 
@@ -185,27 +193,24 @@ def _examples(group: dict[str, Any]) -> list[Tensor]:
     return group["params"] or [torch.empty(2, 2, device="meta")]
 
 
-def _cargo(param: Tensor) -> Cargo:
-    """An offloaded parameter is stepped on the host, where its state belongs."""
-    return cargo_like(param, param.dtype, local_or_self(param).device)
-
-
 def _owners_for(
-    team: Team,
+    dispatcher: Dispatcher,
     params: Sequence[Tensor],
     positions: list[int],
     needed: list[int],
     known: dict[Tensor, int],
 ) -> dict[Tensor, int]:
-    """A tensor gets an owner when it first needs one, so frozen ones do not upset the balance."""
+    """Choose owners for the `needed` tensors. Frozen ones get none, to keep the balance."""
     if all(params[n] in known for n in needed):
         return {}
     chosen = [params[n] for n in sorted({*needed, *(n for n in positions if params[n] in known)})]
-    owners = team.choose_owners(list(map(_cargo, chosen)), list(map(known.get, chosen)))
+    owners = dispatcher.choose_owners(
+        list(map(WholeSpec.like, chosen)), list(map(known.get, chosen))
+    )
     return dict(zip(chosen, owners, strict=True))
 
 
-class _Step:
+class _WholeStep:
     """One step. Every tensor starts from the settings that its group had before it."""
 
     def __init__(self, optimizer: WholeTensorOptimizer) -> None:
@@ -219,11 +224,11 @@ class _Step:
         self._idle = set(range(len(groups)))
         self._error: Exception | None = None
 
-    def run(self, team: Team, params: dict[int, Tensor]) -> None:
+    def run(self, dispatcher: Dispatcher, params: dict[int, Tensor]) -> None:
         owners, state = self._optimizer._owners, self._optimizer.state
-        trip = team.prepare(
+        send = dispatcher.prepare(
             f"steps a WholeTensorOptimizer with {len(params)} gradients",
-            {n: _cargo(param) for n, param in params.items()},
+            {n: WholeSpec.like(param) for n, param in params.items()},
             [owners[param] for param in params.values()],
         )
         chosen = list(params.values())
@@ -240,8 +245,8 @@ class _Step:
                 self._error = self._error or error
                 return weight
 
-        trip(
-            Errand(
+        send(
+            OwnerTask(
                 read=[lambda n: local_or_self(params[n]), lambda n: grads[n].to_dense()],
                 work=work,
                 write=lambda n, shard: local_or_self(params[n]).copy_(shard),
@@ -250,12 +255,14 @@ class _Step:
 
     def _step_whole(self, n: int, param: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
         optimizer, (group, index) = self._optimizer, self._places[n]
-        solo = optimizer._solos.get(param)
-        if solo is None or not solo.suits(weight):
+        single = optimizer._singles.get(param)
+        if single is None or not single.suits(weight):
             names = optimizer.param_groups[group].get("param_names")
-            solo = Solo(optimizer.maker_of(group), stand_in(param, weight), names and names[index])
-            optimizer._solos[param] = solo
-        weight, changed = solo.step(weight, grad, optimizer.state[param], self._settings[group])
+            single = SingleTensorOptimizer(
+                optimizer.factory_of(group), stand_in(param, weight), names and names[index]
+            )
+            optimizer._singles[param] = single
+        weight, changed = single.step(weight, grad, optimizer.state[param], self._settings[group])
         self._changes[group].append(changed)
         return weight
 
@@ -263,25 +270,25 @@ class _Step:
         """Tell all ranks of an owner's error, and of what the step has done to the groups."""
         groups = self._optimizer.param_groups
         has_news = self._error is not None or any(map(any, self._changes.values()))
-        with explaining_divergence():
-            if max_over([has_news], ranks.groups)[0]:
-                reports = [team.value for team in ranks.exchange.run(self._report)]
+        with ranks.explaining_divergence():
+            if ranks.max([has_news])[0]:
+                reports = [each.value for each in ranks.run(self._report)]
                 for index in sorted({index for report in reports for index in report}):
                     changes = (report[index] for report in reports if index in report)
-                    groups[index].update(common_changes(self._optimizer.maker_of(index), changes))
+                    groups[index].update(common_changes(self._optimizer.factory_of(index), changes))
         for index in sorted(self._idle):
             groups[index].update(self._changes_without_gradients(index))
 
     def _report(self) -> dict[int, Settings]:
         if self._error is not None:
             raise self._error
-        make = self._optimizer.maker_of
+        make = self._optimizer.factory_of
         common = {index: common_changes(make(index), each) for index, each in self._changes.items()}
         return map_leaves(lambda _, x: x.to(HOST) if isinstance(x, Tensor) else x, common)
 
     def _changes_without_gradients(self, index: int) -> Settings:
-        """Some optimizers count a group's steps even so."""
+        """What a step does to a group that has no gradients. Some optimizers count it even so."""
         with sandbox():
             param = tiny_stand_in(_examples(self._optimizer.param_groups[index])[0])
-            solo = Solo(self._optimizer.maker_of(index), param)
-            return solo.step(param.data, None, {}, self._settings[index])[1]
+            single = SingleTensorOptimizer(self._optimizer.factory_of(index), param)
+            return single.step(param.data, None, {}, self._settings[index])[1]

@@ -12,14 +12,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
-from hyper_parallel.comm.agreement import raise_on_all_ranks
-from hyper_parallel.comm.groups import gather_objects
 from hyper_parallel.comm.regions import region_at
+from hyper_parallel.comm.whole.owners import OwnerTask, WholeSpec
 from hyper_parallel.device.discovery import HOST, rank_device
 from hyper_parallel.layout.nesting import Path, leaves, map_leaves
-from hyper_parallel.optim.whole.route import Cargo
-from hyper_parallel.optim.whole.team import Team, cargo_like
-from hyper_parallel.optim.whole.transit import Errand
+from hyper_parallel.optim.whole.dispatcher import Dispatcher
 from hyper_parallel.torch_internals.dtensor import local_tensor, make_spec, wrap
 
 Entries = Mapping[int, Any]
@@ -29,7 +26,7 @@ Entries = Mapping[int, Any]
 def empty_spread(
     mesh: DeviceMesh, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> DTensor:
-    """Cut across all ranks, replicas too, so that none gets more than an owner's share."""
+    """An empty DTensor, cut across replicas too, so that none gets more than an owner's share."""
     placements = [Shard(0)] * mesh.ndim
     coordinate = [group.rank() for group in mesh.get_all_groups()]
     sizes = region_at(shape, placements, mesh.shape, coordinate).sizes
@@ -53,16 +50,16 @@ def _outline(_: Path, value: Any) -> Any:
     return value.detach().to(HOST, copy=True)
 
 
-def spread(team: Team, owned: Entries) -> dict[int, Any]:
-    """Collective. All owners' entries, with new DTensors. Every rank gets the scalars."""
-    mesh = team.mesh
+def spread(dispatcher: Dispatcher, owned: Entries) -> dict[int, Any]:
+    """All owners' entries, as new DTensors. Every rank gets the scalars. Collective."""
+    mesh = dispatcher.ranks.mesh
     assert mesh is not None
-    team.announce("calls state_dict() of a WholeTensorOptimizer, which all ranks must do")
-    with raise_on_all_ranks(team.groups):
+    dispatcher.announce("calls state_dict() of a WholeTensorOptimizer, which all ranks must do")
+    with dispatcher.ranks.raising_together():
         mine = pickle.dumps(map_leaves(_outline, dict(owned)))
     found: list[tuple[int, Path, DTensor]] = []
     entries = {}
-    for owner, outlines in enumerate(gather_objects(mine, team.groups)):
+    for owner, outlines in enumerate(dispatcher.ranks.gather_objects(mine)):
 
         def allocate(path: Path, value: Any, owner: int = owner) -> Any:
             if not isinstance(value, _Outline):
@@ -73,10 +70,10 @@ def spread(team: Team, owned: Entries) -> dict[int, Any]:
 
         entries.update(map_leaves(allocate, pickle.loads(outlines)))
     wholes = leaves(dict(owned))
-    cargo = {number: _cargo(tensor) for number, (*_, tensor) in enumerate(found)}
-    trip = team.prepare("sends an optimizer's state", cargo, [owner for owner, *_ in found])
-    trip(
-        Errand(
+    specs = {number: WholeSpec.like(tensor) for number, (*_, tensor) in enumerate(found)}
+    send = dispatcher.prepare("sends an optimizer's state", specs, [owner for owner, *_ in found])
+    send(
+        OwnerTask(
             read=[],
             work=lambda number: wholes[found[number][1]],
             write=lambda number, shard: local_tensor(found[number][2]).copy_(shard),
@@ -85,23 +82,26 @@ def spread(team: Team, owned: Entries) -> dict[int, Any]:
     return entries
 
 
-def collect(team: Team, entries: Entries, owners: Mapping[int, int]) -> dict[int, Any]:
-    """Collective. The entries that this rank owns, whole. A plain tensor is whole already."""
+def collect(dispatcher: Dispatcher, entries: Entries, owners: Mapping[int, int]) -> dict[int, Any]:
+    """The entries that this rank owns, whole. A plain tensor is whole already. Collective."""
     sharded = [(path, x) for path, x in leaves(dict(entries)).items() if isinstance(x, DTensor)]
     action = "calls load_state_dict() of a WholeTensorOptimizer, which all ranks must do"
-    cargo = {number: _cargo(tensor) for number, (_, tensor) in enumerate(sharded)}
-    trip = team.prepare(action, cargo, [owners[path[0]] for path, _ in sharded])
-    with raise_on_all_ranks(team.groups):
+    specs = {number: WholeSpec.like(tensor) for number, (_, tensor) in enumerate(sharded)}
+    send = dispatcher.prepare(action, specs, [owners[path[0]] for path, _ in sharded])
+    with dispatcher.ranks.raising_together():
         for number, (path, tensor) in enumerate(sharded):
-            same_mesh = tensor.device_mesh == team.mesh
-            if not same_mesh or local_tensor(tensor).shape != team.region(cargo[number]).sizes:
+            same_mesh = tensor.device_mesh == dispatcher.ranks.mesh
+            if (
+                not same_mesh
+                or local_tensor(tensor).shape != specs[number].region(dispatcher.ranks).sizes
+            ):
                 raise ValueError(
                     f"The saved state {path[1]!r} of parameter {path[0]} is sharded for another "
                     "mesh or rank. To resume on any mesh, use save_checkpoint and load_checkpoint."
                 )
     wholes: dict[Path, Tensor] = {}
-    trip(
-        Errand(
+    send(
+        OwnerTask(
             read=[lambda number: local_tensor(sharded[number][1])],
             work=lambda number, whole: wholes.setdefault(sharded[number][0], whole),
             write=None,
@@ -114,9 +114,5 @@ def collect(team: Team, entries: Entries, owners: Mapping[int, int]) -> dict[int
         return value.clone() if isinstance(value, Tensor) else value
 
     return map_leaves(
-        whole, {n: entry for n, entry in entries.items() if owners[n] == team.position}
+        whole, {n: entry for n, entry in entries.items() if owners[n] == dispatcher.position}
     )
-
-
-def _cargo(tensor: DTensor) -> Cargo:
-    return cargo_like(tensor, tensor.dtype, local_tensor(tensor).device)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 
-from hyper_parallel.comm.groups import gather_objects
 from hyper_parallel.comm.pool import Buffer
 from hyper_parallel.comm.transport import Issue, Read, Transport
 from hyper_parallel.device.streams import SideStream, Waitable, Work
@@ -252,7 +251,7 @@ def write_back(edited: Sequence[HSDPParamV2], *, check: bool) -> None:
 def _check_all_agree(param: HSDPParamV2, whole: torch.Tensor) -> None:
     fingerprint = (whole.reshape(-1).view(torch.uint8).sum().item(), repr(whole.sum().item()))
     param.mesh_info.order.announce(f"changes {param.name} in place")
-    if len(set(gather_objects(fingerprint, param.mesh_info.groups))) > 1:
+    if len(set(param.mesh_info.ranks.gather_objects(fingerprint))) > 1:
         raise RuntimeError(
             f"{param.name} was changed in place while it was gathered, and differently on "
             "different ranks, as nn.Embedding's max_norm does. Make the change on the sharded "

@@ -85,7 +85,7 @@ def _averaged(grad: torch.Tensor, like: dtensor.Spec, param: HSDPParamV2) -> tor
     wide = torch.promote_types(like.tensor_meta.dtype, torch.float32)
     total = grad.detach().to_dense().to(mesh_info.device, wide) * group.gradient_factor
     total = total.contiguous()
-    for process_group in mesh_info.groups:
+    for process_group in mesh_info.ranks.groups:
         if process_group.size() > 1:
             dist.all_reduce(total, group=process_group)
     return total.to(like.tensor_meta.dtype)

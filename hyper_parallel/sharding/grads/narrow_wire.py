@@ -7,7 +7,8 @@ import weakref
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.comm.groups import backend_name, gather_objects
+from hyper_parallel.comm.groups import backend_name
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.layout.sending import narrow_wire_wins
 
 SWITCH = "HYPER_PARALLEL_NARROW_WIRE"
@@ -22,7 +23,7 @@ def choose(group: dist.ProcessGroup, device: torch.device) -> None:
     # One machine may stand in for several nodes, which torchrun's count then tells apart.
     mine = socket.gethostname(), int(os.environ.get("LOCAL_WORLD_SIZE") or dist.get_world_size())
     places, switches = zip(
-        *gather_objects((mine, os.environ.get(SWITCH, "")), [group]), strict=True
+        *RankSet([group]).gather_objects((mine, os.environ.get(SWITCH, ""))), strict=True
     )
     if unknown := set(switches) - {"", "0", "1"}:
         raise ValueError(f"{SWITCH} is {min(unknown)!r}. Set it to 0 or 1, or leave it unset.")

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.groups import carrier
-from hyper_parallel.comm.order import announce_call
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.events import record_event
 from hyper_parallel.sharding.params.spec import is_on_our_mesh, mesh_device
@@ -31,7 +31,7 @@ def unscaling(grads: list[DTensor], found_inf: torch.Tensor) -> Iterator[None]:
         for dim, placement in enumerate(grad.placements)
         if not placement.is_replicate()
     }
-    announce_call("unscales gradients", list(groups))
+    RankSet(groups).announce("unscales gradients")
     for group in groups:
         staged = found_inf.to(carrier(group, found_inf.device))
         dist.all_reduce(staged, dist.ReduceOp.MAX, group)

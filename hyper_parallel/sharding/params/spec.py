@@ -9,8 +9,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from hyper_parallel.comm.groups import gather_objects
 from hyper_parallel.comm.mesh import MeshInfo
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.layout.splits import Split
 from hyper_parallel.sharding.params.annotations import annotated_layout
 from hyper_parallel.sharding.policies import SourceShardMetaInfo, refuse_unknown_fields
@@ -108,7 +108,7 @@ def _global_shape(name: str, local: torch.Tensor, info: SourceShardMetaInfo) -> 
     for mesh_dim, placement in reversed(list(enumerate(info.placements))):
         if isinstance(placement, Shard):
             group, dim = info.mesh.get_group(mesh_dim), placement.dim
-            shapes = gather_objects(tuple(shape), [group])
+            shapes = RankSet([group]).gather_objects(tuple(shape))
             shape[dim] = sum(each[dim] for each in shapes)
             split = Split(tuple(shape), dim, group.size())
             if shapes != [split.local_shape(rank) for rank in range(group.size())]:

@@ -9,7 +9,6 @@ finished goes on serving until no rank wants anything.
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 
-from hyper_parallel.comm.groups import max_over
 from hyper_parallel.comm.mesh import MeshInfo
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 
@@ -63,7 +62,7 @@ class Join:
             for group in self._groups:
                 group.show_shards()  # as a forward has, on some ranks
             states = [group.summary() for group in self._groups]
-            bounds = max_over([*states, *(-state for state in states)], self._mesh_info.groups)
+            bounds = self._mesh_info.ranks.max([*states, *(-state for state in states)])
             for group, highest, negated_lowest in zip(
                 self._groups, bounds, bounds[len(states) :], strict=False
             ):

@@ -144,7 +144,7 @@ class Scheduler:
     def between_passes(self, *, ends_cycle: bool = False) -> None:
         """Tell the orders that a pass begins or ends, and whether a whole step's are over."""
         for order in self.orders:
-            order.hush(ends_cycle=ends_cycle)
+            order.end_pass(ends_cycle=ends_cycle)
 
     def expose(self, groups: Sequence[HSDPParamGroup]) -> None:
         """Note that the user may compute with these unsharded parameters outside any call."""

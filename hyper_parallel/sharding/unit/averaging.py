@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.comm import agreement
+from hyper_parallel.comm.ranks import Difference, RankSet
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.modules import own_parameters
 
@@ -127,8 +127,8 @@ def replica_problem(params: Sequence[HSDPParamV2]) -> str | None:
     problem = None
     for (mesh, dim), copies in by_dim.items():
         facts = [f"{param.name}\0{_checksum(param.local)}" for param in copies]
-        found = agreement.compare(facts, [mesh.get_group(dim)]) if mesh.size(dim) > 1 else None
-        if isinstance(found, agreement.Difference) and problem is None:
+        found = RankSet([mesh.get_group(dim)]).compare(facts) if mesh.size(dim) > 1 else None
+        if isinstance(found, Difference) and problem is None:
             name = (found.fact or found.other_fact or "").partition("\0")[0]
             problem = (
                 f"{name} is taken to be the same along the mesh's dimension "

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from hyper_parallel.comm import agreement
-from hyper_parallel.comm import groups as comm
+from hyper_parallel.comm.groups import carrier, is_fake
 from hyper_parallel.comm.mesh import MeshInfo
 from hyper_parallel.comm.order import Order
+from hyper_parallel.comm.ranks import Problem
+from hyper_parallel.comm.whole import mover
 from hyper_parallel.sharding.group.host_memory import place_on_host
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.flat import Flat
@@ -98,8 +100,8 @@ def _description(param: HSDPParamV2, group: HSDPParamGroup) -> str:
 
 def _compare(mesh_info: MeshInfo, lines: list[str], problem: str | None) -> str | None:
     """The first problem that any rank of the mesh has."""
-    found = agreement.compare(lines, mesh_info.groups, problem)
-    if isinstance(found, agreement.Problem):
+    found = mesh_info.ranks.compare(lines, problem)
+    if isinstance(found, Problem):
         return problem or f"On rank {found.rank}: {found.text}"
     if found is None:
         return None
@@ -113,16 +115,16 @@ def _compare(mesh_info: MeshInfo, lines: list[str], problem: str | None) -> str 
 def _make_replicas_equal(group: HSDPParamGroup) -> None:
     flat, numel, dtype = group.shards.flat, group.layout.numel, group.dtypes.shard
     assert flat is not None
-    step = comm.STAGING_BYTES // dtype.itemsize
+    step = mover.STAGING_BYTES // dtype.itemsize
     for transport in group.mesh_info.replicas:
-        device = comm.carrier(transport.group, group.params[0].local.device)
+        device = carrier(transport.group, group.params[0].local.device)
         for start in range(0, numel, step):
             staged = torch.zeros(min(step, numel - start), dtype=dtype, device=device)
             window = Flat([(start, staged)])
             if transport.rank == 0:
                 window.copy_from(flat)
-            comm.broadcast_(staged, transport.group)
-            if transport.rank != 0 and not comm.is_fake(transport.group):
+            dist.broadcast(staged.view(torch.uint8), group=transport.group, group_src=0)
+            if transport.rank != 0 and not is_fake(transport.group):
                 flat.copy_from(window)
             del staged, window
 

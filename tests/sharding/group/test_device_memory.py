@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed import fsdp
 
 import hyper_parallel as hp
-from hyper_parallel.comm import groups
+from hyper_parallel.comm.whole import mover
 from hyper_parallel.device import capabilities
 from tests import simdevice
 from tests.ranks import on_ranks
@@ -160,7 +160,7 @@ def test_one_launch_a_unit_and_phase_and_no_host_wait(like_nccl, monkeypatch):
 
 @on_ranks(2, devices=SIM)
 def test_replicas_are_made_equal_through_bounded_staging(monkeypatch):
-    monkeypatch.setattr(groups, "STAGING_BYTES", 4096)
+    monkeypatch.setattr(mover, "STAGING_BYTES", 4096)
     torch.manual_seed(torch.distributed.get_rank())
     model, _ = build(hp, mesh_of("sim", (2, 1)), 96, 2, offload=True)
     torch.sim.reset_peak_memory_stats()

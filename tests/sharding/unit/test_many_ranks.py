@@ -9,7 +9,7 @@ from torch import nn
 
 import hyper_parallel as hp
 from hyper_parallel.comm import mesh as meshes
-from hyper_parallel.comm import order
+from hyper_parallel.comm.ranks import RankSet
 from tests.ranks import ALL_DEVICES, on_ranks
 from tests.support.oracle import DIM, Net, Twins, mesh_of, sgd, shard, squares
 from tests.support.record import logged
@@ -28,13 +28,13 @@ class CountingStore:
 
 
 def store_requests(device, depth, *, root=True, micro_batches=1, **options):
-    requests, real = [], order.private_store
+    requests, real = [], RankSet.new_store
     group = dist.new_group()  # with no history
     mesh = dist.DeviceMesh.from_group(group, device)
     model = nn.Sequential(*(nn.Linear(DIM, DIM) for _ in range(depth)))
     sharded = [hp.fully_shard(each, mesh, **options) for each in (*model, model)[: depth + root]]
     optimizer, x = sgd(model), torch.ones(1, DIM, device=device)
-    with mock.patch.object(order, "private_store", lambda g: CountingStore(real(g), requests)):
+    with mock.patch.object(RankSet, "new_store", lambda g: CountingStore(real(g), requests)):
         for trains in True, True, True, False, True:
             for micro in range(micro_batches):
                 for each in sharded:

@@ -19,7 +19,7 @@ from hyper_parallel.torch_internals.optim import step_quietly
 
 
 @dataclass(frozen=True)
-class Maker:
+class OptimizerFactory:
     """Makes optimizers as the user would have, for one of their groups."""
 
     optimizer_class: Callable[..., Optimizer]
@@ -39,13 +39,15 @@ class Maker:
         return optimizer
 
 
-class Solo:
+class SingleTensorOptimizer:
     """An optimizer of its own for one tensor. Between steps it holds no values and no state.
 
     It is made while the tensor is whole, so that its constructor may read it.
     """
 
-    def __init__(self, make: Maker, param: nn.Parameter, name: str | None = None) -> None:
+    def __init__(
+        self, make: OptimizerFactory, param: nn.Parameter, name: str | None = None
+    ) -> None:
         self._param, self._name = param, name
         self._optimizer = make([param])
         self._is_new = True
@@ -100,7 +102,7 @@ def _same(first: Any, second: Any) -> bool:
     )
 
 
-def common_changes(make: Maker, changes: Iterable[Settings]) -> Settings:
+def common_changes(make: OptimizerFactory, changes: Iterable[Settings]) -> Settings:
     """What the tensors of one group have all done to it, such as counting the step."""
     first, *others = changes
     for other in others:
@@ -114,7 +116,7 @@ def common_changes(make: Maker, changes: Iterable[Settings]) -> Settings:
     return first
 
 
-def _refusal(make: Maker, reason: str) -> str:
+def _refusal(make: OptimizerFactory, reason: str) -> str:
     return (
         f"WholeTensorOptimizer cannot run {make.name}: {reason}. It gives each tensor an optimizer "
         "of its own, so an update may depend only on that tensor, its gradient, its state and its "
@@ -122,7 +124,7 @@ def _refusal(make: Maker, reason: str) -> str:
     )
 
 
-def try_out(make: Maker, params: Sequence[Tensor]) -> Optimizer:
+def try_out(make: OptimizerFactory, params: Sequence[Tensor]) -> Optimizer:
     """Refuse a class whose tensors train differently apart. Returns an optimizer of tiny ones."""
     with trial.sandbox():
         tiny = trial.tiny_pairs(params)
@@ -156,11 +158,14 @@ def try_out(make: Maker, params: Sequence[Tensor]) -> Optimizer:
 
 @torch.no_grad()
 def _train_apart(
-    make: Maker, settings: Settings, params: list[nn.Parameter], gradients: trial.Gradients
+    make: OptimizerFactory,
+    settings: Settings,
+    params: list[nn.Parameter],
+    gradients: trial.Gradients,
 ) -> list[Tensor]:
     """Train each of a trial's parameters with an optimizer of its own, and return the weights."""
     weights = [param.data for param in params]
-    solos = [Solo(make, param) for param in params]
+    singles = [SingleTensorOptimizer(make, param) for param in params]
     states: list[dict[str, Any]] = [{} for _ in params]
     for grads in gradients:
         changes = []
@@ -168,7 +173,7 @@ def _train_apart(
             if grad is not None:
                 # In new memory, as in a real step: a view that the constructor kept goes stale.
                 weight = weights[index].clone()
-                weights[index], changed = solos[index].step(weight, grad, states[index], settings)
+                weights[index], changed = singles[index].step(weight, grad, states[index], settings)
                 changes.append(changed)
         settings = settings | common_changes(make, changes)
     return weights
