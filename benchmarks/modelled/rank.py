@@ -44,6 +44,10 @@ class TunedScript(Script):
         else:
             super().shard(**options)
 
+    def device_of_shards(self) -> str:
+        """A plan may offload nothing. What it does offload goes to the host by itself."""
+        return "sim" if self.tuning.memory else super().device_of_shards()
+
     def adamw(self, params: list[Tensor]) -> Optimizer:
         return hp.optim.AdamW(params, overlap=self.tuning.overlap)
 

@@ -19,7 +19,7 @@ class Script:
         if job.lora_rank:
             add_adapters(self.model, job.lora_rank)
         self.shard(**self.options())
-        self.model.to_empty(device="cpu" if job.offloaded else "sim")
+        self.model.to_empty(device=self.device_of_shards())
         for param in self.model.parameters():
             nn.init.constant_(param, 0.02)
         self.params = [param for param in self.model.parameters() if param.requires_grad]
@@ -44,6 +44,9 @@ class Script:
     def shard(self, **options: Any) -> None:
         for module in (*self.model.blocks, self.model):
             fully_shard(module, **options)
+
+    def device_of_shards(self) -> str:
+        return "cpu" if self.job.offloaded else "sim"
 
     def adamw(self, params: list[Tensor]) -> Optimizer:
         if self.job.tuning:
