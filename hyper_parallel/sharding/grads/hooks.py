@@ -25,9 +25,6 @@ from hyper_parallel.torch_internals.tensors import with_torch_function
 LOCAL_ONLY = contextvars.ContextVar("LOCAL_ONLY", default=False)
 """Whether the running hook is one that other ranks lack."""
 
-_verdicts: weakref.WeakKeyDictionary[HSDPParamV2, dict[str, bool | None]]
-_verdicts = weakref.WeakKeyDictionary()
-
 
 def _hooks(param: HSDPParamV2, *, after: bool) -> dict[str, Callable[..., Any]]:
     """By a name that other ranks give to theirs too."""
@@ -49,14 +46,14 @@ def _hooks(param: HSDPParamV2, *, after: bool) -> dict[str, Callable[..., Any]]:
 def vote_for_hooks(params: Sequence[HSDPParamV2], serial: int) -> None:
     """Call before the gradients are sent."""
     for param in params:
-        verdicts = _verdicts.setdefault(param, {})
+        verdicts = param.hook_verdicts
         for name in (_hooks(param, after=False) | _hooks(param, after=True)).keys() - verdicts:
             verdicts[name] = None
             param.mesh_info.order.vote(f"{serial} {param.name} {name}")
 
 
 def _all_ranks_have(param: HSDPParamV2, name: str, serial: int) -> bool:
-    verdicts, mesh_info = _verdicts.setdefault(param, {}), param.mesh_info
+    verdicts, mesh_info = param.hook_verdicts, param.mesh_info
     if verdicts.get(name) is None:
         if mesh_info.device.type != "cpu":
             record_event(mesh_info.device).synchronize()

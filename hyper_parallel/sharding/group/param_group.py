@@ -45,11 +45,9 @@ from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.sharding.policies import Settings
 from hyper_parallel.torch_internals.tensors import version_of
 
-_by_param_id: "weakref.WeakValueDictionary[int, HSDPParamGroup]" = weakref.WeakValueDictionary()
-
 
 def group_of(param: HSDPParamV2) -> "HSDPParamGroup | None":
-    return _by_param_id.get(id(param))
+    return None if param.group is None else param.group()
 
 
 @dataclass
@@ -122,7 +120,7 @@ class HSDPParamGroup:
         for param in params:
             if (earlier := group_of(param)) is not None:
                 self.gradients.inherit(earlier.gradients)
-            _by_param_id[id(param)] = self
+            param.group = weakref.ref(self)
         if self.is_offloaded and self.shards.is_plain:
             OFFLOADED_GROUPS.add(self)
 

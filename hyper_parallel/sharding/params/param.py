@@ -201,6 +201,12 @@ class HSDPParamV2:
         self.edits = EditWatch()
         """Shared by the parameters that are gathered together."""
         self.replicas_equal = False
+        self.group: weakref.ref[Any] | None = None
+        """Set by the layer above, and read through `group_of`."""
+        self.owners: list[weakref.ref[Any]] = []
+        """Likewise, through `owners_of`."""
+        self.hook_verdicts: dict[str, bool | None] = {}
+        """For each of the user's hooks, whether all ranks have it. `None` while they vote."""
         self._own_grad_dtype: list[torch.dtype | None] = []
         """The `grad_dtype` that the user set, if any. Conversions and loads would lose it."""
 

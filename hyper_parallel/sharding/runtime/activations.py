@@ -30,8 +30,6 @@ _ALIGNMENT = 512
 _BATCHES_AN_ACTIVATION_IS_IN = 2
 """As one unit's output and the next one's input. What is in more, like a mask, outlives them."""
 
-_times_saved: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
-
 
 class _Span:
     """The bytes of one storage that a batch has saved."""
@@ -185,6 +183,9 @@ class _Saving(threading.local):
         self.unit: Unit | None = None
         """The innermost one that is running, while our hooks are on."""
         self.weights: set[int | None] = set()
+        """The storages of gathered parameters, which are never moved."""
+        self._times_saved: weakref.WeakKeyDictionary[torch.UntypedStorage, int]
+        self._times_saved = weakref.WeakKeyDictionary()
 
     def download(self) -> None:
         if (batch := self.newest()) is not None and batch.is_open:
@@ -226,7 +227,7 @@ class _Saving(threading.local):
         )
         start = first * local.itemsize // _ALIGNMENT * _ALIGNMENT
         if (span := batch.spans.get(storage_id(local))) is None:
-            _times_saved[storage] = times = _times_saved.get(storage, 0) + 1
+            self._times_saved[storage] = times = self._times_saved.get(storage, 0) + 1
             if times > _BATCHES_AN_ACTIVATION_IS_IN:
                 return None
             span = batch.spans[storage_id(local)] = _Span(batch, storage, start)

@@ -28,13 +28,10 @@ STATE = "_hsdp_state"
 OWNED = "_hsdp_owned"
 """The attribute that marks a module as part of some unit."""
 
-_owners: "weakref.WeakKeyDictionary[HSDPParamV2, list[weakref.ref[Membership]]]"
-_owners = weakref.WeakKeyDictionary()
-
 
 def owners_of(param: HSDPParamV2) -> list["Membership"]:
     """Several, for a weight that is tied across units. The first one's settings count."""
-    return [owner for reference in _owners.get(param, ()) if (owner := reference()) is not None]
+    return [owner for reference in param.owners if (owner := reference()) is not None]
 
 
 class Scan:
@@ -186,7 +183,7 @@ class Membership:
     def _update_owners(self, affected: Iterable[HSDPParamV2]) -> None:
         kept, reference = set(self.params), weakref.ref(self)
         for param in affected:
-            owners = _owners.setdefault(param, [])
+            owners = param.owners
             if param not in kept:
                 owners.remove(reference)
                 continue
