@@ -1,6 +1,7 @@
 """A unit, as far as a forward and a backward need to know it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -20,11 +21,25 @@ class Unit:
     """The modules of one `fully_shard` call, whose parameters are gathered around each call."""
 
     def __init__(
-        self, modules: Sequence[nn.Module], mesh_info: MeshInfo, settings: Settings
+        self,
+        modules: Sequence[nn.Module],
+        mesh_info: MeshInfo,
+        settings: Settings,
+        original: "Unit | None" = None,
     ) -> None:
+        """`original` is the unit that this one is a deep copy of."""
         self.modules, self.mesh_info, self.settings = modules, mesh_info, settings
-        name = ", ".join(type(module).__name__ for module in modules)
-        self.label = Label(name, next(mesh_info.order.serials))
+        self.copy_number = 0
+        """Which copy it is of the unit whose serial it has, from 1. With its own serial, 0."""
+        self.copy_numbers: list[int] = []
+        """Those that this rank has given out under that serial."""
+        if original is None:
+            name = ", ".join(type(module).__name__ for module in modules)
+            self.label = Label(name, next(mesh_info.order.serials))
+        else:  # one rank may copy alone, and must not count ahead of the others
+            self.label, self.copy_numbers = replace(original.label), original.copy_numbers
+            self.copy_number = len(self.copy_numbers) + 1
+            self.copy_numbers.append(self.copy_number)
         self.groups: list[HSDPParamGroup] = []
         self.parent: Unit | None = None
         self.children: list[Unit] = []
@@ -40,6 +55,12 @@ class Unit:
     @property
     def name(self) -> str:
         return self.label.name
+
+    def take_own_serial(self) -> None:
+        """Give a copy a serial in place of its original's. All ranks of the mesh must call it."""
+        if self.copy_number:
+            self.label.serial = next(self.mesh_info.order.serials)
+            self.copy_number, self.copy_numbers = 0, []
 
     def mention(self, action: str) -> None:
         self.mesh_info.order.mention(f"{action}\0{self.label.serial}")

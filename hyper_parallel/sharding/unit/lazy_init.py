@@ -15,7 +15,7 @@ from hyper_parallel.sharding.group.host_memory import place_on_host
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.flat import Flat
 from hyper_parallel.sharding.params.param import HSDPParamV2
-from hyper_parallel.sharding.runtime.unit import groups_of
+from hyper_parallel.sharding.runtime.unit import Unit, groups_of
 from hyper_parallel.sharding.unit.averaging import has_unaveraged_dims, replica_problem
 from hyper_parallel.sharding.unit.membership import Membership, slot_name
 from hyper_parallel.torch_internals.modules import without_wrappers
@@ -112,6 +112,21 @@ def _compare(mesh_info: MeshInfo, lines: list[str], problem: str | None) -> str 
     )
 
 
+def _mixed_copies(unit: Unit) -> str | None:
+    """Collective. Describe the problem if the ranks set up different copies of one unit.
+
+    Only ranks that have made equally many copies can be compared.
+    """
+    mesh_info, mine = unit.mesh_info, (len(unit.copy_numbers), unit.copy_number)
+    found = set(mesh_info.ranks.gather_objects(mine))
+    if len(found) == len({made for made, _ in found}):
+        return None
+    return (
+        f"The ranks run different deep copies of {unit.name}: this one runs copy "
+        f"{unit.copy_number} of {len(unit.copy_numbers)}. Use them in one order on every rank."
+    )
+
+
 def _make_replicas_equal(group: HSDPParamGroup) -> None:
     flat, numel, dtype = group.shards.flat, group.layout.numel, group.dtypes.shard
     assert flat is not None
@@ -144,14 +159,20 @@ def initialize(tree: Tree) -> list[Order]:
     problem = _problem(tree, lambda: tree)
     for order, mesh_info in meshes.items():
         order.raise_if_diverged()
-        serial = min((u.label.serial for u in units if u.mesh_info.order is order), default=-1)
+        own = [unit for unit in units if unit.mesh_info.order is order]
+        serial = min((unit.label.serial for unit in own), default=-1)
         order.announce_call(f"sets a model up\0{serial}", None)
-        problem = _compare(mesh_info, lines[order], problem) or problem
+        copies = [unit for unit in own if unit.copy_number]
+        origins = [f"a deep copy of unit {unit.label.serial} ({unit.name})" for unit in copies]
+        problem = _compare(mesh_info, origins + lines[order], problem) or problem
+        if copies and problem is None:
+            problem = _mixed_copies(copies[0])
     if problem is not None:
         raise RuntimeError(problem)
     for order in meshes:
         order.connect()
     for unit in units:
+        unit.take_own_serial()
         for group in unit.groups_to_gather():
             group.connect(unit.settings.reshard_after_forward)
     new = [group for group in groups if not all(param.replicas_equal for param in group.params)]

@@ -101,8 +101,9 @@ class HSDPStateV2:
         mesh_info: MeshInfo,
         settings: Settings,
         ignored: set[Slot],
+        original: Unit | None = None,
     ) -> None:
-        self.unit = Unit(modules, mesh_info, settings)
+        self.unit = Unit(modules, mesh_info, settings, original)
         self.members = Membership(self.unit, ignored, self.resync)
         self._scheduler = Scheduler(self.unit)
 
@@ -110,8 +111,8 @@ class HSDPStateV2:
         """The modules are not filled in yet; the last of them calls `resync`."""
         twin = memo[id(self)] = object.__new__(HSDPStateV2)
         unit = self.unit
-        twin.__init__([], unit.mesh_info, replace(unit.settings), set())  # type: ignore[misc]
-        twin.unit.label.name, twin.unit.settings.gradients_allowed = unit.name, True
+        twin.__init__([], unit.mesh_info, replace(unit.settings), set(), unit)  # type: ignore[misc]
+        twin.unit.settings.gradients_allowed = True
         twin.members.params = copy.deepcopy(self.members.params, memo)
         twin.unit.modules = copy.deepcopy(list(unit.modules), memo)
         ignored = self.members.ignored
@@ -167,7 +168,7 @@ class HSDPStateV2:
             self._scheduler.set_orders(lazy_init.initialize(self._tree()))
 
     def _tree(self) -> list[Membership]:
-        units = sorted(self._scheduler.units, key=lambda unit: unit.label.serial)
+        units = sorted(self._scheduler.units, key=lambda u: (u.label.serial, u.copy_number))
         return [state_of(unit).members for unit in units]
 
     def prefetch(self) -> None:
