@@ -13,6 +13,8 @@ from hyper_parallel.torch_internals.modules import without_wrappers
 
 @dataclass(frozen=True)
 class UnitChoice:
+    """A module that `auto_shard` would make a unit of."""
+
     name: str
     """The module's path in the model; empty for the root."""
     module: nn.Module
@@ -36,6 +38,7 @@ def _has_forward(module: nn.Module) -> bool:
 
 
 def _holders(module: nn.Module) -> list[nn.Module]:
+    """The children that have parameters in or beneath them."""
     return [child for child in module.children() if next(child.parameters(), None) is not None]
 
 
@@ -56,13 +59,18 @@ def _of_classes(module: nn.Module, names: Collection[str]) -> Iterator[tuple[nn.
 
 
 def _repeated(modules: Iterable[nn.Module]) -> set[nn.Module]:
+    """Those whose class occurs more than once among them."""
     kinds = {module: type(_unwrapped(module)).__name__ for module in modules}
     counts = Counter(kinds.values())
     return {module for module, kind in kinds.items() if counts[kind] > 1}
 
 
 def _declared_blocks(module: nn.Module) -> list[nn.Module]:
-    """transformers also declares one-off embeddings and heads, whose weights parents often read."""
+    """The blocks that a transformers model names in `_no_split_modules`.
+
+    It also names one-off embeddings and heads. Parents often read those weights, so they are left
+    out.
+    """
     names = getattr(module, "_no_split_modules", None)
     found = dict(_of_classes(_unwrapped(module), names)) if names else {}
     repeated = _repeated(found)
@@ -70,7 +78,10 @@ def _declared_blocks(module: nn.Module) -> list[nn.Module]:
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:
-    """Never looks inside a block: a list in there may be experts, which ranks run unequally."""
+    """The repeated blocks beneath `module`.
+
+    It never looks inside a block: a list in there may be experts, which ranks run unequally.
+    """
     if declared := _declared_blocks(module):
         return declared
     children = _holders(module)

@@ -30,7 +30,7 @@ BATCH_BYTES = 16 << 20
 """Rank 0 holds this much at a time, or one tensor if that is larger."""
 
 
-class _Origin(NamedTuple):
+class _TensorSource(NamedTuple):
     """A tensor, and the ranks that put it together on the first of them."""
 
     dtype: torch.dtype
@@ -90,21 +90,24 @@ def export_safetensors(model: Models, path: PathOrUrl) -> None:
 
 def _sources(
     stages: Stages, tensors: Mapping[str, torch.Tensor], rank_set: RankSet
-) -> dict[str, _Origin]:
+) -> dict[str, _TensorSource]:
     """All stages' tensors, the same on all ranks."""
     if not stages.is_part:
         facts = [f"{name} {tuple(t.shape)} {t.dtype}" for name, t in tensors.items()]
         hint = f"All ranks must export the same model. {LIST_HINT}"
         rank_set.check_same(facts, hint=hint)
-        return {name: _Origin(t.dtype, t.shape, rank_set.ranks) for name, t in tensors.items()}
+        return {
+            name: _TensorSource(t.dtype, t.shape, rank_set.ranks) for name, t in tensors.items()
+        }
     snapshot = Snapshot(is_part=True)
     with rank_set.raising_together():
         snapshot.add_model(stages)
     Division(snapshot, this_rank(), rank_set.run)  # refuses one name for two tensors
     mine = {
-        n: _Origin(t.dtype, t.shape, stages.ranks_holding([t]).ranks) for n, t in tensors.items()
+        n: _TensorSource(t.dtype, t.shape, stages.ranks_holding([t]).ranks)
+        for n, t in tensors.items()
     }
-    sources: dict[str, _Origin] = {}
+    sources: dict[str, _TensorSource] = {}
     # A plain tensor is its rank's alone, so one rank speaks for each stage.
     speaks = this_rank() == min(snapshot.span, default=this_rank())
     for stage in rank_set.distinct(mine if speaks else {}):
@@ -117,7 +120,7 @@ def _write_file(
     writer: hub_files.WeightsWriter | None,
     stages: Stages,
     tensors: Mapping[str, torch.Tensor],
-    sources: Mapping[str, _Origin],
+    sources: Mapping[str, _TensorSource],
     rank_set: RankSet,
 ) -> None:
     for ranks, run in groupby(sources.items(), key=lambda item: item[1].ranks):

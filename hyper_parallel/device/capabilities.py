@@ -7,7 +7,7 @@ import torch
 
 @dataclass(frozen=True)
 class Capabilities:
-    """The defaults describe an unknown backend: the standard flat collectives, with SUM."""
+    """What a backend can do. The defaults are an unknown one's: flat collectives, with SUM."""
 
     direct_exchange: bool = False
     """Sends and receives straight into place beat the backend's own collectives."""

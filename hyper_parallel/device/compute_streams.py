@@ -52,7 +52,7 @@ class ComputeStreams:
         self._last_began_on = self.add_current()
 
     def move_home(self) -> None:
-        """Make the stream of the last call the home. Only while the group holds no memory."""
+        """Make the last call's stream the home. Call it only while the group holds no memory."""
         self._home = self._last_began_on
 
     def restart(self) -> None:

@@ -88,7 +88,7 @@ def on_rank_device() -> Iterator[None]:
 
 
 def adopt_device(device: torch.device) -> None:
-    """Every thread of ours calls this first.
+    """Make `device` this thread's current one. Every thread of ours calls this first.
 
     A new thread's device is the host's first, on which even waiting for an event makes a context.
     """

@@ -40,13 +40,13 @@ def _pinned_block(size: int) -> torch.Tensor:
 
 
 def _free_after_copies(block: torch.Tensor, owner: int) -> None:
-    """Holds the last reference to `block`."""
+    """Wait for the streams before `block` is freed, which happens as this returns."""
     if os.getpid() == owner:  # a forked child cannot use the device
         wait_for_streams()
 
 
 def _block_to_slice(size: int) -> torch.UntypedStorage:
-    """See Note [Pinned slices]."""
+    """A pinned block that outlasts the copies on its slices. See Note [Pinned slices]."""
     block = _pinned_block(size)
     whole = block.untyped_storage()[:]
     weakref.finalize(whole, _free_after_copies, block, os.getpid()).atexit = False
@@ -54,7 +54,10 @@ def _block_to_slice(size: int) -> torch.UntypedStorage:
 
 
 def pinned_views(sizes: Sequence[int]) -> list[torch.Tensor]:
-    """Pinned bytes that the user never sees. They share storages, so freeing them never waits."""
+    """Pinned byte tensors of these sizes, for memory that the user never sees.
+
+    They share storages, so freeing them never waits.
+    """
     packing = pack([sizes])
     blocks = list(map(_pinned_block, packing.block_sizes))
     views: list[torch.Tensor] = []
@@ -97,6 +100,7 @@ class HostLoan:
         self._returned: list[Callable[[], bool]] = []
 
     def lend(self) -> list[HostRun]:
+        """The memory again if the last borrower has dropped it, or else new memory."""
         if self.runs is None or not all(returned() for returned in self._returned):
             (self.runs,) = allocate_host([self.pieces], pin=self._pin)
         # A slice is a storage of its own, whose end tells us that no tensor is left on it.

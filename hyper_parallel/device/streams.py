@@ -67,7 +67,10 @@ def run_on_stream(stream: Any, device: torch.device, function: Callable[[], None
 
 
 def wait_for_streams() -> None:
-    """Block the host. Unlike a whole-device sync, this never waits for the user's own transfers."""
+    """Block the host until our side streams, and the streams that they follow, are idle.
+
+    Unlike a whole-device sync, this never waits for the user's own transfers.
+    """
     for stream in tuple(_streams):
         stream.synchronize()
 
@@ -167,5 +170,8 @@ class SideStreams:
 
 @functools.cache
 def streams_of(device: torch.device) -> SideStreams:
-    """All models share them: the allocator keeps a separate pool of memory for every stream."""
+    """The side streams of `device`.
+
+    All models share them: the allocator keeps a separate pool of memory for every stream.
+    """
     return SideStreams(device)

@@ -11,11 +11,11 @@ from hyper_parallel.diagnostics import transition
 from hyper_parallel.host.worker import on_host_after
 
 
-class _Buffer(Protocol):
+class _CopyTarget(Protocol):
     def copy_from(self, other: Any) -> None: ...
 
 
-_Flat = TypeVar("_Flat", bound=_Buffer)
+_Flat = TypeVar("_Flat", bound=_CopyTarget)
 
 
 class Away(Flag):

@@ -24,7 +24,10 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def _alignment_of(size: int) -> int:
-    """A tensor of an odd size gains nothing from an even address, so it gets no padding."""
+    """The alignment for a tensor of `size` elements: the power of two in it, up to a limit.
+
+    A tensor of an odd size gains nothing from an even address, so it gets no padding.
+    """
     return min(size & -size, _ALIGNMENT) or 1
 
 
@@ -47,7 +50,10 @@ class Bucket:
 
 @dataclass(frozen=True)
 class FlatLayout:
-    """The same on every rank. With flags, the last bucket ends in one for each tensor."""
+    """Where a group's shards lie in a rank's flat buffer, and the buckets that they travel in.
+
+    It is the same on every rank. With flags, the last bucket ends in one for each tensor.
+    """
 
     splits: tuple[Split, ...]
     world: int

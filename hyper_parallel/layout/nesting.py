@@ -19,6 +19,7 @@ def map_leaves(change: Callable[[Path, Any], Any], value: Any, path: Path = ()) 
 
 
 def leaves(value: Any) -> dict[Path, Any]:
+    """All that `value` holds in its containers, by path."""
     found: dict[Path, Any] = {}
     map_leaves(found.setdefault, value)
     return found

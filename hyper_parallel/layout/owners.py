@@ -12,16 +12,17 @@ _FEWEST_BUCKETS = 8  # a small model too needs several, to overlap them and to s
 
 
 def cost_of(shape: Sequence[int]) -> int:
-    """That of a matrix times its own transpose, on which Muon and Shampoo spend their time."""
+    """The work of a matrix times its own transpose, on which Muon and Shampoo spend their time."""
     return math.prod(shape) * (sorted(shape)[-2] if len(shape) > 1 else 1)
 
 
 def choose_owners(
     costs: Sequence[int], kinds: Sequence[Hashable], ranks: int, known: Sequence[int | None]
 ) -> list[int]:
-    """Keeps the `known` owners. The costliest tensor left goes to the rank with the least work.
+    """Give each tensor a rank: the costliest left goes to the one with the least work.
 
-    Tensors of different kinds share no bucket, so each kind is balanced by itself.
+    It keeps the `known` owners. Tensors of different kinds share no bucket, so each kind is
+    balanced by itself.
     """
     owners = list(known)
     totals = [0] * ranks

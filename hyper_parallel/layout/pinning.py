@@ -25,6 +25,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Packing:
+    """The blocks to allocate, and where each buffer lies in them."""
+
     block_sizes: tuple[int, ...]
     runs: tuple[tuple[Run, ...], ...]
     """For each buffer, its runs in the order of its pieces."""
@@ -35,6 +37,7 @@ def _power_at_least(size: int) -> int:
 
 
 def _next_block_size(remaining: int, largest: int, total: int) -> int:
+    """The power of two that takes all that remains, or half of it if that would waste too much."""
     size = _power_at_least(remaining)
     if size - remaining > _TOLERATED_WASTE * total:
         size //= 2
@@ -52,6 +55,7 @@ def pack(buffers: Sequence[Sequence[int]]) -> Packing:
 
 
 def _pack(buffers: Sequence[Sequence[int]], last_block: int | None) -> Packing:
+    """Fill ever smaller blocks, largest pieces first. `last_block` is sized for all the rest."""
     total = sum(map(sum, buffers))
     waiting = {index: list(range(len(pieces))) for index, pieces in enumerate(buffers) if pieces}
     runs: list[list[Run]] = [[] for _ in buffers]

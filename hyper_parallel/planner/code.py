@@ -3,7 +3,7 @@
 from torch.distributed import fsdp
 
 from hyper_parallel.planner.result import Choice
-from hyper_parallel.planner.source import Source
+from hyper_parallel.planner.source import ModelSource
 
 
 def _policy(policy: fsdp.MixedPrecisionPolicy) -> str:
@@ -21,7 +21,7 @@ def _policy(policy: fsdp.MixedPrecisionPolicy) -> str:
     return f"hp.MixedPrecisionPolicy({', '.join(given)})"
 
 
-def _build(source: Source) -> list[str]:
+def _build(source: ModelSource) -> list[str]:
     config = f"transformers.{source.config_class}"
     if source.config_file is None:
         config += f".from_pretrained({source.name!r})"
@@ -41,7 +41,7 @@ def _build(source: Source) -> list[str]:
 
 def lines_to_paste(
     choice: Choice,
-    source: Source | None,
+    source: ModelSource | None,
     policy: fsdp.MixedPrecisionPolicy,
     checkpointing: str | None,
     offload_activations: bool = False,

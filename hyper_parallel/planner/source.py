@@ -19,7 +19,9 @@ _ADVICE = "Build the model yourself on the meta device, and pass the module to h
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
+    """Where a model came from, so that a plan can print the code that builds it again."""
+
     name: str
     config_file: Path | None
     """`None` for a model on the hub."""
@@ -31,8 +33,8 @@ class Source:
     """The adapters' rank, and the dtype of the frozen weights."""
 
 
-def build(name_or_path: str | os.PathLike[str]) -> tuple[nn.Module, Source]:
-    """Its parameters are fp32, whatever dtype the config gives for its files."""
+def build(name_or_path: str | os.PathLike[str]) -> tuple[nn.Module, ModelSource]:
+    """Build the model on the meta device, in fp32 whatever dtype its config gives."""
     try:
         import transformers
     except ImportError:
@@ -73,12 +75,12 @@ def build(name_or_path: str | os.PathLike[str]) -> tuple[nn.Module, Source]:
             model = model_class(config).float()
     except Exception as error:  # each architecture fails in its own way
         raise ValueError(f"transformers cannot build {name}: {error}") from error
-    return model, Source(name, local, weights, model_class.__name__, type(config).__name__)
+    return model, ModelSource(name, local, weights, model_class.__name__, type(config).__name__)
 
 
 def with_lora(
-    model: nn.Module, origin: Source, rank: int, dtype: torch.dtype
-) -> tuple[nn.Module, Source]:
+    model: nn.Module, origin: ModelSource, rank: int, dtype: torch.dtype
+) -> tuple[nn.Module, ModelSource]:
     try:
         import peft
     except ImportError:

@@ -16,7 +16,9 @@ OffloadPolicy = fsdp.OffloadPolicy
 
 @dataclass(frozen=True)
 class MixedPrecisionPolicy(fsdp.MixedPrecisionPolicy):
-    """The newest torch's policy on every torch, and one field more.
+    """The dtypes that a unit computes and reduces in. All ranks must give the same.
+
+    It has the newest torch's fields on every torch, and one more.
 
     Args:
         param_dtype: The dtype that parameters are gathered and computed in.
@@ -40,6 +42,8 @@ class MixedPrecisionPolicy(fsdp.MixedPrecisionPolicy):
 class CPUOffloadPolicy(fsdp.CPUOffloadPolicy):
     """Keeps shards and gradients, and so the optimizer step, on the host.
 
+    All ranks must give the same.
+
     Args:
         pin_memory: Whether to pin them, so that copies overlap the computation.
         cast_on_device: By default shards are cast to `param_dtype` on the host, which halves the
@@ -56,6 +60,8 @@ def _names(names: str | Sequence[str] | None) -> tuple[str, ...]:
 @dataclass
 class DataParallelMeshDims:
     """Names the dimensions of a larger mesh to shard and to replicate on. Several are flattened.
+
+    All ranks must give the same.
 
     Args:
         shard: The names of those to shard on.
@@ -82,6 +88,8 @@ class DataParallelMeshDims:
 class SourceShardMetaInfo:
     """Says that a plain parameter is this rank's slice of a tensor- or expert-parallel one.
 
+    All ranks of `mesh` must give one for their slice.
+
     Args:
         mesh: The mesh that the whole tensor is spread over.
         placements: One for each of its dimensions. Slices are cut as `torch.chunk` cuts.
@@ -104,7 +112,10 @@ KNOWN_FIELDS = {
 
 
 def refuse_unknown_fields(argument: str, options: Any) -> None:
-    """A newer torch may add a field, and ignoring one that is set would train wrongly."""
+    """Raise if `options` sets a field that we do not know, as a newer torch may add.
+
+    Ignoring it would train wrongly.
+    """
     for each in fields(options) if is_dataclass(options) else ():
         if each.name not in KNOWN_FIELDS[argument]:
             default = each.default if each.default_factory is MISSING else each.default_factory()
@@ -116,7 +127,7 @@ def refuse_unknown_fields(argument: str, options: Any) -> None:
 
 
 class Dtypes(NamedTuple):
-    """One parameter's: as a shard, gathered, in a reduction, and of its reduced gradient."""
+    """A parameter's dtypes: as a shard, gathered, in a reduction, and of its reduced gradient."""
 
     shard: torch.dtype
     compute: torch.dtype
@@ -137,7 +148,7 @@ class StoragePolicy:
 
     @staticmethod
     def of(mp_policy: Any, offload_policy: Any) -> "StoragePolicy":
-        """Checks the policies, which may be ours or torch's."""
+        """Check the user's policies, which may be ours or torch's, and combine them."""
         if not isinstance(mp_policy, fsdp.MixedPrecisionPolicy):
             raise TypeError(f"mp_policy must be a MixedPrecisionPolicy, not {mp_policy!r}.")
         if offload_policy is None:  # FSDP2 lets it pass, and verl relies on that

@@ -49,6 +49,7 @@ def default_mesh() -> DeviceMesh:
 
 
 def _top_modules(given: Any) -> list[nn.Module]:
+    """The modules given to `fully_shard`, checked, without any that is inside another."""
     modules = list(given) if isinstance(given, list | tuple) else [given]
     if not modules:
         raise ValueError("fully_shard got an empty list of modules.")
@@ -74,6 +75,7 @@ def _top_modules(given: Any) -> list[nn.Module]:
 
 
 def _reshard_policy(value: Any, mesh_info: MeshInfo) -> bool | int | None:
+    """`reshard_after_forward`, checked. 1 becomes `False`, and the number of ranks `True`."""
     if value is None or isinstance(value, bool):
         return value
     count = mesh_info.shard_count
@@ -110,6 +112,7 @@ def _source_infos(given: Any) -> Mapping[Any, SourceShardMetaInfo]:
 def _listing(
     argument: str, listed: Collection[Any], own: set[Any], tops: list[nn.Module]
 ) -> Listing:
+    """Record what an argument lists, and whether any of it belongs to this unit."""
     buffers = {buffer for top in tops for buffer in top.buffers()}
     if not any(isinstance(each, nn.Parameter) or each in buffers for each in listed):
         raise ValueError(
@@ -125,6 +128,7 @@ def _listing(
 def _policy_for(
     name: str, module: nn.Module, param: nn.Parameter, policy: StoragePolicy, mp_policy: Any
 ) -> StoragePolicy:
+    """One parameter's policy. A norm with running statistics keeps its weights in their dtype."""
     statistics = running_statistics(module)
     if (
         policy.param_dtype is not None
@@ -140,6 +144,7 @@ _STRICT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.G
 
 
 def _narrow_input(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A forward pre-hook that casts a layer's input down to its weight's dtype."""
     weight = layer.weight
     if not (args and isinstance(weight, torch.Tensor) and args[0].is_floating_point()):
         return None
@@ -150,7 +155,10 @@ def _narrow_input(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | 
 
 
 def _allow_wide_buffers(modules: list[nn.Module], dtype: torch.dtype | None) -> None:
-    """Buffers keep their dtype, so what is computed with one is too wide for the next layer."""
+    """Have strict layers cast their inputs, if the unit has buffers that are not in `dtype`.
+
+    Buffers keep their dtype, so what is computed with one is too wide for the next layer.
+    """
     others = [module for module in modules if running_statistics(module) is None]
     buffers = (buffer for module in others for buffer in module.buffers(recurse=False))
     if dtype is not None and any(b.is_floating_point() and b.dtype != dtype for b in buffers):
@@ -160,6 +168,7 @@ def _allow_wide_buffers(modules: list[nn.Module], dtype: torch.dtype | None) -> 
 
 
 def _color(name: str, param: torch.Tensor) -> str | None:
+    """The parameter's `color`, by which the user puts it in a group of its own."""
     color = getattr(param, "color", None)
     color = color.get("color") if isinstance(color, Mapping) else color
     if color is not None and not isinstance(color, str):
@@ -201,6 +210,7 @@ class CheckedUnit:
 
     @torch.inference_mode(False)
     def shard(self) -> None:
+        """Replace the parameters by their shards, and make each top module an `HSDPModule`."""
         classes = [sharded_class(top.__class__) for top in self.tops]  # type: ignore[arg-type]
         made = [
             HSDPParamV2(name, original, sharding_spec, policy, color)
@@ -243,7 +253,10 @@ def check_unit(
     conditional: bool,
     offload_activations: bool,
 ) -> CheckedUnit:
-    """The arguments are `fully_shard`'s."""
+    """Check a call of `fully_shard`, whose arguments these are, and plan its shards.
+
+    It leaves the model as it is.
+    """
     tops = _top_modules(module)
     if not isinstance(offload_activations, bool):
         raise TypeError(f"offload_activations must be True or False, not {offload_activations!r}.")

@@ -20,20 +20,22 @@ get_data: Callable[[torch.Tensor], torch.Tensor] = _plain_data.__get__
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = _plain_data.__set__
 
 
-class _Patch(NamedTuple):
+class _AppliedPatch(NamedTuple):
     find: Callable[[], Any]
     put: Callable[[Any], None]
     original: Any
 
 
-_applied: dict[str, _Patch] = {}
+_applied: dict[str, _AppliedPatch] = {}
 _waiting: dict[str, Callable[[], None]] = {}
 
 
 def _patch(name: str, owner: Any, key: Any, make: Callable[[Any], Any]) -> None:
     """Put `make(original)` in place of an attribute, or of a dict's entry."""
     get, put = (dict.get, dict.__setitem__) if isinstance(owner, dict) else (getattr, setattr)
-    patch = _Patch(partial(get, owner, key, None), partial(put, owner, key), get(owner, key, None))
+    patch = _AppliedPatch(
+        partial(get, owner, key, None), partial(put, owner, key), get(owner, key, None)
+    )
     if patch.original is None:
         raise RuntimeError(
             f"torch {torch.__version__} has no {name}, which hyper_parallel has to patch. Install "

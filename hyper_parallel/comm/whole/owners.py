@@ -100,7 +100,7 @@ def run_on_owners(routes: Sequence["Route"], task: OwnerTask) -> None:
         under_way = [trip for trip in turns if next(trip, False)]
 
 
-class _Shard(NamedTuple):
+class _RoutedShard(NamedTuple):
     """The box of tensor `number` that the rank at `home` has. It is never empty."""
 
     number: int
@@ -108,9 +108,9 @@ class _Shard(NamedTuple):
     region: Region
 
 
-_Held = dict[_Shard, list[Tensor]]
+_Held = dict[_RoutedShard, list[Tensor]]
 """The values of each shard: one for each tensor that travels under its number."""
-_ByPeer = list[list[_Shard]]
+_ByPeer = list[list[_RoutedShard]]
 
 
 class Route:
@@ -134,10 +134,10 @@ class Route:
             near, far = (self._by_peer(dim, stops[done + i], by_home=bool(i)) for i in (0, 1))
             self._hops.append((dim if self._tensors_after(cutting[:done]) else None, near, far))
 
-        by_replica: dict[Coordinate, list[_Shard]] = defaultdict(list)
+        by_replica: dict[Coordinate, list[_RoutedShard]] = defaultdict(list)
         for number, owner in owners.items():
             if (
-                shard := _Shard(number, ranks.coordinate, specs[number].region(ranks))
+                shard := _RoutedShard(number, ranks.coordinate, specs[number].region(ranks))
             ).region.numel:
                 by_replica[tuple(owner[dim] for dim in self._replicated)].append(shard)
         self._results = [(self._hops_from(at), shards) for at, shards in sorted(by_replica.items())]
@@ -148,14 +148,16 @@ class Route:
         dims, me = [*self._replicated, *crossed], self._ranks.coordinate
         return [n for n, owner in self._owners.items() if all(owner[d] == me[d] for d in dims)]
 
-    def _shards_after(self, crossed: Sequence[int]) -> list[_Shard]:
+    def _shards_after(self, crossed: Sequence[int]) -> list[_RoutedShard]:
         sizes = zip(self._ranks.shape, self._ranks.coordinate, strict=True)
         axes = [range(size) if dim in crossed else [me] for dim, (size, me) in enumerate(sizes)]
         pairs = itertools.product(sorted(self._tensors_after(crossed)), itertools.product(*axes))
-        shards = (_Shard(n, home, self._specs[n].region(self._ranks, home)) for n, home in pairs)
+        shards = (
+            _RoutedShard(n, home, self._specs[n].region(self._ranks, home)) for n, home in pairs
+        )
         return [shard for shard in shards if shard.region.numel]
 
-    def _by_peer(self, dim: int, shards: list[_Shard], *, by_home: bool) -> _ByPeer:
+    def _by_peer(self, dim: int, shards: list[_RoutedShard], *, by_home: bool) -> _ByPeer:
         lists: _ByPeer = [[] for _ in range(self._ranks.shape[dim])]
         for shard in shards:
             lists[(shard.home if by_home else self._owners[shard.number])[dim]].append(shard)
@@ -194,7 +196,7 @@ class Route:
             yield True
         mover.finish()
 
-    def _values(self, shard: _Shard, held: _Held, count: int) -> list[Tensor]:
+    def _values(self, shard: _RoutedShard, held: _Held, count: int) -> list[Tensor]:
         """Take them out of `held`. If they are elsewhere, stand-ins to receive them with."""
         return held.pop(shard, None) or [placeholder(shard.region.sizes, self._dtype)] * count
 
@@ -234,7 +236,7 @@ class Route:
 
 
 def _write_each(
-    write: Callable[[int, Tensor], object], shards: Sequence[_Shard], values: Sequence[Tensor]
+    write: Callable[[int, Tensor], object], shards: Sequence[_RoutedShard], values: Sequence[Tensor]
 ) -> None:
     for shard, value in zip(shards, values, strict=True):
         write(shard.number, value)

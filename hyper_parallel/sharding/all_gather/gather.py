@@ -18,7 +18,7 @@ from hyper_parallel.torch_internals.tensors import copy_each, storage_id
 
 
 class Gather:
-    """What a group needs from any way of gathering. This one moves nothing.
+    """Makes a group's unsharded parameters from its shards. This base class moves nothing.
 
     It serves where a rank's shard is the whole parameter, on the device, in the right dtype.
     """
@@ -34,10 +34,14 @@ class Gather:
         return source is self._source
 
     def views_of(self, source: Flat | None) -> Sequence[torch.Tensor]:
-        """Those that it keeps."""
+        """The views of `source` that this object holds on to."""
         return ()
 
     def start(self, source: Flat, transport: Transport | None, stream: SideStream) -> Work | None:
+        """Start gathering from the shards in `source`, and return any work to await.
+
+        All ranks of `transport` must call it.
+        """
         if source is not self._source:
             for param in self._params:
                 param.set_unsharded(param.local)
@@ -45,7 +49,7 @@ class Gather:
         return None
 
     def finish(self) -> None:
-        """Called once what `start` returned has been awaited."""
+        """Complete the unsharded parameters, once what `start` returned has been awaited."""
 
     def keep_share(self, subgroup: Transport) -> None:
         """Keep a part of the gathered values, so that the next gather stays among `subgroup`."""
@@ -54,6 +58,7 @@ class Gather:
         pass
 
     def release(self, *, keep_storage: bool) -> None:
+        """Free the temporary memory and, unless `keep_storage`, the unsharded parameters'."""
         pass
 
     def forget_source(self) -> None:
@@ -65,8 +70,9 @@ class Gather:
 
 
 class FlatGather(Gather):
-    """Each rank writes its own piece of every bucket, and one exchange completes them in place.
+    """Gathers plain tensors from a flat buffer of shards.
 
+    Each rank writes its own piece of every bucket, and one exchange completes them in place.
     Every view is made once, so a gather loops over buckets, not parameters or ranks.
     """
 
@@ -120,7 +126,10 @@ class FlatGather(Gather):
         self._copy_out_due = False
 
     def _plan_copy_out(self, bucket: Bucket, rows: torch.Tensor, discard: torch.Tensor) -> None:
-        """The padding is copied too, to `discard`: CUDA's one kernel takes only whole rows."""
+        """Make the views by which `finish` copies a fused bucket into its parameters.
+
+        The padding is copied too, to `discard`: CUDA's one kernel takes only whole rows.
+        """
         layout = self._layout
         run: list[torch.Tensor] = []  # neighbours that one kernel can copy
 
@@ -178,6 +187,7 @@ class FlatGather(Gather):
             self._unsharded.acquire()
 
     def _issue(self) -> Sequence[Waitable]:
+        """Copy this rank's shards into its piece of each bucket, and start the exchange."""
         targets, sources = self._fill
         if sources and sources[0].device == self._device:
             copy_each(targets, sources)
@@ -211,6 +221,7 @@ class FlatGather(Gather):
     def _start_from_share(
         self, subgroup: Transport, share: torch.Tensor, stream: SideStream
     ) -> Work:
+        """Start gathering from the parts that `keep_share` left on the ranks of `subgroup`."""
         self._share = None
         self._unsharded.acquire()
         self._unsharded.tensor.view(subgroup.size, -1)[subgroup.rank].copy_(share)

@@ -18,7 +18,7 @@ from hyper_parallel.torch_internals.dtensor import contiguous_strides
 from hyper_parallel.torch_internals.tensors import keeping_version
 
 
-class _Hooked:
+class _SubclassParam:
     """One parameter: what its hooks asked to have gathered, and what they made of it."""
 
     def __init__(self, param: HSDPParamV2) -> None:
@@ -29,6 +29,7 @@ class _Hooked:
         self.inner: list[tuple[torch.UntypedStorage, int]] | None = None
 
     def inputs(self, settings: Settings) -> list[torch.Tensor]:
+        """The plain tensors to gather: what `fsdp_pre_all_gather` returns, or else the parts."""
         param, mesh_info = self.param, self.param.mesh_info
         mesh: Any = mesh_info.mesh
         if mesh.ndim > 1 and mesh.mesh_dim_names:
@@ -54,6 +55,7 @@ class _Hooked:
         return list(inputs)
 
     def place(self, inputs: Sequence[torch.Tensor]) -> None:
+        """Copy each input into this rank's piece of the buffer that it is gathered in."""
         param, world = self.param, self.param.mesh_info.shard_count
         if not self.buffers:
             for tensor in inputs:
@@ -69,6 +71,7 @@ class _Hooked:
             own[tensor.numel() :].zero_()
 
     def build(self, dtype: torch.dtype) -> None:
+        """Make or refill the unsharded parameter from what was gathered, by its hook."""
         param = self.param
         hook = getattr(param.local, "fsdp_post_all_gather", self._unflatten)
         if self.inner is None or param.unsharded is None:
@@ -106,12 +109,14 @@ class _Hooked:
 
 
 class SubclassGather(Gather):
+    """Gathers each parameter's inner tensors, and has its class put them together."""
+
     def __init__(
         self, params: Sequence[HSDPParamV2], settings: Settings, dtype: torch.dtype
     ) -> None:
         super().__init__(params)
         self._settings, self._dtype = settings, dtype
-        self._hooked = [_Hooked(param) for param in params]
+        self._hooked = [_SubclassParam(param) for param in params]
 
     @torch.inference_mode(False)
     @torch.no_grad()

@@ -27,7 +27,8 @@ from hyper_parallel.torch_internals.tensors import add_each, without_view_tracki
 _STAGING_BUFFERS = 2
 
 
-def _install(plan: GradientPlan, index: int, local: torch.Tensor) -> None:
+def install_gradient(plan: GradientPlan, index: int, local: torch.Tensor) -> None:
+    """Make `local` this rank's part of the `grad` of the plan's parameter `index`."""
     sharded = plan.sharded[index]
     if plan.keeps_main_grad:
         sharded.grad_dtype = None
@@ -37,6 +38,7 @@ def _install(plan: GradientPlan, index: int, local: torch.Tensor) -> None:
 
 
 def _existing(plan: GradientPlan, index: int, grad: torch.Tensor) -> torch.Tensor:
+    """The local tensor of a `grad` that is to be added to, laid out like its parameter."""
     param = plan.params[index]
     if not param.fits(grad):  # autograd put it there, from a use of the shard itself
         grad = grad.redistribute(placements=param.sharding_spec.placements)  # type: ignore[attr-defined]
@@ -49,10 +51,11 @@ def _existing(plan: GradientPlan, index: int, grad: torch.Tensor) -> torch.Tenso
 def _add(
     plan: GradientPlan, grads: Sequence[torch.Tensor | None], views: Sequence[torch.Tensor]
 ) -> None:
+    """Add each view to its parameter's `grad`, or make it the `grad` where there is none."""
     totals, terms = [], []
     for index, view in enumerate(views):
         if (grad := grads[index]) is None:
-            _install(plan, index, view)
+            install_gradient(plan, index, view)
         else:
             totals.append(_existing(plan, index, grad))
             terms.append(view)
@@ -60,11 +63,12 @@ def _add(
         add_each(totals, terms)
 
 
-def _wide(plan: GradientPlan) -> torch.dtype:
+def _norm_dtype(plan: GradientPlan) -> torch.dtype:
     return torch.promote_types(plan.grad_dtype, torch.float32)
 
 
 def _note_norms(plan: GradientPlan, norms: Sequence[torch.Tensor]) -> None:
+    """Leave each gradient's norm on its guard, where clipping finds it."""
     for sharded, norm in zip(plan.sharded, norms, strict=True):
         guard(cast(DTensor, sharded.grad), norm=norm)
 
@@ -87,9 +91,11 @@ class GradientAccumulator:
         hooked_as: int | None,
         with_norms: bool,
     ) -> None:
-        """Runs on the stream that reduced `flat`. With hooks, `hooked_as` is its unit's serial.
+        """Add the reduced buffer `flat` to each `grad`. Call it on the stream that reduced it.
 
-        `with_norms` spares clipping a pass over offloaded gradients. See Note [Guarded tensors].
+        `missing` has the indices of the gradients that this rank lacked, and `host` the memory for
+        offloaded ones. `hooked_as` is the unit's serial if the user has hooks to run. `with_norms`
+        spares clipping a pass over offloaded gradients: see Note [Guarded tensors].
         """
         grads = [sharded.grad for sharded in plan.sharded]
         if hooked_as is not None:
@@ -117,7 +123,7 @@ class GradientAccumulator:
             reduced.copy_from(on_device, non_blocking=True)
             if with_norms:
                 norms = foreach_norm(
-                    on_device.views(plan.layout, plan.params), 2, dtype=_wide(plan)
+                    on_device.views(plan.layout, plan.params), 2, dtype=_norm_dtype(plan)
                 )
         with without_view_tracking():
             views = reduced.views(plan.layout, plan.params)
@@ -136,7 +142,7 @@ class GradientAccumulator:
         missing: set[int],
         grads: Sequence[torch.Tensor | None],
     ) -> None:
-        """See Note [Used flags]."""
+        """Remember the flags of the gradients that this rank lacked. See Note [Used flags]."""
         used = flat[plan.layout.flags_start : plan.layout.numel] != 0 if missing else flat
         for index, param in enumerate(plan.params):
             if index not in missing:
@@ -151,6 +157,7 @@ class GradientAccumulator:
         grads: Sequence[torch.Tensor | None],
         with_norms: bool,
     ) -> None:
+        """Download `flat`, and have the worker thread add it to the gradients on the host."""
         # One without a guard has been touched, so the user may hold a view and change it later.
         with_norms &= all(grad is None or guard_of(grad) for grad in grads)
         norms = torch.empty(len(grads) * with_norms, dtype=torch.float64, device=HOST).unbind()
@@ -158,7 +165,7 @@ class GradientAccumulator:
         for index, (param, grad) in enumerate(zip(plan.params, grads, strict=True)):
             if grad is None:
                 totals.append(torch.zeros(param.local_shape, dtype=plan.grad_dtype, device=HOST))
-                _install(plan, index, totals[-1])
+                install_gradient(plan, index, totals[-1])
             else:
                 totals.append(_existing(plan, index, grad))
         values = flat[: plan.layout.flags_start]
@@ -169,7 +176,7 @@ class GradientAccumulator:
         def add() -> None:
             add_each(totals, terms)
             for norm, total in zip(norms, totals, strict=False):
-                norm.copy_(host_norm([total], 2, _wide(plan)))
+                norm.copy_(host_norm([total], 2, _norm_dtype(plan)))
             totals.clear()  # or they would look as if the user held them
 
         self._staging.append((memory, on_host_after(flat.device, record_event(flat.device), add)))
@@ -177,6 +184,7 @@ class GradientAccumulator:
             _note_norms(plan, norms)
 
     def _free_staging(self, nbytes: int, pin: bool) -> torch.Tensor:
+        """Host memory for a download. When all buffers are in use, it waits for the oldest."""
         if len(self._staging) == _STAGING_BUFFERS:
             self._staging[0][1].result()
             memory, _ = self._staging.popleft()
@@ -185,7 +193,10 @@ class GradientAccumulator:
         return torch.empty(nbytes, dtype=torch.uint8, device=HOST, pin_memory=pin)
 
     def wait_for_host(self) -> bool:
-        """The current stream must have joined the streams."""
+        """Block until offloaded gradients are complete, and return whether there were any.
+
+        The current stream must have joined the side streams.
+        """
         if (device := self._downloaded_from) is not None:
             with traced("wait for download", OUTSIDE_UNITS):
                 record_event(device).synchronize()
@@ -195,7 +206,10 @@ class GradientAccumulator:
         return device is not None
 
     def finish(self) -> bool:
-        """Returns whether the host has waited for the device."""
+        """End a backward: clear the `grad` of what no rank used, and run accumulation hooks.
+
+        Returns whether the host has waited for the device.
+        """
         waited = self.wait_for_host()
         unconfirmed, hooked = self._unconfirmed, self._hooked
         self.forget()
@@ -211,7 +225,9 @@ class GradientAccumulator:
         return waited
 
     def confirm(self, param: HSDPParamV2) -> None:
+        """Note that `param` has a real gradient, which `finish` must not clear."""
         self._unconfirmed.pop(param, None)
 
     def forget(self) -> None:
+        """Drop what `finish` would have done, as after a failed backward."""
         self._unconfirmed, self._hooked = {}, {}

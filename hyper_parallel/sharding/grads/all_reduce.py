@@ -22,6 +22,7 @@ class AllReduceParamGroup:
         self._replicas, self._device = replicas, device
 
     def allocate(self, plan: GradientPlan) -> torch.Tensor:
+        """A bucket for the plan's reduced shards, aligned at both ends, with zeros as padding."""
         numel, unit = plan.layout.numel, ALL_REDUCE_ALIGNMENT // plan.dtype.itemsize
         size = round_up(numel, unit)
         bucket = None
@@ -37,7 +38,10 @@ class AllReduceParamGroup:
         return bucket
 
     def issue(self, bucket: torch.Tensor, custom: Any = None) -> list[Waitable]:
-        """`custom` is a user's `AllReduce`, for the slowest link."""
+        """Start summing `bucket` over each dimension of replicas, and return what to await.
+
+        `custom` is a user's `AllReduce`, for the slowest link.
+        """
         requests: list[Waitable] = []
         for transport in self._replicas:
             for request in requests:

@@ -17,7 +17,10 @@ _is_chosen: weakref.WeakKeyDictionary[dist.ProcessGroup, bool] = weakref.WeakKey
 
 
 def choose(group: dist.ProcessGroup, device: torch.device) -> None:
-    """Collective, the first time."""
+    """Decide whether `group` uses the narrow wire, from its nodes and the environment.
+
+    The first time, all its ranks must call it.
+    """
     if group in _is_chosen or backend_name(group, device.type) == "gloo":
         return
     # One machine may stand in for several nodes, which torchrun's count then tells apart.

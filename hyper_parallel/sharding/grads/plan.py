@@ -24,7 +24,9 @@ def _ones_on_host(rows: int, width: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 class GradientPlan:
-    """Depends on which parameters are trainable, never on which got a gradient.
+    """Packs a group's unsharded gradients into the inputs of a reduce-scatter.
+
+    It depends on which parameters are trainable, never on which got a gradient.
 
     Note [Used flags]
     A missing gradient is sent as zeros, and the last bucket ends in a flag for each parameter,
@@ -61,6 +63,7 @@ class GradientPlan:
         self._sendings: dict[tuple[bool, bool], Sending] = {}
 
     def sending(self, *, narrow: bool, is_last: bool) -> Sending:
+        """How the buckets are divided into launches, on the narrow wire or the plain one."""
         if (found := self._sendings.get((narrow, is_last))) is None:
             found = Sending((self.layout.numel * self._world * self.dtype.itemsize,))
             if self._device != HOST:
@@ -78,6 +81,7 @@ class GradientPlan:
         return count > len(self.sharded) or any(map(accumulation_hooks, self.sharded))
 
     def host_loan(self) -> HostLoan:
+        """Host memory for the reduced gradients to arrive in."""
         pieces = self.layout.piece_bytes(self.grad_dtype.itemsize)
         return HostLoan(pieces, self.params[0].policy.pin_memory)
 
@@ -90,6 +94,7 @@ class GradientPlan:
         return grad if dtype is None or grad.dtype == dtype else grad.to(dtype)
 
     def _flags(self, missing: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A row of flags for each destination: 0 for the gradients in `missing`, or else 1."""
         width = self.layout.numel - self.layout.flags_start  # with the padding, to save a kernel
         if not missing and self._device == HOST:
             return _ones_on_host(self._world, width, dtype)
@@ -126,6 +131,7 @@ class GradientPlan:
         interleave_chunks(pieces, rows)
 
     def _staging(self, dtype: torch.dtype) -> list[torch.Tensor]:
+        """Memory for each fused bucket, with a row for each destination, lent until `release`."""
         if dtype not in self._staged:
             sizes = [b.size * self._world for b in self.layout.buckets if not b.in_place]
             buffer = Buffer(sum(sizes), dtype, self._device)
@@ -161,7 +167,10 @@ class GradientPlan:
         return inputs
 
     def scratch(self, size: int) -> torch.Tensor:
-        """Lent until `release`. The buffer lasts, because a deleted one empties the host pool."""
+        """A buffer of `size` elements, lent until `release`.
+
+        The object lasts, because a deleted one empties the host pool.
+        """
         if self._scratch is None:
             self._scratch = Buffer(size, self.dtype, self._device)
         self._scratch.acquire()

@@ -33,6 +33,8 @@ _TRANSITIONS = {
 
 
 class Scattered(NamedTuple):
+    """A bucket of gradients that has been reduce-scattered, and awaits its all-reduce."""
+
     plan: GradientPlan
     bucket: torch.Tensor
     missing: set[int]
@@ -40,7 +42,7 @@ class Scattered(NamedTuple):
 
 
 class GradientState:
-    """Owns what is unsynced, scattered or dropped, and the plan that it is laid out by."""
+    """Holds a group's gradients between the micro-batches of a step, and their `GradientPlan`."""
 
     def __init__(
         self, params: Sequence[HSDPParamV2], own_bucket: int | None, *, on_host: bool
@@ -66,7 +68,7 @@ class GradientState:
         self.state = transition(self.state, state, _TRANSITIONS)
 
     def inherit(self, other: "GradientState") -> None:
-        """From a group that some of these parameters were in before."""
+        """Take over what is pending from a group that some of these parameters were in before."""
         self._widened |= {p: other._widened.pop(p) for p in self._params if p in other._widened}
         self.is_clipped |= other.is_clipped
         if Pending.LOCAL in other.state:
@@ -79,7 +81,10 @@ class GradientState:
             )
 
     def plan(self, trainable: list[bool]) -> GradientPlan | None:
-        """`None` if all are frozen. `trainable` must be a new list whenever anything changed."""
+        """The plan for reducing the trainable parameters' gradients, or `None` if all are frozen.
+
+        `trainable` has a flag for each parameter, and must be a new list whenever anything changed.
+        """
         if trainable is not self._planned_for:
             # What is frozen in the middle of an accumulation still gets the gradients so far.
             pending = self._plan.params if self._plan and self.is_pending else ()
@@ -96,13 +101,17 @@ class GradientState:
         return self._plan
 
     def _take(self, param: HSDPParamV2) -> torch.Tensor | None:
+        """Remove and return the sum of a parameter's unsharded gradients so far."""
         grad, earlier = param.take_unsharded_gradient(), self._widened.pop(param, None)
         if earlier is None:
             return grad
         return earlier if grad is None else earlier.add_(grad)
 
     def keep_local(self, plan: GradientPlan) -> None:
-        """Accumulate in the plan's dtype. Where that is the parameter's, autograd does it."""
+        """Keep the unsharded gradients for a later reduction, summed in the plan's dtype.
+
+        Where that is the parameter's dtype, autograd sums them.
+        """
         self._dropped.clear()
         self._enter(self.state | Pending.LOCAL)
         for param in plan.params:
@@ -111,7 +120,7 @@ class GradientState:
                 self._widened[param] = grad.to(plan.dtype)
 
     def take_local(self, plan: GradientPlan) -> Gradients:
-        """Each unsharded gradient since the last reduction."""
+        """Remove and return each parameter's unsharded gradient since the last reduction."""
         self._dropped.clear()
         if self.is_pending:
             self._enter(self.state & ~Pending.LOCAL)
@@ -120,6 +129,7 @@ class GradientState:
             return list(map(take, plan.params))
 
     def keep_scattered(self, scattered: Scattered) -> None:
+        """Keep a reduce-scattered bucket until a later micro-batch all-reduces it."""
         self._scattered = scattered
         self._enter(self.state | Pending.SCATTERED)
 
@@ -157,7 +167,10 @@ class GradientState:
                 param.unsharded.grad = None
 
     def drop(self, among: Collection[HSDPParamV2] | None = None) -> None:
-        """`among` is for optimizers that each own a part of the group."""
+        """Drop the pending gradients of all parameters, or of those in `among`.
+
+        `among` is for optimizers that each own a part of the group.
+        """
         dropped = set(self._params).intersection(self._params if among is None else among)
         self._drop_local(dropped)
         if self._scattered is not None:

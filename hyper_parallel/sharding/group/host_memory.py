@@ -27,6 +27,7 @@ def _set_gradients(gradients: HostLoan, buffers: Buffers) -> None:
 
 
 def _requests(group: HSDPParamGroup, pin: bool, for_training: bool) -> Iterable[Request]:
+    """What a group still lacks on the host: the sizes, and a function that takes the memory."""
     if pin and not group.shards.pinned:
         yield group.shards.pinned_pieces(), functools.partial(_pin_shards, group)
     if not for_training:
@@ -41,7 +42,7 @@ def _requests(group: HSDPParamGroup, pin: bool, for_training: bool) -> Iterable[
 
 
 def place_on_host(groups: Iterable[HSDPParamGroup], *, for_training: bool) -> None:
-    """Pin the shards. For training, add room for their casts and gradients."""
+    """Pin offloaded groups' shards. With `for_training`, add room for casts and gradients."""
     offloaded = [g for g in dict.fromkeys(groups) if g.is_offloaded and g.shards.flat is not None]
     for pin in (True, False):
         chosen = [group for group in offloaded if group.params[0].policy.pin_memory == pin]

@@ -12,8 +12,11 @@ from hyper_parallel.sharding.unit.tree import root_of
 from hyper_parallel.torch_internals.fsdp import fsdp_mesh_info, fsdp_state
 
 
-class _View:
-    """Named after the class of FSDP2's that it stands for."""
+class _PrivateNames:
+    """Shows a unit under the names that a subclass defines, and refuses any other.
+
+    Each subclass is named after the class of FSDP2's that it stands for.
+    """
 
     _state: HSDPStateV2
 
@@ -38,17 +41,17 @@ class _View:
             self._refuse("sets", name)
         object.__setattr__(self, name, value)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_View":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_PrivateNames":
         twin = memo[id(self)] = type(self)(self._state)
         vars(twin)["_state"] = copy.deepcopy(self._state, memo)
         return twin
 
 
-class FSDPParamGroupView(_View):
+class FSDPParamGroupView(_PrivateNames):
     """All the unit's groups as one."""
 
     def post_backward(self) -> None:
-        """The gradients follow in the root's final callback, until which FSDP2's are not ready."""
+        """Reshard, if so set. As in FSDP2, gradients are ready after the root's final callback."""
         if self._state.unit.settings.reshard_after_backward:
             self._state.shard()
 
@@ -65,7 +68,7 @@ class FSDPParamGroupView(_View):
     post_forward_mesh_info = property(fset=_set_post_forward_mesh_info)
 
     def _set_training_state(self, value: Any) -> None:
-        """verl forces it to idle before it reshards, which we can do at any time."""
+        """Accept idle, and do nothing. verl sets it so as to reshard, which we can at any time."""
         if value.name != "IDLE":
             self._refuse(f"sets {value.name} as", "_training_state")
 
@@ -80,13 +83,15 @@ class FSDPParamGroupView(_View):
         self._state.unit.settings.all_reduce_hook = hook
 
 
-class FSDPStateContextView(_View):
+class FSDPStateContextView(_PrivateNames):
+    """What the units of one tree share."""
+
     @property
     def all_states(self) -> list["FSDPStateView"]:
         return [fsdp_state(unit.modules[0]) for unit in root_of(self._state.unit).subtree()]
 
 
-class FSDPStateView(_View):
+class FSDPStateView(_PrivateNames):
     """What `fully_shard.state(module)` and `module._get_fsdp_state()` return."""
 
     @property
@@ -95,7 +100,7 @@ class FSDPStateView(_View):
 
     @property
     def _comm_ctx(self) -> object:
-        """Only to be compared: it is the same for models that `share_comm_ctx` has joined."""
+        """An object to compare, which is the same for models that `share_comm_ctx` has joined."""
         return self._state.scheduler
 
     @property
@@ -121,7 +126,7 @@ class FSDPStateView(_View):
         unit.settings.reshard_after_forward = None if is_auto else unit.reshard_policy()
 
     def _root_post_backward_final_callback(self) -> None:
-        """How pipeline stages end a step on a torch that has no `finalize_backward`."""
+        """Finish the backward, as pipeline stages do on a torch without `finalize_backward`."""
         root = state_of(root_of(self._state.unit))
         self._state.unit.settings.manual_finalization = False
         if root.orders:

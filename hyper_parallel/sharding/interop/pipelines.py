@@ -79,6 +79,7 @@ def _before_inputs(
 
 @contextlib.contextmanager
 def _around_weights(deferred: list[_Deferred]) -> Iterator[None]:
+    """Run the weights' half of a split backward inside each scheduler's `WeightBackward`."""
     with contextlib.ExitStack() as stack:
         for scheduler, groups, conversions in deferred:
             stack.enter_context(WeightBackward(scheduler, groups, conversions).running())
@@ -86,6 +87,7 @@ def _around_weights(deferred: list[_Deferred]) -> Iterator[None]:
 
 
 def _before_micro_batch(module: nn.Module) -> None:
+    """Leave it to the stage to end the step, which a micro-batch's backward must not."""
     if (state := vars(module).get(STATE)) is not None:
         state.unit.settings.manual_finalization = True
 

@@ -31,7 +31,7 @@ _BATCHES_AN_ACTIVATION_IS_IN = 2
 """As one unit's output and the next one's input. What is in more, like a mask, outlives them."""
 
 
-class _Span:
+class _SavedBytes:
     """The bytes of one storage that a batch has saved."""
 
     def __init__(self, batch: "_Batch", storage: torch.UntypedStorage, start: int) -> None:
@@ -43,11 +43,15 @@ class _Span:
 
 
 class _Batch:
+    """What autograd saved between two units' entries. It moves to the host and back as one."""
+
     def __init__(self, device: torch.device, label: Label, earlier: "_Batch | None") -> None:
         self._copying: Work | None = None
         self.device, self.label = device, label
         self.stream = current_stream(device)
-        self.spans: weakref.WeakValueDictionary[int | None, _Span] = weakref.WeakValueDictionary()
+        self.spans: weakref.WeakValueDictionary[int | None, _SavedBytes] = (
+            weakref.WeakValueDictionary()
+        )
         self.is_open = True
         self._is_in_use = False
         self.earlier: Callable[[], _Batch | None] = weakref.ref(earlier) if earlier else _nothing
@@ -56,6 +60,8 @@ class _Batch:
             earlier.later = weakref.ref(self)
 
     def _copy(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        """Start copying each `(target, source)` on the side stream."""
+
         def issue() -> None:
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
@@ -64,6 +70,7 @@ class _Batch:
             self._copying = streams_of(self.device).activations.run(issue, hold=pairs)
 
     def join(self) -> None:
+        """Order the current stream after the batch's copies."""
         if self._copying is not None:
             with traced("wait for activations", self.label):
                 self._copying.wait()
@@ -74,6 +81,7 @@ class _Batch:
             self._copying.wait()
 
     def download(self) -> None:
+        """Close the batch, and start copying it to the host."""
         self.is_open, pairs = False, []
         for span in list(self.spans.values()):
             # A gathered weight's memory may have gone meanwhile. It will be back for backward.
@@ -82,15 +90,18 @@ class _Batch:
                 span.on_host = torch.empty_like(source, device=HOST, pin_memory=True)
                 pairs.append((span.on_host, source))
         self._copy(pairs)
-        self._let_go()
+        self._drop_device_copies()
 
-    def _let_go(self) -> None:
+    def _drop_device_copies(self) -> None:
         for span in list(self.spans.values()):
             if span.on_host is not None:
                 span.on_device = None
 
     def upload(self) -> None:
-        """A download that has not been joined still holds every original, so it needs no wait."""
+        """Start copying back to the device whatever is no longer there.
+
+        A download that has not been joined still holds every original, so it needs no wait.
+        """
         pairs = []
         for span in [span for span in list(self.spans.values()) if span.on_device is None]:
             if (storage := span.original()) is not None:  # someone has kept it, perhaps our copy
@@ -102,53 +113,58 @@ class _Batch:
         self._copy(pairs)
 
     def use(self) -> None:
+        """Bring the batch to the device, release the one after it, and prefetch the one before."""
         if self._is_in_use:
             return
         self.is_open = False
         if (later := self.later()) is not None:
-            later.rest()
+            later.release()
         self.upload()
         self.join()
         if autograd.in_backward():
             self._is_in_use = True
             if (earlier := self.earlier()) is not None and earlier.stream == self.stream:
                 earlier.upload()
-            autograd.call_after_backward(_rest_each(filter(None, (self, earlier))))
+            autograd.call_after_backward(_release_each(filter(None, (self, earlier))))
 
-    def rest(self) -> None:
-        """A graph that is retained, or a wrong prefetch, must not keep device memory."""
+    def release(self) -> None:
+        """Free the device's copy, which a retained graph or a wrong prefetch would keep."""
         self._is_in_use = False
         self.join()
-        self._let_go()
+        self._drop_device_copies()
 
 
 def _nothing() -> None:
     return None
 
 
-def _rest_each(batches: Iterable[_Batch]) -> Callable[[], None]:
+def _release_each(batches: Iterable[_Batch]) -> Callable[[], None]:
+    """A function that releases the batches, and does not keep them alive until then."""
     references = list(map(weakref.ref, batches))
 
-    def rest() -> None:
+    def release() -> None:
         for batch in filter(None, (reference() for reference in references)):
-            batch.rest()
+            batch.release()
 
-    return rest
+    return release
 
 
 class _Saved:
-    """Autograd does not check for changes in place once it has hooks, so this does."""
+    """What autograd holds in place of one saved tensor.
+
+    It checks for changes in place, which autograd stops doing once it has hooks.
+    """
 
     __slots__ = ("alias", "geometry", "span", "spec", "version")
 
     def __init__(self, tensor: Tensor) -> None:
         self.alias = tensor if tensor.grad_fn is None else tensor.detach()
         self.version = version_of(tensor)
-        self.span: _Span | None = None
+        self.span: _SavedBytes | None = None
         self.spec: Any = None
 
-    def move_into(self, span: _Span, local: Tensor) -> None:
-        """The alias keeps the tensor's version counter, and none of its memory."""
+    def move_into(self, span: _SavedBytes, local: Tensor) -> None:
+        """Leave the values to `span`. The alias keeps the version counter, and no memory."""
         self.span, self.alias = span, self.alias.detach()
         self.geometry = local.storage_offset() * local.itemsize, local.shape, local.stride()
         if isinstance(self.alias, DTensor):
@@ -159,6 +175,7 @@ class _Saved:
 
     @torch.compiler.disable
     def unpack(self) -> Tensor:
+        """The saved tensor, on the device."""
         if version_of(self.alias) != self.version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
@@ -188,6 +205,7 @@ class _Saving(threading.local):
         self._times_saved = weakref.WeakKeyDictionary()
 
     def download(self) -> None:
+        """Start downloading the open batch, once the one before it has left."""
         if (batch := self.newest()) is not None and batch.is_open:
             if (earlier := batch.earlier()) is not None:
                 earlier.join()
@@ -196,6 +214,7 @@ class _Saving(threading.local):
 
     @torch.compiler.disable
     def pack(self, tensor: Tensor) -> _Saved:
+        """Take a tensor that autograd saves, and add it to the open batch if it can be moved."""
         saved, local = (
             _Saved(tensor),
             dtensor.local_tensor(tensor) if type(tensor) is DTensor else tensor,
@@ -215,7 +234,8 @@ class _Saving(threading.local):
             and storage_id(local) not in self.weights
         )
 
-    def _span_of(self, local: Tensor, label: Label) -> _Span | None:
+    def _span_of(self, local: Tensor, label: Label) -> _SavedBytes | None:
+        """The open batch's record of the tensor's storage, or `None` if it is to stay put."""
         batch, storage = self.newest(), local.untyped_storage()
         stream = current_stream(local.device)
         if batch is None or not batch.is_open or batch.stream != stream:
@@ -230,7 +250,7 @@ class _Saving(threading.local):
             self._times_saved[storage] = times = self._times_saved.get(storage, 0) + 1
             if times > _BATCHES_AN_ACTIVATION_IS_IN:
                 return None
-            span = batch.spans[storage_id(local)] = _Span(batch, storage, start)
+            span = batch.spans[storage_id(local)] = _SavedBytes(batch, storage, start)
         span.start, span.stop = min(span.start, start), max(span.stop, (last + 1) * local.itemsize)
         return span
 
@@ -240,7 +260,7 @@ SAVING = _Saving()
 
 @torch.compiler.disable
 def _begin(unit: Unit) -> Any:
-    """Returns the context to run the unit in."""
+    """Start downloading what has been saved so far, and return the context to run `unit` in."""
     if unit.mesh_info.device == HOST or autograd.in_backward():
         return autograd.NO_CONTEXT
     with autograd.outside_transforms():
@@ -258,7 +278,10 @@ def _begin(unit: Unit) -> Any:
 
 @frame_not_compiled
 def run_offloading(unit: Unit, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """For a unit that offloads its activations, or that runs inside one which does."""
+    """Call a unit's `function`, and offload what autograd saves in it.
+
+    For a unit that offloads its activations, or that runs inside one which does.
+    """
     outer = SAVING.unit
     try:
         with _begin(unit):

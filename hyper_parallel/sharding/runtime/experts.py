@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.comm.groups import carrier
-from hyper_parallel.sharding.grads.accumulator import _install
+from hyper_parallel.sharding.grads.accumulator import install_gradient
 from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.sharding.runtime.unit import Unit, groups_of
@@ -32,6 +32,7 @@ def _sliced_over(param: HSDPParamV2) -> Iterator[dist.ProcessGroup]:
 
 
 def _is_reduced(param: HSDPParamV2) -> bool:
+    """Whether this backward reduces the parameter's gradient, rather than accumulating it."""
     group = group_of(param)
     return group is not None and group.settings.sync_gradients and group.settings.all_reduce
 
@@ -41,7 +42,7 @@ def _give_zeros(param: HSDPParamV2) -> None:
     plan = None if group is None else group.gradient_plan()
     if plan is not None and param in plan.params:
         zeros = torch.zeros(param.local_shape, dtype=plan.grad_dtype, device=param.local.device)
-        _install(plan, plan.params.index(param), zeros)
+        install_gradient(plan, plan.params.index(param), zeros)
 
 
 class ExpertSlices:
@@ -57,7 +58,11 @@ class ExpertSlices:
         """The units with dense weights too, which every rank of the group is sure to run."""
 
     def complete_gradients(self) -> None:
-        """Collective over the group. Only a rank that lacks a gradient waits for the device."""
+        """Give zeros to each slice that lacks a gradient, if another rank's slice has one.
+
+        All ranks of the expert group must call it. Only one that lacks a gradient waits for the
+        device.
+        """
         params = list(filter(_is_reduced, self._params))
         if not params:
             return
@@ -76,9 +81,10 @@ class ExpertSlices:
 
 
 def find_experts(units: Collection[Unit]) -> list[ExpertSlices]:
-    """Tensor-parallel ranks all use their slices alike, so they are spared the collective.
+    """The parameters that are slices of experts, by the process group that they are spread over.
 
-    Experts differ from those in that they are stacked, or spread over data-parallel ranks.
+    Experts are stacked, or spread over data-parallel ranks. Other slices are tensor parallel: all
+    ranks use those alike, so they are spared the collective.
     """
     sliced: dict[dist.ProcessGroup, list[HSDPParamV2]] = {}
     for param in _params_of(units):

@@ -24,6 +24,7 @@ class Join:
         self._groups: list[HSDPParamGroup] = []
 
     def add(self, groups: Iterable[HSDPParamGroup]) -> None:
+        """Have these groups take turns to gather, until `finish`."""
         for group in groups:
             if group.arbiter is None:
                 self._groups.append(group)
@@ -31,6 +32,7 @@ class Join:
         self._suspend(True)
 
     def _suspend(self, is_suspended: bool) -> None:
+        """Stop, or resume, checking that the ranks of these meshes act in one order."""
         for mesh_info in (self._mesh_info, *(group.mesh_info for group in self._groups)):
             mesh_info.order.suspend(is_suspended)
 
@@ -44,7 +46,10 @@ class Join:
             self._suspend(True)
 
     def _take_turns(self, group: HSDPParamGroup | None, gather: Callable[[], None] | None) -> bool:
-        """Calls `gather` when it is `group`'s turn. Returns whether any rank wanted anything."""
+        """Run one round of the gathers that any rank wants, and return whether there were any.
+
+        This rank wants `group`, and calls `gather` at its turn. It serves the others.
+        """
         mine = _FINISHED if group is None else self._groups.index(group)
         wanted = sorted(set(self._mesh_info.order.exchange(mine)) - {_FINISHED})
         for index in wanted:

@@ -33,7 +33,7 @@ _this_thread = threading.local()
 
 
 def thread_token() -> object:
-    """Unlike a thread's id, it is never given to a later thread."""
+    """An object that stands for this thread. Unlike an id, no later thread is given it."""
     return vars(_this_thread).setdefault("token", object())
 
 
@@ -59,7 +59,10 @@ class Call:
 
 
 class Tape:
-    """Each call appears twice in `events`: where it was entered and where it exited."""
+    """The calls of one outermost forward, in order, for its backward to walk in reverse.
+
+    Each call appears twice in `events`: where it was entered and where it exited.
+    """
 
     def __init__(self, serial: int, name: str) -> None:
         self.serial, self.name, self.thread = serial, name, thread_token()
@@ -98,7 +101,10 @@ class Tape:
 
 
 class Ticket:
-    """What the autograd graph holds of a tape. When the last goes, no backward can come."""
+    """Calls `on_drop` when a tape's autograd graph is freed, after which no backward can come.
+
+    The graph holds the only references to it.
+    """
 
     _on_drop: Callable[[Tape], None] | None = None  # until it is built: an interrupt may come first
 
@@ -128,16 +134,18 @@ class Tapes:
         return bool(self._open)
 
     def new(self, name: str) -> Tape:
+        """Make the tape of a forward that is beginning."""
         thread = thread_token()
         if others := [tape.nodes.stop for tape in list(self._open) if tape.thread is not thread]:
             autograd.skip_node_ids(max(others))  # so that one backward can take them in turn
         return Tape(self.count + 1, name)
 
     def note_ended(self, tape: Tape) -> None:
-        """Even a failed forward uses up its serial, which groups may remember."""
+        """Use up the tape's serial if it recorded a call. Groups may remember a failed one's."""
         self.count += bool(tape.events)
 
     def open(self, tape: Tape, *, holds_inputs: bool, is_micro_batch: bool) -> None:
+        """Keep the tape of a finished forward until its backward has come, or cannot."""
         self._open[tape] = None
         self.last = tape
         if holds_inputs:
@@ -155,6 +163,7 @@ class Tapes:
             call.conversion = None
 
     def close(self, tape: Tape) -> None:
+        """Note that no backward is expected through the tape's outputs, and drop its inputs."""
         if tape in self._open:
             del self._open[tape]
             self._closed.append(tape)
@@ -162,6 +171,7 @@ class Tapes:
             self._drop_inputs(tape)
 
     def in_reach(self) -> list[Tape]:
+        """The tapes that a backward could still enter."""
         return [*self._open, *self._closed]
 
 
@@ -192,7 +202,7 @@ class Graph:
     def groups_used_outside(
         self, groups: Iterable[HSDPParamGroup], tapes: Sequence[Tape]
     ) -> list[HSDPParamGroup]:
-        """Those whose unsharded parameters it uses outside all their calls, in a fixed order."""
+        """The groups whose unsharded parameters the graph uses outside their calls, sorted."""
         owners = {id(t): group for group in groups for t in group.registration.unsharded}
         spans: dict[HSDPParamGroup, list[range]] = defaultdict(list)
         for call in (call for tape in tapes for call in tape.events):
@@ -208,11 +218,13 @@ class Graph:
         return sorted(used, key=lambda group: (group.label.serial, group.params[0].name))
 
     def _highest_in(self, span: range) -> int | None:
+        """The highest number of a node in `span`, which is the first that the engine will run."""
         numbers = self._numbers
         index = bisect.bisect_left(numbers, span.stop)
         return numbers[index - 1] if index and numbers[index - 1] in span else None
 
     def tapes_reached(self, tapes: Sequence[Tape]) -> list[Tape]:
+        """Those of `tapes` that this backward will enter."""
         candidates = [tape for tape in tapes if self._highest_in(tape.nodes) is not None]
         reached = [tape for tape in candidates if self._has_mark_of(tape)]
         for tape in sorted(set(candidates).difference(reached), key=lambda tape: -tape.serial):
@@ -224,10 +236,12 @@ class Graph:
         return reached
 
     def _has_mark_of(self, tape: Tape) -> bool:
+        """Whether the graph has a node that one of the tape's calls hooked."""
         nodes = (self._nodes.get(call.hooked_node) for call in tape.exits())
         return any(node is not None and tape in node.metadata for node in nodes)
 
     def _enters(self, tape: Tape, call: Call, claimed: Sequence[range]) -> bool:
+        """Whether the nodes in the call's range are its own, and not another thread's."""
         start, stop = (
             bisect.bisect_left(self._numbers, n) for n in (call.nodes.start, call.nodes.stop)
         )
@@ -240,7 +254,7 @@ class Graph:
         return any(id(getattr(edge, "variable", None)) in trainable for edge in edges)
 
     def _number_in_order(self) -> None:
-        """Another thread's node may have a lower number than what it was computed from."""
+        """Renumber the nodes so that each is above its inputs, as another thread's may not be."""
         inputs = {
             node: [
                 e for e, _ in node.next_functions if e is not None and node_id(e) != LEAF_NODE_ID

@@ -13,7 +13,7 @@ from hyper_parallel.torch_internals.modules import CALL_ATTRIBUTE
 
 
 def groups_of(units: Iterable["Unit"]) -> list[HSDPParamGroup]:
-    """Each once, though a tied weight's group belongs to several units."""
+    """The units' groups, each once, though a tied weight's belongs to several units."""
     return list({group: None for unit in units for group in unit.groups})
 
 
@@ -63,16 +63,18 @@ class Unit:
             self.copy_number, self.copy_numbers = 0, []
 
     def mention(self, action: str) -> None:
+        """Add what this unit does to the history that ranks compare, without sending anything."""
         self.mesh_info.order.mention(f"{action}\0{self.label.serial}")
 
     def subtree(self) -> list["Unit"]:
+        """This unit and all those inside it, parents first."""
         found = [self]
         for unit in found:
             found += unit.children
         return found
 
     def set_children(self, inner: Iterable["Unit"]) -> None:
-        """A unit that is inside two others is the child of the first."""
+        """Record the units directly inside. One that is inside two is the child of the first."""
         self.children = []
         for unit in inner:
             unit.parent = unit.parent or self
@@ -83,6 +85,7 @@ class Unit:
         self._carried = [unit for child in carried for unit in child.subtree()]
 
     def groups_to_gather(self) -> list[HSDPParamGroup]:
+        """Its own groups, and those of the conditional units that are gathered with it."""
         return groups_of([self, *self._carried]) if self._carried else self.groups
 
     def is_carried(self) -> bool:
@@ -93,6 +96,7 @@ class Unit:
         return unit is not None
 
     def reshard_policy(self) -> bool | int:
+        """`reshard_after_forward`, where `None` has become `True` for all but the root."""
         policy = self.settings.reshard_after_forward
         return self.parent is not None if policy is None else policy
 
@@ -100,7 +104,7 @@ class Unit:
         return bool(self.forward_calls or self._backward_calls)
 
     def set_guards(self, guards: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> None:
-        """Each takes over a submodule's calls, but only while the unit is idle."""
+        """Give each submodule a function that takes over its calls while the unit is idle."""
         self._guards = [(vars(module), guard) for module, guard in guards]
         self._place_guards()
 
@@ -110,17 +114,20 @@ class Unit:
                 attributes[CALL_ATTRIBUTE] = guard
 
     def enter(self, call: object, *, backward: bool = False) -> None:
+        """Note that a call's forward or backward is running, and take the guards off."""
         if not (self.forward_calls or self._backward_calls):
             for attributes, _ in self._guards:
                 attributes.pop(CALL_ATTRIBUTE, None)
         (self._backward_calls if backward else self.forward_calls).add(call)
 
     def leave(self, call: object) -> None:
+        """Note that a call is over. The guards go back on after the last."""
         self.forward_calls.discard(call)
         self._backward_calls.discard(call)
         self._place_guards()
 
     def keep_only_calls(self, running: Iterable[object]) -> None:
+        """Forget all calls but `running`, as recovery from a failure does."""
         self.forward_calls.intersection_update(running)
         self._backward_calls.intersection_update(running)
         self._place_guards()

@@ -19,7 +19,7 @@ _listings: "weakref.WeakSet[Listing]" = weakref.WeakSet()
 
 
 def _live_modules() -> list[nn.Module]:
-    """Slow, so only for when something looks wrong. Nothing else leads from a tensor to them."""
+    """Every module in the process. It is slow, but nothing else leads from a tensor to them."""
     return [
         each
         for each in gc.get_objects()
@@ -51,14 +51,19 @@ class Listing:
         return any(each in self._ids for each in ids)
 
     def _settle(self, matches: bool) -> None:
+        """Record that the list has matched in some unit, if it has."""
         if matches:
             self._matches, self._unmatched = True, []
 
     def declares(self, tensor: torch.Tensor) -> bool:
+        """Whether the user has said that we are not to average `tensor`."""
         return self.argument == "ignored_params" and id(tensor) in self._ids
 
     def problem(self, unit: str, *, after_backward: bool) -> str | None:
-        """`ignored_params` may also declare parameters that train beside the sharded model."""
+        """An error message if the list matches no parameter, or else `None`.
+
+        `ignored_params` may also declare parameters that train beside the sharded model.
+        """
         if self._matches:
             return None
         if self.argument == "ignored_params":
@@ -77,7 +82,10 @@ class Listing:
 
 
 def warn_of_unaveraged(tensors: Sequence[torch.Tensor]) -> None:
-    """`tensors` are about to be stepped, and no unit has them."""
+    """Warn of those of `tensors` that are neither ignored nor under DDP.
+
+    They are about to be stepped, and no unit has them.
+    """
     undeclared = {id(t) for t in tensors if not any(each.declares(t) for each in _listings)}
     if not undeclared:
         return
@@ -107,12 +115,16 @@ def _checksum(local: torch.Tensor) -> str:
 
 
 def has_unaveraged_dims(param: HSDPParamV2) -> bool:
+    """Whether the parameter lies on a mesh with more dimensions than the data-parallel ones."""
     spec = param.sharding_spec
     return bool(spec.undeclared_dims) or spec.mesh.ndim > param.mesh_info.mesh.ndim
 
 
 def replica_problem(params: Sequence[HSDPParamV2]) -> str | None:
-    """Collective. Checks the copies along mesh dimensions that are not data parallel."""
+    """An error message if copies that nothing averages differ, or else `None`. Collective.
+
+    They lie along the mesh dimensions that are not data parallel.
+    """
     by_dim: dict[tuple[DeviceMesh, int], list[HSDPParamV2]] = {}
     for param in params:
         spec, own = param.sharding_spec, param.mesh_info.mesh.ndim

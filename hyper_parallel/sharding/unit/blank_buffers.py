@@ -30,7 +30,10 @@ def _is_blank(module: nn.Module, name: str) -> bool:
 
 @contextlib.contextmanager
 def converting_buffers(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Around anything that replaces buffers. Those that leave the meta device become NaN."""
+    """Keep track of blank buffers through a block that replaces buffers.
+
+    Floating ones that leave the meta device are filled with NaN.
+    """
     blank = [
         (module, name, buffer.is_meta)
         for module in modules

@@ -43,11 +43,12 @@ def _give_names(tree: Tree) -> None:
             param.name = slot_name(names, param.slots[0])
 
 
-def _listing(params: Sequence[HSDPParamV2]) -> str:
+def _as_lines(params: Sequence[HSDPParamV2]) -> str:
     return "".join(f"\n  {param.name} ({param.local.device})" for param in params)
 
 
 def _problem(checked: Sequence[Membership], tree: Callable[[], Tree]) -> str | None:
+    """An error message for all that this rank finds wrong with these units, or `None`."""
     groups = groups_of(members.unit for members in checked)
     resident = {param for group in groups if group.host.is_resident for param in group.params}
     params = dict.fromkeys(p for members in checked for p in members.params if p in resident)
@@ -58,18 +59,18 @@ def _problem(checked: Sequence[Membership], tree: Callable[[], Tree]) -> str | N
     problems = []
     if on_meta:
         problems.append(
-            f"These parameters are still on the meta device:{_listing(on_meta)}\nCall model."
+            f"These parameters are still on the meta device:{_as_lines(on_meta)}\nCall model."
             f"to_empty(device='{on_meta[0].storage_device.type}') and then initialise or load them."
         )
     if off_host:
         problems.append(
             "With CPUOffloadPolicy, parameters must be on the CPU, but these are not:"
-            f"{_listing(off_host)}\nMaterialise them with model.to_empty(device='cpu') or move "
+            f"{_as_lines(off_host)}\nMaterialise them with model.to_empty(device='cpu') or move "
             "them with model.to('cpu'), and do not move the sharded model to the device."
         )
     if off_device:
         problems.append(
-            f"These parameters are not on the mesh's device:{_listing(off_device)}\nCall model."
+            f"These parameters are not on the mesh's device:{_as_lines(off_device)}\nCall model."
             f"to('{off_device[0].storage_device}'), or shard with "
             "offload_policy=CPUOffloadPolicy()."
         )
@@ -89,6 +90,7 @@ def _problem(checked: Sequence[Membership], tree: Callable[[], Tree]) -> str | N
 
 
 def _description(param: HSDPParamV2, group: HSDPParamGroup) -> str:
+    """One line with all about a parameter that must be the same on every rank."""
     where = param.sharding_spec
     frozen = "" if param.sharded_param.requires_grad else ", frozen"
     return (
@@ -99,7 +101,7 @@ def _description(param: HSDPParamV2, group: HSDPParamGroup) -> str:
 
 
 def _compare(mesh_info: MeshInfo, lines: list[str], problem: str | None) -> str | None:
-    """The first problem that any rank of the mesh has."""
+    """The first problem that any rank of the mesh has, or difference in `lines`. Collective."""
     found = mesh_info.ranks.compare(lines, problem)
     if isinstance(found, Problem):
         return problem or f"On rank {found.rank}: {found.text}"
@@ -128,6 +130,7 @@ def _mixed_copies(unit: Unit) -> str | None:
 
 
 def _make_replicas_equal(group: HSDPParamGroup) -> None:
+    """Broadcast the first replica's shards to the others, through a bounded buffer."""
     flat, numel, dtype = group.shards.flat, group.layout.numel, group.dtypes.shard
     assert flat is not None
     step = mover.STAGING_BYTES // dtype.itemsize
@@ -146,7 +149,11 @@ def _make_replicas_equal(group: HSDPParamGroup) -> None:
 
 @torch.inference_mode(False)
 def initialize(tree: Tree) -> list[Order]:
-    """Collective. Returns the orders of the meshes in use."""
+    """Name and check the units, connect their meshes, and make replicas equal.
+
+    All ranks of those meshes must call it, and all raise if any finds a problem. Returns the
+    `Order` of each mesh.
+    """
     _give_names(tree)
     units = [members.unit for members in tree]
     groups = groups_of(units)
@@ -194,13 +201,14 @@ def initialize(tree: Tree) -> list[Order]:
 
 @torch.inference_mode(False)
 def revalidate(changed: Sequence[Membership], tree: Callable[[], Tree]) -> None:
-    """For units that the user has changed since."""
+    """Check and place the units that the user has changed since `initialize`, on this rank."""
     if (problem := _problem(changed, tree)) is not None:
         raise RuntimeError(problem)
     _finish(changed)
 
 
 def _finish(checked: Sequence[Membership]) -> None:
+    """Allocate the units' host memory, move their buffers, and mark them as validated."""
     place_on_host(groups_of(members.unit for members in checked), for_training=True)
     for members in checked:
         members.move_buffers()

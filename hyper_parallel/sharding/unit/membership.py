@@ -30,7 +30,10 @@ OWNED = "_hsdp_owned"
 
 
 def owners_of(param: HSDPParamV2) -> list["Membership"]:
-    """Several, for a weight that is tied across units. The first one's settings count."""
+    """The memberships that hold `param`: several, for a weight that is tied across units.
+
+    The first one's settings count.
+    """
     return [owner for reference in param.owners if (owner := reference()) is not None]
 
 
@@ -51,6 +54,7 @@ class Scan:
         self._structure = self._structure_now()
 
     def _visit(self, module: nn.Module, path: str) -> bool:
+        """Record `module` and its children, and return whether they hold own parameters."""
         if module in self.names:
             return True
         if STATE in vars(module) and module not in self._tops:
@@ -70,7 +74,7 @@ class Scan:
         return list(map(len, self._parameters)), list(chain.from_iterable(self._children))
 
     def is_current(self) -> bool:
-        """Cheap enough to ask at every step."""
+        """Whether no child or parameter has come or gone since. Cheap enough for every step."""
         return self._structure_now() == self._structure
 
     def parameters(self) -> Iterable[tuple[Slot, nn.Parameter]]:
@@ -81,6 +85,7 @@ class Scan:
 
 
 def slot_name(names: dict[nn.Module, str], slot: Slot) -> str:
+    """The dotted name of the parameter in `slot`, given its module's in `names`."""
     path = names.get(slot[0])
     return f"{path}.{slot[1]}" if path else slot[1]
 
@@ -90,6 +95,7 @@ def _is_still_registered(param: HSDPParamV2) -> bool:
 
 
 def _group_key(param: HSDPParamV2) -> Any:
+    """A key that is equal for parameters that can share a group. A tied one shares none."""
     if len(owners_of(param)) > 1:
         return param
     return param.mesh_info.key, param.dtypes, param.color, type(param.local)
@@ -112,11 +118,14 @@ class Membership:
 
     @property
     def modules(self) -> list[nn.Module]:
-        """Its own, without those of the units inside."""
+        """The unit's own modules, without those of the units inside."""
         return list(self._scan.names)
 
     def refresh(self) -> bool:
-        """Runs before each outermost forward. Returns whether the unit needs validating again."""
+        """Catch up with the user's changes to the modules, before each outermost forward.
+
+        Returns whether the unit needs validating again.
+        """
         groups = self.unit.groups
         untouched = self._scan.is_current() and all(map(HSDPParamGroup.is_untouched, groups))
         if self.unmanaged or not untouched:
@@ -128,9 +137,10 @@ class Membership:
     @torch.inference_mode(False)
     @torch.no_grad()
     def rescan(self, listener: GradientListener, keep_ties: bool) -> tuple[Scan, list[Unit]]:
-        """Also returns the other units that share, or shared, a parameter with this one.
+        """Find the unit's modules and parameters anew, and sort the parameters into groups.
 
-        With `keep_ties`, replacing one alias of a tied weight replaces all, as loading does.
+        Returns the scan, and the other units that share, or shared, a parameter with this one. With
+        `keep_ties`, replacing one alias of a tied weight replaces all, as loading does.
         """
         with showing_shards(self.unit.groups, with_edits=False):
             scan = Scan(self.unit.modules)
@@ -150,6 +160,10 @@ class Membership:
         return scan, [members.unit for members in sharers]
 
     def _claim(self, scan: Scan, keep_ties: bool) -> dict[Slot, HSDPParamV2]:
+        """Match each slot to its parameter, which adopts a replacement that fits.
+
+        Slots that need a parameter and have none go into `unmanaged`.
+        """
         slots, adopted = {}, set()
         self.unmanaged = []
         for slot, tensor in scan.parameters():
@@ -170,6 +184,7 @@ class Membership:
         return slots
 
     def _move_slots(self, slots: dict[Slot, HSDPParamV2]) -> None:
+        """Make `slots` the unit's, and tell each parameter where it is now registered."""
         old = self._slots
         for slot, param in old.items():
             if slots.get(slot) is not param and slot not in self.unmanaged and slot in param.slots:
@@ -181,6 +196,7 @@ class Membership:
         self.params = list(dict.fromkeys(self._slots.values()))
 
     def _update_owners(self, affected: Iterable[HSDPParamV2]) -> None:
+        """Record which of these parameters the unit still holds, and register their shards."""
         kept, reference = set(self.params), weakref.ref(self)
         for param in affected:
             owners = param.owners
@@ -195,6 +211,7 @@ class Membership:
                 param.register_sharded()
 
     def _regroup(self, listener: GradientListener) -> None:
+        """Sort the parameters into groups, keeping each group that has not changed."""
         alike: dict[Any, list[HSDPParamV2]] = {}
         for param in self.params:
             alike.setdefault(_group_key(param), []).append(param)
@@ -211,7 +228,7 @@ class Membership:
         self.unit.groups = groups
 
     def move_buffers(self) -> None:
-        """To the mesh's device, unless the user has offloaded them."""
+        """Move the buffers to the mesh's device, unless the user has offloaded them."""
         if self.buffers_offloaded:
             return
         device, modules, moved = self.unit.mesh_info.device, self.modules, {}

@@ -25,6 +25,7 @@ States = Sequence[HSDPStateV2]
 
 
 def _idle_groups(states: States) -> list[HSDPParamGroup]:
+    """The units' groups, brought up to date. Raises inside a forward or backward."""
     for state in states:
         if state.scheduler.is_inside_a_pass():
             raise RuntimeError(
@@ -73,6 +74,7 @@ def offload_shards(states: States, reason: Away, color: str | None = None) -> No
 @torch.inference_mode(False)
 @torch.no_grad()
 def onload_shards(states: States, reason: Away) -> None:
+    """Undo `offload_shards`. Shards that are also away for another reason stay on the host."""
     groups = _idle_groups(states)
     returning = {group for group in groups if group.host.state is reason and _on_device(group)}
     # The user may still hold the host's copy, and write to it.
@@ -107,6 +109,7 @@ def move_tensors(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
 
 
 def forbid_gradients(states: States) -> None:
+    """Make a backward through these units an error, and return cached memory to the driver."""
     _idle_groups(states)
     for state in states:
         state.unit.settings.gradients_allowed = False
@@ -120,6 +123,7 @@ def allow_gradients(states: States) -> None:
 
 
 def drop_gradients(states: States) -> None:
+    """Drop the units' gradients, both reduced and pending."""
     for group in _idle_groups(states):
         group.gradients.drop()
         for param in group.params:
@@ -135,7 +139,7 @@ def _move_gradients(states: States, *, onload: bool) -> None:
 
 @contextlib.contextmanager
 def units_on_host(states: States) -> Iterator[None]:
-    """Inside, weights, buffers and gradients are on the host. What was there before stays."""
+    """Keep weights, buffers and gradients on the host for a block. What was there before stays."""
     with contextlib.ExitStack() as undo:
         present = [state for state in states if not state.members.buffers_offloaded]
         undo.callback(onload_shards, present, Away.OFFLOADED)

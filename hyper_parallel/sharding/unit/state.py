@@ -108,7 +108,10 @@ class HSDPStateV2:
         self._scheduler = Scheduler(self.unit)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HSDPStateV2":
-        """The modules are not filled in yet; the last of them calls `resync`."""
+        """Copy the state, without communicating.
+
+        The modules are not filled in yet; the last of them calls `resync`.
+        """
         twin = memo[id(self)] = object.__new__(HSDPStateV2)
         unit = self.unit
         twin.__init__([], unit.mesh_info, replace(unit.settings), set(), unit)  # type: ignore[misc]
@@ -121,11 +124,12 @@ class HSDPStateV2:
 
     @property
     def scheduler(self) -> Scheduler:
-        """Recovered from any failure, so that no caller has to remember to."""
+        """The scheduler of the unit's tree, recovered from any failure so that no caller has to."""
         return self._scheduler.recovered()
 
     @property
     def orders(self) -> Sequence[Order]:
+        """The `Order` of each mesh that the tree uses. Empty until lazy init."""
         return self._scheduler.orders
 
     @property
@@ -151,6 +155,7 @@ class HSDPStateV2:
 
     @communicates
     def _prepare(self) -> None:
+        """Get ready for an outermost call: do lazy init, or catch up with the user's changes."""
         scheduler = self.scheduler
         scheduler.refuse_if_finalizing()
         if scheduler.is_inside_a_pass():
@@ -256,6 +261,7 @@ class HSDPStateV2:
         self.unit.settings.scaling_factor = scaling
 
     def share_scheduler(self, other: "HSDPStateV2") -> None:
+        """Put the trees of this unit and of `other` under one scheduler."""
         small, large = sorted((other._scheduler, self._scheduler), key=lambda s: len(s.units))
         if small is not large:
             large.absorb(small)
@@ -275,10 +281,12 @@ class HSDPStateV2:
         self.unit.set_guards((module, SubmoduleGuard(self, module)) for module in guarded)
 
     def detach_from_shards(self) -> None:
+        """Drop all that was made from the shards, so that they can be replaced."""
         for group in self.param_groups:
             group.detach_from_shards()
 
     def before_loading(self) -> None:
+        """Drop what was gathered, and mark the shards as changed, before a load writes them."""
         self.detach_from_shards()
         for param in self.hsdp_params:
             param.note_changed()

@@ -14,6 +14,7 @@ from hyper_parallel.sharding.unit.state import HSDPStateV2, get_hsdp_state, stat
 
 
 def states_in(model: nn.Module) -> list[HSDPStateV2]:
+    """The states of the units in `model`, outermost first."""
     return list(dict.fromkeys(filter(None, map(get_hsdp_state, model.modules()))))
 
 
@@ -33,12 +34,13 @@ def states_under(module: Any, recurse: bool) -> list[HSDPStateV2]:
 
 
 def states_touching(model: nn.Module) -> list[HSDPStateV2]:
-    """Also those that hold its parameters from outside, where it is a part of a unit."""
+    """The states of the units in `model`, and of those outside that hold its parameters."""
     owners = (s for p in filter(None, map(param_of, model.parameters())) for s in states_owning(p))
     return list(dict.fromkeys([*states_in(model), *owners]))
 
 
 def groups_in(states: Iterable[HSDPStateV2]) -> list[HSDPParamGroup]:
+    """The units' groups, each once, after recovering from any failure."""
     return list({group: None for state in states for group in state.param_groups})
 
 
@@ -48,7 +50,7 @@ def root_of(unit: Unit) -> Unit:
 
 @contextlib.contextmanager
 def shards_on_all_ranks(model: nn.Module, *, writing: bool = False) -> Iterator[None]:
-    """Inside, `model.parameters()` are the shards. All ranks must enter: it does the lazy init.
+    """Make `model.parameters()` the shards for a block. All ranks must enter, for the lazy init.
 
     With `writing`, what is gathered is dropped, since it is about to be out of date.
     """
@@ -64,7 +66,7 @@ def shards_on_all_ranks(model: nn.Module, *, writing: bool = False) -> Iterator[
 
 
 def shards_on_this_rank(states: Iterable[HSDPStateV2]) -> contextlib.AbstractContextManager[None]:
-    """Inside, the units' modules hold the shards. It does not communicate."""
+    """Register the shards on the units' modules for a block, without communicating."""
     return showing_shards(groups_of(state.unit for state in states), with_edits=True)
 
 

@@ -24,7 +24,7 @@ _PER_PARAMETER = (
 )
 
 
-class _Span:
+class _OptimizerSlice:
     """The optimizer as if it had only some of its parameters, for its own code to run on."""
 
     def __init__(self, optimizer: Any, span: slice) -> None:
@@ -67,13 +67,13 @@ class _SwapFormers(Swapping):
 
         def update(span: slice) -> Sequence[Tensor]:
             rate, decay = (x[span] if isinstance(x, list) else x for x in (lr, weight_decay))
-            return forward(_Span(self, span), gradients[span], rate, decay)
+            return forward(_OptimizerSlice(self, span), gradients[span], rate, decay)
 
         return self._each_batch(update)
 
     def reload_main_params_from_model(self) -> None:
         reload = super().reload_main_params_from_model.__func__
-        self._each_batch(lambda span: reload(_Span(self, span)) or ())
+        self._each_batch(lambda span: reload(_OptimizerSlice(self, span)) or ())
 
 
 @functools.cache
