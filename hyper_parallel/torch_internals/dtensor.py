@@ -84,10 +84,6 @@ def sharded_dim(placement: Placement) -> int | None:
     return placement.dim if isinstance(placement, Shard | _StridedShard) else None
 
 
-def is_strided(placement: Placement) -> bool:
-    return isinstance(placement, _StridedShard)
-
-
 def as_replica(local: torch.Tensor, mesh: DeviceMesh) -> DTensor:
     """`local` as a whole that every rank has, so that no operation on it communicates."""
     return wrap(local, make_spec(mesh, [Replicate()] * mesh.ndim, local.shape, local.dtype))
