@@ -222,6 +222,8 @@ def resume(old, new, way, folder):
     way(old, new, folder)
     hp.set_model_state_dict(new.model, old.plain.state_dict())
     new.plain, new.optimizers[1] = copy.deepcopy((old.plain, old.optimizers[1]))
+    # A copy loses this flag, without which torch's Adafactor cannot step beside a GPU.
+    new.optimizers[1]._warned_capturable_if_run_uncaptured = True
     train(new, range(2, 4))
     check_state(new)
 
