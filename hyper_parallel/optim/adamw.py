@@ -8,6 +8,7 @@ import torch
 
 from hyper_parallel.optim.adamw_step import FlatAdamW
 from hyper_parallel.optim.mover import mover_of
+from hyper_parallel.optim.state import run_closure
 from hyper_parallel.torch_internals.optim import without_hooks
 
 
@@ -62,6 +63,7 @@ class AdamW(torch.optim.AdamW):
         return not self._needs_torch()
 
     def _needs_torch(self) -> bool:
+        """Whether a group asks for what only torch's own implementation does."""
         return any(group["capturable"] or group["differentiable"] for group in self.param_groups)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -94,9 +96,6 @@ class AdamW(torch.optim.AdamW):
         self.wait()
         if self._needs_torch():
             return without_hooks(torch.optim.AdamW.step)(self, closure)
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = run_closure(closure)
         self._flat.step(self, flatten=flatten)
         return loss

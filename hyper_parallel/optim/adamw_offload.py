@@ -34,6 +34,7 @@ def _as_of_now(value: Any) -> Any:
 def _update(
     kernel: Kernel, options: dict[str, Any], part: KernelCall, divisor: Tensor | None
 ) -> None:
+    """Run `kernel` on the worker, dividing the gradients by clipping's `divisor` if any."""
     kernel(options if divisor is None else {**options, "grad_scale": divisor}, part)
 
 

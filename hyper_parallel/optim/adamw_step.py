@@ -68,6 +68,7 @@ class FlatAdamW:
         flatten: bool,
         updates: HostUpdates | None,
     ) -> None:
+        """Step one group by its plan, which is made anew if it no longer fits."""
         grads = gradients(group["params"])
         present = list(map(is_not, grads, repeat(None)))
         params, grads = list(compress(group["params"], present)), list(compress(grads, present))
@@ -123,6 +124,7 @@ def _update_through_copies(
 def _update(
     options: dict[str, Any], columns: Sequence[list[Tensor]], counts: Sequence[float]
 ) -> None:
+    """Call the fused kernel on columns of weights, gradients and moments."""
     weights, grads, averages, squares, *maxima = columns
     device = weights[0].device
     steps = {n: torch.full((), n, dtype=torch.float32, device=device) for n in set(counts)}

@@ -115,6 +115,7 @@ class _Flattener:
         self._last: tuple[Pattern, dict[GradientKind, list[TensorRun]]] | None = None
 
     def flatten(self, local: Sequence[Tensor]) -> ByKind:
+        """The gradients as one tensor for each run."""
         if (last := self._last) is not None and last[0].fits(local):
             with contextlib.suppress(RuntimeError):  # side by side, but no longer in one storage
                 return {kind: views(local, runs) for kind, runs in last[1].items()}

@@ -239,6 +239,7 @@ class StateMover:
             self._follows_params = False
 
     def _load_to_host(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        """Stands in for `load_state_dict` while the optimizer is offloaded."""
         with self.loading(optimizer):
             type(optimizer).load_state_dict(optimizer, state_dict)
         _visit(optimizer.state, lambda _, tensor: moved(tensor, HOST))
@@ -321,6 +322,7 @@ def _visit(value: Any, change: Callable[[Path, Tensor], Tensor], path: Path = ()
 
 
 def _tensors(optimizer: Optimizer) -> dict[Path, Tensor]:
+    """Every tensor in the optimizer's state, however deeply nested."""
     found: dict[Path, Tensor] = {}
     _visit(optimizer.state, found.setdefault)
     return found

@@ -71,6 +71,7 @@ class Pattern:
         self._marks = self._marks_of(tensors)
 
     def _marks_of(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """Numbers that are equal for two lists of tensors that lie alike."""
         addresses = list(map(Tensor.data_ptr, tensors))
         return [
             *map(sub, addresses, map(addresses.__getitem__, self._anchors)),

@@ -35,6 +35,12 @@ def innermost(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
+def run_closure(closure: Callable[[], Any] | None) -> Any:
+    """Call a step's closure with gradients enabled, and return its loss. `None` gives `None`."""
+    with torch.enable_grad():
+        return None if closure is None else closure()
+
+
 def settings_of(group: Mapping[str, Any]) -> Settings:
     """The group without its parameters and their names."""
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}

@@ -101,6 +101,7 @@ def trial_settings(group: Mapping[str, Any]) -> Settings:
 
 
 def _started(make: Make, params: list[nn.Parameter], settings: Settings) -> Optimizer:
+    """A new throwaway optimizer of `params`, with its own copy of `settings`."""
     twin = make(params)
     for group in twin.param_groups:
         group.update(cloned(settings))

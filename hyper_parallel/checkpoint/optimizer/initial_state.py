@@ -106,6 +106,7 @@ def is_negative_zero(local: torch.Tensor) -> bool:
 
 
 def _replicated(local: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
+    """`local`, replicated over `param`'s mesh if that is a DTensor."""
     if not isinstance(param, DTensor):
         return local
     mesh = param.device_mesh
@@ -147,6 +148,7 @@ class InitialState:
         )
 
     def _recipes(self, param: torch.Tensor, group: int) -> dict[str, Any]:
+        """The initial state of such a parameter, with a `_StateRecipe` in place of each tensor."""
         grad_dtype = param.dtype
         if hasattr(param, "main_grad") and getattr(self._optimizer, "supports_main_grad", False):
             grad_dtype = torch.float32
@@ -180,6 +182,7 @@ class InitialState:
 
 
 def _for_owners(_: Any, recipe: Any) -> Any:
+    """The recipe as a `WholeTensorOptimizer`'s state dict has it: cut across all ranks."""
     if isinstance(recipe, _StateRecipe) and recipe.dims:
         return replace(recipe, is_dtensor=True, is_spread=True)
     return recipe

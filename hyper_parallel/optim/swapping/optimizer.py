@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hyper_parallel.optim.mover import SwapSelection, mover_of
-from hyper_parallel.optim.state import local_gradients, settings_of
+from hyper_parallel.optim.state import local_gradients, run_closure, settings_of
 from hyper_parallel.optim.swapping.pieces import ParamUpdate, PieceUpdate
 from hyper_parallel.optim.swapping.staging import DoubleBuffer, Transfers
 from hyper_parallel.optim.swapping.stepping import (
@@ -144,10 +144,7 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
         Returns:
             The closure's result, or `None`.
         """
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = run_closure(closure)
         with torch.no_grad():
             self._fill_slots(stepping=True)
             # Every batch starts from these settings, for optimizers that count in their groups.
@@ -182,6 +179,7 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
         return {key: keys[key] for key in keys if param.dim() and self._swapped.selects(param, key)}
 
     def _fill_slots(self, stepping: bool = False) -> None:
+        """Bring swapped state into its slots. If `stepping`, make those that the step will fill."""
         expected = {
             param: self._swapped_keys(index, param) if stepping and param.grad is not None else {}
             for index, param in self._params()

@@ -15,7 +15,7 @@ from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim.mover import StateMover
 from hyper_parallel.optim.state import SCALAR_KEYS, is_full_size, moved
-from hyper_parallel.optim.swapping.staging import Span, Transfers
+from hyper_parallel.optim.swapping.staging import StagedBytes, Transfers
 from hyper_parallel.swapping.config import MASTER
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
@@ -56,7 +56,7 @@ class PieceUpdate:
         self._is_last = stop >= self._weight.numel()
         self._is_whole = self._is_last and start == 0
         self._slots = mover.slots[update.param]
-        self._spans: dict[str, Span] = {}
+        self._spans: dict[str, StagedBytes] = {}
         numel = min(stop, self._weight.numel()) - start
         for key, slot in self._slots.items():
             size = slot.value.dtype.itemsize
@@ -162,5 +162,6 @@ class PieceUpdate:
 
 
 def _fill(target: Tensor, source: Tensor) -> None:
+    """Copy `source` to `target`, unless it is there already."""
     if target.data_ptr() != source.data_ptr():
         target.copy_(source)

@@ -18,7 +18,7 @@ from hyper_parallel.device.streams import SideStream, Work
 from hyper_parallel.optim.mover import padded
 
 
-class Span(NamedTuple):
+class StagedBytes(NamedTuple):
     """Bytes of a pinned run, and their place in a staging buffer."""
 
     run: Tensor
@@ -31,13 +31,13 @@ class Transfers:
     """The copies of one batch."""
 
     def __init__(self) -> None:
-        self.up: list[Span] = []
-        self.down: list[Span] = []
+        self.up: list[StagedBytes] = []
+        self.down: list[StagedBytes] = []
         self.nbytes = 0
 
-    def reserve(self, run: Tensor, offset: int, nbytes: int) -> Span:
+    def reserve(self, run: Tensor, offset: int, nbytes: int) -> StagedBytes:
         """Give these bytes of `run` the next place in the batch's buffer."""
-        span = Span(run, offset, nbytes, self.nbytes)
+        span = StagedBytes(run, offset, nbytes, self.nbytes)
         self.nbytes += padded(nbytes)
         return span
 
@@ -82,9 +82,9 @@ class DoubleBuffer:
             # After an exception an upload may be under way too, even one that was cut short.
             self._down.run(self._up.run(list).wait).event.synchronize()
 
-    def _copies(self, spans: Sequence[Span], buffer: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def _copies(self, spans: Sequence[StagedBytes], buffer: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Pairs of pinned and staged bytes. If packed, neighbouring spans are one pair."""
-        merged: list[Span] = []
+        merged: list[StagedBytes] = []
         for span in spans:
             if self._packed and merged and _continues(merged[-1], span):
                 last = merged[-1]
@@ -97,7 +97,8 @@ class DoubleBuffer:
         ]
 
 
-def _continues(before: Span, after: Span) -> bool:
+def _continues(before: StagedBytes, after: StagedBytes) -> bool:
+    """Whether `after` follows `before` both on the host and in the buffer."""
     step = padded(before.nbytes)
     return (
         before.run is after.run

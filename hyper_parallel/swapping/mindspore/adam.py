@@ -14,6 +14,8 @@ from hyper_parallel.swapping.mindspore.base import State, Swapping
 
 
 class SwapAdam(Swapping, nn.Adam):
+    """The class that an `nn.Adam` takes on when it swaps."""
+
     @staticmethod
     def _find_state(optimizer: Any) -> State:
         if optimizer.is_group and any(optimizer.grad_centralization_flags):
@@ -56,6 +58,8 @@ class SwapAdam(Swapping, nn.Adam):
 
 
 class SwapAdamWeightDecay(Swapping, nn.AdamWeightDecay):
+    """The class that an `nn.AdamWeightDecay` takes on when it swaps."""
+
     @staticmethod
     def _find_state(optimizer: Any) -> State:
         if not optimizer.use_fused_opt:
@@ -84,6 +88,7 @@ class SwapAdamWeightDecay(Swapping, nn.AdamWeightDecay):
 
 
 def _state(optimizer: Any, **kinds: Sequence[ms.Parameter]) -> State:
+    """The given kinds of state by parameter index. Raises if the optimizer cannot swap."""
     # MindSpore leaves this attribute on a cell when it compiles one of its methods.
     if hasattr(optimizer, "__parse_method__"):
         raise ValueError(

@@ -60,6 +60,7 @@ class Swapping(nn.Optimizer, SwapOptimizerBase):
             optimizer._swap_batches.append((slice(pieces[0].index, pieces[-1].index + 1), slots))
 
     def construct(self, gradients: Sequence[Tensor]) -> tuple[Any, ...]:
+        """Update the parameters with `gradients`, which has one for each."""
         # Everything is a constant to uncompiled code; a parameter is not one to the compiler.
         if not ops.isconstant(self.global_step):
             raise ValueError(
@@ -124,6 +125,7 @@ def _describe(value: Any) -> str:
 
 
 def _check_names(optimizer: Any, state: State) -> None:
+    """Refuse state whose names clash, since checkpoints go by name."""
     tensors = [tensor for kind in state.values() for tensor in kind.values()]
     everything = [*optimizer.get_parameters(), *optimizer.parameters, *tensors]
     counts = Counter({id(tensor): tensor.name for tensor in everything}.values())
@@ -139,6 +141,7 @@ def _check_names(optimizer: Any, state: State) -> None:
 
 
 def _chosen_kinds(optimizer: Any, state: State, config: SwapOptimizerConfig) -> list[str]:
+    """The kinds of state that `config` swaps. Raises if it names one that is not there."""
     present = [kind for kind, tensors in state.items() if tensors]
     wanted = list(config.state_keys or (kind for kind in present if kind != MASTER))
     if lacking := [kind for kind in wanted if kind not in present]:

@@ -63,6 +63,7 @@ class _SwapFormers(Swapping):
     def forward_opt(
         self, gradients: Sequence[Tensor], lr: Any, weight_decay: Any
     ) -> tuple[Tensor, ...]:
+        """Run mindformers' update on one batch at a time."""
         forward = super().forward_opt.__func__
 
         def update(span: slice) -> Sequence[Tensor]:
@@ -72,6 +73,7 @@ class _SwapFormers(Swapping):
         return self._each_batch(update)
 
     def reload_main_params_from_model(self) -> None:
+        """Copy the weights to their masters, one batch at a time."""
         reload = super().reload_main_params_from_model.__func__
         self._each_batch(lambda span: reload(_OptimizerSlice(self, span)) or ())
 

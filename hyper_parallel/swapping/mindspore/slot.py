@@ -17,9 +17,11 @@ class SwappedParameter:
         self._release()
 
     def swap_in(self) -> None:
+        """Give the working parameter the host's values."""
         self.working.data = _copy(self.host)
 
     def swap_out(self) -> None:
+        """Save the working parameter's values on the host, and free its memory."""
         self.host.data = _copy(self.working)
         self._release()
 

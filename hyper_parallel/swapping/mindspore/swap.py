@@ -55,6 +55,7 @@ def swap_optimizer(
 
 
 def _swapping_class(optimizer: Any) -> type[Swapping]:
+    """The class that `optimizer` takes on to swap. Raises if there is none."""
     if is_swap_optimizer(optimizer):
         raise ValueError("This optimizer already swaps. Call swap_optimizer once.")
     # Exact types only: a subclass may change the update, which the batched step would not follow.

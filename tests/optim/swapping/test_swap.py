@@ -11,6 +11,7 @@ from torch.optim.optimizer import (
 )
 
 import hyper_parallel as hp
+from hyper_parallel.optim.mover import mover_of
 from tests.optim.flat_shards import Shards, assert_same_bits, step_all
 
 SHAPES = [(300, 9), (5, 3), (40, 30), (), (1100,)]
@@ -170,6 +171,20 @@ def test_other_refusals():
     late = swapped(CannotBeTried(shards.params), state_keys=["totl"])
     with pytest.raises(ValueError, match=r"totl.*total"):
         step_all((shards, late))
+
+
+class CopiesAllAttributes(Custom):
+    def __getstate__(self):
+        return vars(self)
+
+
+def test_neither_a_refusal_nor_a_copy_leaves_an_optimizer_half_swapped():
+    optimizer = CopiesAllAttributes(plain().params)
+    with pytest.raises(ValueError, match="state_keys"):
+        swapped(optimizer, state_keys=["totl"])
+    assert not mover_of(optimizer).uses_host
+    swapped(optimizer)
+    assert mover_of(optimizer).uses_host and not mover_of(copy.deepcopy(optimizer)).uses_host
 
 
 def test_wrapping_draws_no_random_numbers():
