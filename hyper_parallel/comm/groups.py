@@ -31,6 +31,8 @@ class GroupState:
     """order.py, on the default group: all orders that are in use, oldest first."""
     side_groups: dict[str, Any] = field(default_factory=dict)
     """ranks.py, on the default group: gloo groups for other threads, by their purpose."""
+    narrow_wire: bool | None = None
+    """sharding/grads/narrow_wire.py: whether gradients take that wire, once the ranks agree."""
 
 
 group_states: weakref.WeakKeyDictionary[Any, GroupState] = weakref.WeakKeyDictionary()

@@ -2,18 +2,15 @@
 
 import os
 import socket
-import weakref
 
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.comm.groups import backend_name
+from hyper_parallel.comm.groups import backend_name, state_of
 from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.layout.sending import narrow_wire_wins
 
 SWITCH = "HYPER_PARALLEL_NARROW_WIRE"
-
-_is_chosen: weakref.WeakKeyDictionary[dist.ProcessGroup, bool] = weakref.WeakKeyDictionary()
 
 
 def choose(group: dist.ProcessGroup, device: torch.device) -> None:
@@ -21,7 +18,7 @@ def choose(group: dist.ProcessGroup, device: torch.device) -> None:
 
     The first time, all its ranks must call it.
     """
-    if group in _is_chosen or backend_name(group, device.type) == "gloo":
+    if state_of(group).narrow_wire is not None or backend_name(group, device.type) == "gloo":
         return
     # One machine may stand in for several nodes, which torchrun's count then tells apart.
     mine = socket.gethostname(), int(os.environ.get("LOCAL_WORLD_SIZE") or dist.get_world_size())
@@ -33,8 +30,8 @@ def choose(group: dist.ProcessGroup, device: torch.device) -> None:
     ranks = dist.get_process_group_ranks(group)
     nodes = {(host, rank // local) for rank, (host, local) in zip(ranks, places, strict=True)}
     wanted = "1" in switches or narrow_wire_wins(len(ranks), len(nodes))
-    _is_chosen[group] = wanted and "0" not in switches
+    state_of(group).narrow_wire = wanted and "0" not in switches
 
 
 def is_chosen(group: dist.ProcessGroup) -> bool:
-    return _is_chosen.get(group, False)
+    return bool(state_of(group).narrow_wire)

@@ -11,6 +11,7 @@ from torch.distributed import fsdp
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hyper_parallel as hp
+from hyper_parallel.comm.groups import group_states
 from hyper_parallel.device import capabilities
 from hyper_parallel.layout.buckets import plan_layout
 from hyper_parallel.layout.sending import plan_sending
@@ -41,6 +42,11 @@ def block():
 def fresh(mesh, **options):
     torch.manual_seed(0)
     return shard(Net(block), mesh, mp_policy=BF16, **options)
+
+
+def forget_the_wires():
+    for state in group_states.values():
+        state.narrow_wire = None
 
 
 def launches(report, kind):
@@ -80,7 +86,7 @@ def test_both_wires_give_the_numbers_of_an_fp32_reduction(like_nccl, monkeypatch
         mesh, wanted = mesh_of("sim", shape), mean_in_fp32(4, loss)
         for switch in "", "0":
             monkeypatch.setenv(narrow_wire.SWITCH, switch)
-            narrow_wire._is_chosen.clear()
+            forget_the_wires()
             model = fresh(mesh, offload_policy=offload)
             hp.get_hsdp_state(model).lazy_init()
             with simdevice.watch() as report:
@@ -108,11 +114,11 @@ def test_the_wire_is_chosen_by_topology_and_alike_on_all_ranks(monkeypatch):
         monkeypatch.setattr("socket.gethostname", lambda host=host: host)
         monkeypatch.setenv("LOCAL_WORLD_SIZE", local)
         monkeypatch.setenv(narrow_wire.SWITCH, switch)
-        narrow_wire._is_chosen.clear()
+        forget_the_wires()
         narrow_wire.choose(group, torch.device("sim"))
         assert narrow_wire.is_chosen(group) == is_narrow
     monkeypatch.setenv(narrow_wire.SWITCH, "off" if rank else "")
-    narrow_wire._is_chosen.clear()
+    forget_the_wires()
     with pytest.raises(ValueError, match=r"is 'off'\. Set it to 0 or 1"):
         narrow_wire.choose(group, torch.device("sim"))
 
