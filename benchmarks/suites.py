@@ -15,6 +15,7 @@ from benchmarks.host import WORLDS, measure_host_time, measure_start
 from benchmarks.launch import Measure, launch
 from benchmarks.muon import measure_muon
 from benchmarks.namespaces import two_hosts
+from benchmarks.shard_ops import measure_shard_ops
 from benchmarks.slow_link import measure_slow_link
 from benchmarks.training import measure_steps, measure_updates
 
@@ -89,6 +90,14 @@ SUITES = {
         arms=("ours-adamw", "ours", "fsdp2", "flat"),
         extra_arms=(),
         workloads=("deep",),
+    ),
+    "shard-ops": Suite(
+        "torch's clipping, and optimizers that are not ours, on 290 small parameters",
+        measure_shard_ops,
+        extra_arms=(),
+        models=("gpt",),
+        meshes=((2,),),
+        settings={"fake_peers": True, "rounds": 15},
     ),
     "muon": Suite(
         "Muon's step alone", measure_muon, extra_arms=(), models=("llama",), workloads=("eight",)

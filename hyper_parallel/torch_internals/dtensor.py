@@ -9,6 +9,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor._ops._math_ops import _NormPartial
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils import _foreach_utils
@@ -52,7 +53,9 @@ def shared_spec(
 ) -> Spec:
     """One object for all that are alike, so that a pass over many tensors touches few specs."""
     key = (id(mesh), tuple(placements), tuple(shape), dtype)  # equal meshes may differ in groups
-    return _shared_specs.setdefault(key, make_spec(mesh, placements, shape, dtype))
+    if (spec := _shared_specs.get(key)) is None:
+        spec = _shared_specs[key] = make_spec(mesh, placements, shape, dtype)
+    return spec
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -89,12 +92,18 @@ def as_replica(local: torch.Tensor, mesh: DeviceMesh) -> DTensor:
     return wrap(local, make_spec(mesh, [Replicate()] * mesh.ndim, local.shape, local.dtype))
 
 
-def allow_in_foreach(kind: Any) -> None:
-    """Add a subclass to the lists in which DTensor enters itself, for multi-tensor kernels."""
+def spec_of_norm(spec: Any) -> Spec | None:
+    """That of a tensor's 2-norm, or `None` unless the local tensor's own norm is its part of it."""
+    if not all(type(each) in (Shard, Replicate) for each in spec.placements):
+        return None
+    placements = [each if each.is_replicate() else _NormPartial(2) for each in spec.placements]
+    return shared_spec(spec.mesh, placements, (), spec.tensor_meta.dtype)
+
+
+def pass_for_dtensor(subclass: Any) -> None:
+    """Have torch and other libraries treat a subclass with empty `__slots__` as DTensor itself."""
+    subclass.__name__ = "DTensor"  # by which some libraries recognise one
+    # `dcp.async_save` copies what `__slots__` names, so an empty one would make it save noise.
+    del subclass.__slots__
     for kinds in _optimizer_foreach_types, _foreach_utils._foreach_supported_types:
-        kinds.append(kind)
-
-
-def show_inherited_slots(subclass: type) -> None:
-    """`dcp.async_save` copies what `__slots__` names, so an empty one would make it save noise."""
-    delattr(subclass, "__slots__")
+        kinds.append(subclass)  # or optimizers and clipping would go tensor by tensor

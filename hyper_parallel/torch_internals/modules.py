@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_code_exec_strategy
 from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.distributed._composable.contract import RegistryItem, _get_registry
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -36,6 +37,12 @@ def frame_not_compiled(function: _Function) -> _Function:
     return function
 
 
+def never_compiled(function: _Function) -> _Function:
+    """The compiler leaves this function alone, and those that it calls. Free at run time."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
+
+
 def without_wrappers(name: str) -> str:
     """A module's or parameter's name without what compiling and checkpointing put into it."""
     wrappers = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -53,10 +60,6 @@ def is_parallelised_elsewhere(module: nn.Module) -> bool:
 def running_statistics(module: nn.Module) -> torch.Tensor | None:
     """A batch or instance norm's, whose kernels want the weights in the same dtype."""
     return module.running_mean if isinstance(module, nn.modules.batchnorm._NormBase) else None
-
-
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 @frame_not_compiled

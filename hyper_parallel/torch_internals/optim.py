@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from hyper_parallel.torch_internals.tensors import get_grad
 
 foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
@@ -36,7 +37,7 @@ def casting_loaded_state() -> Any:
 def gradients(params: Sequence[Any]) -> list[Any]:
     """Each `.grad`, without asking a tensor subclass whether it wants to step in."""
     with torch._C.DisableTorchFunctionSubclass():
-        return list(map(attrgetter("grad"), params))
+        return list(map(get_grad, params))
 
 
 def local_tensors(tensors: Sequence[Any]) -> list[torch.Tensor]:

@@ -12,12 +12,16 @@ copy_each = torch._foreach_copy_
 add_each = torch._foreach_add_
 
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
+bump_versions: Callable[[Sequence[torch.Tensor]], None] = torch._C._increment_version
+get_grad: Callable[[torch.Tensor], Any] = vars(torch._C.TensorBase)["grad"].__get__
+"""`tensor.grad`, even if a subclass has put a property in front."""
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 
 no_torch_function = torch._C.DisableTorchFunctionSubclass
 """A context in which tensor subclasses are not asked whether they want to step in."""
 without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
 """A context in which a view is quicker to make: it gets no base, and its own version counter."""
+torch_function_is_on = torch._C._is_torch_function_enabled
 with_torch_function = torch._C._EnableTorchFunction
 
 CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
@@ -70,6 +74,23 @@ def as_class(kind: type, tensor: torch.Tensor, requires_grad: bool) -> Any:
 def is_wrapper(kind: type) -> bool:
     """Whether tensors of this class keep their values elsewhere than in their own storage."""
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+
+
+class Shortcut(property):
+    """A quicker way for a subclass to read one of Tensor's attributes, with the same result.
+
+    It compares equal to torch's own descriptor. The compiler therefore does not take it for an
+    override, and traces the attribute through `__torch_function__` as usual.
+    """
+
+    def __init__(self, name: str, read: Callable[[Any], Any]) -> None:
+        self._original = original = getattr(torch.Tensor, name)
+        super().__init__(read, original.__set__, original.__delete__)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    __hash__ = property.__hash__
 
 
 def on_own_storage(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,18 +11,20 @@ from typing import Any, cast
 import torch
 from torch.distributed.tensor import DTensor, Partial
 
+from hyper_parallel.host.guards import give_class
 from hyper_parallel.sharding.dispatch import reads, writes
 from hyper_parallel.sharding.grads.hooks import LOCAL_ONLY
 from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.params.containers import collect_tensors, map_tensors
 from hyper_parallel.sharding.params.origin import (
     Recipe,
+    change_origin,
     derived,
     is_watched,
     param_behind,
     recipe_of,
-    set_recipe,
     share_memory,
+    successor_or_self,
     view_behind,
 )
 from hyper_parallel.sharding.params.param import HSDPParamV2, param_aliased_by, param_of
@@ -84,14 +86,16 @@ class Operation:
         if not self._params:  # their model is gone
             result = self._with()
             if self._name == "detach":  # or `nn.Parameter` would refuse it
-                result.__class__ = type(self._tensors[0])
+                give_class(result, type(self._tensors[0]))  # type: ignore[arg-type]
             return result
-        if any(_SUCCESSOR in vars(each) for each in self._tensors):
-            current = map_tensors(lambda t: vars(t).get(_SUCCESSOR, t), self._arguments)
+        if any(successor_or_self(each) is not each for each in self._tensors):
+            current = map_tensors(successor_or_self, self._arguments)
             return Operation(self._func, self._name, *current).run()
         if LOCAL_ONLY.get():
             return self._with(_own_part_as_whole)
-        for param in dict.fromkeys(self._params.values()):
+        for param in {
+            param.edits: param for param in self._params.values()
+        }.values():  # one a group
             if (group := group_of(param)) is not None:
                 group.registration.trainable()
                 group.keep_edits(on_all_ranks=False)
@@ -147,7 +151,7 @@ class Operation:
         if name in _NUMBERS and reads.is_replicated(first):
             return lambda: self._func(local)
         if name in _NUMBERS:
-            if _is_called_by("torch.nn.init"):  # on every rank, whose draws must stay in step
+            if _is_called_by("torch.nn.init", "torch.optim."):  # on every rank, for the whole
                 return lambda: self._func(reads.gather(first, param))
             reads.warn_of_local_number(param, stacklevel=5)
             if not first.ndim:  # also inside `torch.tensor([...])`, where DTensor cannot run
@@ -209,7 +213,7 @@ class Operation:
             args, kwargs = map_tensors(lambda t: stand_ins.get(id(t), t), arguments)
             return pick(func(*args, **kwargs))
 
-        set_recipe(result, Recipe(inputs, compute, is_per_rank or not result.ndim))
+        change_origin(result, recipe=Recipe(inputs, compute, is_per_rank or not result.ndim))
 
     def _or_whole(self, as_dtensors: Callable[[], Any]) -> Any:
         """What DTensor makes of the call or, if it cannot, what whole tensors do."""
@@ -271,18 +275,19 @@ class Operation:
             if self._name in _ARITHMETIC and param_of(target) is None:  # as in `penalty += term`
                 name = self._name.strip("_").removeprefix("i")
                 before = Operation(torch.Tensor.clone, "clone", (target,), {}).run()
-                set_recipe(before, recipe_of(target))
+                change_origin(before, recipe=recipe_of(target))
                 arguments = map_tensors(lambda t: before if t is target else t, self._arguments)
                 result = Operation(getattr(torch.Tensor, name), name, *arguments).run()
                 self._with()
-                set_recipe(target, recipe_of(result))
+                change_origin(target, recipe=recipe_of(result))
                 return target
-            set_recipe(target, None)
+            change_origin(target, recipe=None)
             return self._with()
         try:
             return self._with()
         except _REFUSALS as error:
-            if isinstance(error, torch.OutOfMemoryError) or not self._may_gather():
+            is_partial = any(placement.is_partial() for placement in target.placements)
+            if isinstance(error, torch.OutOfMemoryError) or is_partial or not self._may_gather():
                 raise
         self._write_as_whole(target, param, reads_other_parts=True)
         return target
@@ -293,7 +298,7 @@ class Operation:
             return self._with()
         result = self._with(lambda t: self._whole(t).clone() if isinstance(t, DTensor) else t)
         if target.grad_fn is not None or not target.ndim:
-            vars(target)[_SUCCESSOR] = result
+            change_origin(target, is_apart=False, successor=result)
         return result
 
     def _write_as_whole(self, target: DTensor, param: HSDPParamV2, reads_other_parts: bool) -> None:
@@ -331,7 +336,6 @@ class Operation:
             return self._with()
 
 
-_SUCCESSOR = "_hyper_parallel_successor"
 _HERE = torch.empty(0, device="meta")
 """Marks an argument's place in a call that is to be made again."""
 _REFUSALS = RuntimeError, AssertionError, TypeError
@@ -374,8 +378,8 @@ def _own_part_as_whole(tensor: torch.Tensor) -> torch.Tensor:
     return dtensor.as_replica(dtensor.local_tensor(tensor), tensor.device_mesh)
 
 
-def _is_called_by(module: str) -> bool:
+def _is_called_by(*modules: str) -> bool:
     frame: Any = sys._getframe()
     while frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
-    return frame.f_globals.get("__name__") == module
+    return frame.f_globals.get("__name__", "").startswith(modules)

@@ -3,21 +3,23 @@
 Note [Watched tensors]
 A DTensor refuses to meet a plain tensor, and in a few places quietly does what a whole tensor would
 not. A subclass of our own sees each operation first. It lets DTensor do whatever it does rightly,
-and steps in for the rest: see reads.py and writes.py. The library's own loops run under
-`no_torch_function`, and an optimizer steps plain DTensors, so a training step pays nothing for it.
+and steps in for the rest: see reads.py and writes.py. What optimizers do goes straight to the local
+tensors: see local.py. The library's own loops run under `no_torch_function`.
 """
 
-import contextlib
-import copy
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import weakref
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.host.guards import own_class, set_class
+from hyper_parallel.host.guards import PLAIN_CLASSES, GuardableTensor, give_class, release
 from hyper_parallel.sharding.dispatch import reads, writes
+from hyper_parallel.sharding.dispatch.local import local_route
 from hyper_parallel.sharding.dispatch.operation import Operation, names
+from hyper_parallel.sharding.grads.hooks import LOCAL_ONLY
 from hyper_parallel.sharding.group.host_memory import place_on_host
 from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.params.origin import (
@@ -26,9 +28,16 @@ from hyper_parallel.sharding.params.origin import (
     is_from_state_dict,
     param_behind,
 )
-from hyper_parallel.sharding.params.param import ORIGIN, HSDPParamV2, param_aliased_by, param_of
+from hyper_parallel.sharding.params.param import ORIGIN, param_aliased_by, param_of
 from hyper_parallel.torch_internals import autograd, dtensor, patches
-from hyper_parallel.torch_internals.tensors import no_torch_function, on_own_storage
+from hyper_parallel.torch_internals.modules import never_compiled
+from hyper_parallel.torch_internals.tensors import (
+    Shortcut,
+    get_grad,
+    no_torch_function,
+    on_own_storage,
+    torch_function_is_on,
+)
 
 _CHANGE_NO_VALUE = names("requires_grad_ detach_ share_memory_ rename_")
 _VIEW_ATTRIBUTES = names("T mT H mH real imag")
@@ -39,24 +48,44 @@ _NO_ARITHMETIC = names(
 )
 
 
-class WatchedTensor(DTensor):
-    """See Note [Watched tensors]."""
+@never_compiled
+def _watched_grad(tensor: torch.Tensor) -> Any:
+    """`tensor.grad`, marked as computed from it."""
+    if not torch_function_is_on():
+        return get_grad(tensor)
+    with no_torch_function():
+        grad = get_grad(tensor)
+    if type(grad) in PLAIN_CLASSES and (param := param_behind(tensor)) is not None:
+        grad.__dict__[ORIGIN] = Origin(weakref.ref(param), True)
+        give_class(grad, WatchedTensor)
+    return grad
+
+
+class WatchedTensor(GuardableTensor):
+    """The class of a shard for all its life. See Note [Watched tensors]."""
 
     __slots__ = ()
 
+    # Optimizers read these two several times for each parameter, so they skip `__torch_function__`.
+    grad: Any = Shortcut("grad", _watched_grad)
+    is_sparse: Any = Shortcut("is_sparse", never_compiled(lambda _: False))
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling() and _suits_dtensor(func, args):
+        if not torch.compiler.is_compiling():
+            with no_torch_function():
+                return _route_of(func)(func, args, kwargs or {})
+        if _suits_dtensor(func, args):
             with no_torch_function():
                 return func(*args, **(kwargs or {}))
-        call = _uncompiled if torch.compiler.is_compiling() else _call
-        return call(func, args, kwargs or {})
+        return _uncompiled(func, args, kwargs or {})
 
     @property
     def data(self) -> torch.Tensor:
         with no_torch_function():
             _settle(self)
-            return derived(patches.get_data(self), self, patches.get_data)
+            alias = dtensor.wrap(patches.get_data(release(self)), dtensor.spec_of(self))
+            return derived(alias, self, patches.get_data)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -100,71 +129,22 @@ class WatchedTensor(DTensor):
         return 0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        with unwatched([self]):
-            twin = copy.deepcopy(self, memo)
-        return derived(twin, self)
+        return derived(super().__deepcopy__(memo), self)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """It is saved as a plain DTensor, which opens without this library."""
-        origin = vars(self).pop(ORIGIN, None)
-        try:
-            with unwatched([self]):
-                return self.__reduce_ex__(protocol)
-        finally:
-            if origin is not None:
-                self.__dict__ = {**vars(self), ORIGIN: origin}  # the pickle refers to the old one
+    def _as_plain(self) -> DTensor:
+        plain = super()._as_plain()
+        vars(plain).pop(ORIGIN, None)
+        return plain
 
     @staticmethod
     def __tensor_unflatten__(*args: Any) -> Any:
-        tensor = DTensor.__tensor_unflatten__(*args)
-        tensor.__class__ = WatchedTensor
+        watch(tensor := DTensor.__tensor_unflatten__(*args))
         return tensor
 
 
-WatchedTensor.__name__ = "DTensor"  # by which some libraries recognise one
-dtensor.show_inherited_slots(WatchedTensor)
-
-
-def watch(tensors: Iterable[torch.Tensor]) -> None:
-    for tensor in tensors:
-        if type(tensor) is DTensor:
-            tensor.__class__ = WatchedTensor
-        elif own_class(tensor) is DTensor:
-            set_class(tensor, WatchedTensor)
-
-
-def unwatch(tensors: Iterable[torch.Tensor | None]) -> None:
-    for tensor in tensors:
-        if type(tensor) is WatchedTensor:
-            cast(Any, tensor).__class__ = DTensor
-        elif type(tensor) is not DTensor and own_class(tensor) is WatchedTensor:
-            set_class(cast(Any, tensor), DTensor)
-
-
-_resting: list[Sequence[HSDPParamV2]] = []
-
-
-def rest(params: Sequence[HSDPParamV2], shards: Sequence[torch.Tensor]) -> None:
-    """Make the shards and their gradients plain DTensors, for an optimizer's step."""
-    _resting.append(params)
-    unwatch(shards)
-    unwatch([shard.grad for shard in shards])
-
-
-def watch_again() -> None:
-    """After that step or, if it has failed, before the next forward."""
-    while _resting:
-        watch([param.sharded_param for param in _resting[-1]])
-        _resting.pop()
-
-
-@contextlib.contextmanager
-def unwatched(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    unwatch(tensors)
-    try:
-        yield
-    finally:
-        watch(tensors)
+def watch(tensor: torch.Tensor) -> None:
+    """Give a plain DTensor the class of shards."""
+    give_class(tensor, WatchedTensor)
 
 
 def _suits_dtensor(func: Any, args: Any) -> bool:
@@ -175,25 +155,63 @@ def _suits_dtensor(func: Any, args: Any) -> bool:
     return not (plain or torch.is_grad_enabled())
 
 
-def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+_Route = Callable[[Any, Any, dict[str, Any]], Any]
+
+
+@functools.lru_cache(maxsize=1024)
+def _route_of(func: Any) -> _Route:
+    """The function that handles calls of `func`, under `no_torch_function`."""
     name = getattr(func, "__name__", "")
+    if name == "__get__":
+        attribute = func.__self__.__name__
+        if attribute in _VIEW_ATTRIBUTES:
+            return lambda func, args, kwargs: Operation(func, attribute, args, {}).run()
+        if attribute == "grad":  # in compiled code, or through the base class
+            return lambda func, args, kwargs: derived(func(*args), args[0])
+        return _get_requires_grad if attribute == "requires_grad" else _call_as_it_is
+    if name in _NO_ARITHMETIC:
+        return _call_as_it_is
+    if name in ("__set__", "__delete__", *_CHANGE_NO_VALUE):
+        return _change_attribute
+    if name == "to":
+        return _to
+    if (run_locally := local_route(func)) is None:
+        return _operate
+
+    def locally_if_possible(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = NotImplemented if LOCAL_ONLY.get() else run_locally(func, args, kwargs)
+        return _operate(func, args, kwargs) if result is NotImplemented else result
+
+    return locally_if_possible
+
+
+@torch.compiler.disable
+def _uncompiled(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with no_torch_function():
-        if name in _NO_ARITHMETIC:
-            return func(*args, **kwargs)
-        if name == "__get__":
-            attribute = func.__self__.__name__
-            if attribute == "requires_grad" and (param := param_of(args[0])) is not None:
-                _sync_requires_grad(param)
-            if attribute in _VIEW_ATTRIBUTES:
-                return Operation(func, attribute, args, {}).run()
-            return derived(func(*args), args[0]) if attribute == "grad" else func(*args)
-        if name in ("__set__", "__delete__", *_CHANGE_NO_VALUE):
-            return _change_attribute(func, args, kwargs)
-        if name == "__format__" and args[1] and not args[0].ndim:
-            return format(Operation(torch.Tensor.item, "item", args[:1], {}).run(), args[1])
-        if args and not name.endswith("_"):
-            _settle(args[0])
-        return Operation(func, name, args, kwargs).run()
+        return _route_of(func)(func, args, kwargs)
+
+
+def _call_as_it_is(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
+
+
+def _to(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`Tensor.to`. torch's clipping moves each norm to the device that it is on already."""
+    origin = args[0].__dict__.get(ORIGIN)
+    is_plain_move = len(args) == 2 and not kwargs and type(args[1]) is torch.device
+    if is_plain_move and origin and origin.is_apart and args[0].device == args[1]:
+        return args[0]
+    return _operate(func, args, kwargs)
+
+
+def _operate(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Any call that no quicker route takes."""
+    name = getattr(func, "__name__", "")
+    if name == "__format__" and args[1] and not args[0].ndim:
+        return format(Operation(torch.Tensor.item, "item", args[:1], {}).run(), args[1])
+    if args and not name.endswith("_"):
+        _settle(args[0])
+    return Operation(func, name, args, kwargs).run()
 
 
 def _settle(tensor: Any) -> None:
@@ -205,14 +223,13 @@ def _settle(tensor: Any) -> None:
             place_on_host(scheduler.groups(), for_training=False)
 
 
-_uncompiled = torch.compiler.disable(_call)
-
-
-def _sync_requires_grad(param: HSDPParamV2) -> None:
-    """The user may have set it on the unsharded form."""
-    whole, shard, group = param.unsharded, param.sharded_param, group_of(param)
-    if group and whole is not None and whole.requires_grad != shard.requires_grad:
+def _get_requires_grad(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`requires_grad`, which the user may have set on the unsharded form."""
+    param = param_of(args[0])
+    whole, group = (None, None) if param is None else (param.unsharded, group_of(param))
+    if group and whole is not None and whole.requires_grad != args[0].requires_grad:
         group.registration.trainable()
+    return func(*args)
 
 
 def _change_attribute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -242,7 +259,7 @@ def assign_data(tensor: DTensor, value: torch.Tensor) -> None:
         if not isinstance(value, DTensor):
             value = writes.laid_out_like(value, tensor)
         patches.set_wrapper_data(tensor, cast(DTensor, value))
-        vars(tensor)[ORIGIN] = Origin(param)
+        vars(tensor)[ORIGIN] = Origin(weakref.ref(param))
         return
     if isinstance(value, DTensor) and not param.fits(value):
         value = value.redistribute(placements=tensor.placements)

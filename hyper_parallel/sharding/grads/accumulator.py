@@ -22,7 +22,7 @@ from hyper_parallel.sharding.grads.plan import GradientPlan
 from hyper_parallel.sharding.params.flat import Flat
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.dtensor import local_tensor, wrap, wrap_each
-from hyper_parallel.torch_internals.tensors import add_each, without_view_tracking
+from hyper_parallel.torch_internals.tensors import add_each, get_grad, without_view_tracking
 
 _STAGING_BUFFERS = 2
 
@@ -97,7 +97,7 @@ class GradientAccumulator:
         offloaded ones. `hooked_as` is the unit's serial if the user has hooks to run. `with_norms`
         spares clipping a pass over offloaded gradients: see Note [Guarded tensors].
         """
-        grads = [sharded.grad for sharded in plan.sharded]
+        grads = list(map(get_grad, plan.sharded))
         if hooked_as is not None:
             self._hooked[plan] = hooked_as
         if missing or self._unconfirmed:

@@ -129,6 +129,11 @@ class HSDPParamGroup:
         return self.label.name
 
     @property
+    def copies_shards(self) -> bool:
+        """Whether a copy of the shards may exist, or be on its way, which a write would outdate."""
+        return self._residency.state is not SHARDED or self.is_offloaded
+
+    @property
     def casts_on_host(self) -> bool:
         first = self.params[0]
         casts = self.is_offloaded and self.dtypes.compute != self.dtypes.shard

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.sharding.dispatch.tensor import WatchedTensor, assign_data
+from hyper_parallel.sharding.dispatch.tensor import assign_data
 from hyper_parallel.sharding.interop import pipelines
 from hyper_parallel.sharding.interop.autograd import hook_entry_nodes, with_unsharded_forms
 from hyper_parallel.sharding.interop.grad_scaler import unscaling
@@ -14,7 +14,6 @@ from hyper_parallel.sharding.params.param import assign_unsharded_data, param_of
 from hyper_parallel.sharding.params.spec import is_on_our_mesh
 from hyper_parallel.sharding.unit.state import explain_use_of_shard
 from hyper_parallel.torch_internals import patches
-from hyper_parallel.torch_internals.dtensor import allow_in_foreach
 from hyper_parallel.torch_internals.pipelining import STAGE_MODULE
 
 
@@ -33,6 +32,5 @@ def install_hooks() -> None:
     prepare = torch.compiler.disable(hook_entry_nodes)
     patches.on_backward(prepare, with_unsharded_forms, explain_use_of_shard)
     patches.on_unscale(is_on_our_mesh, unscaling)
-    allow_in_foreach(WatchedTensor)
     patches.apply_once_imported(STAGE_MODULE, pipelines.install)
     watch_steps()

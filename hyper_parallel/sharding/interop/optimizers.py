@@ -16,7 +16,6 @@ from torch.optim.optimizer import (
 )
 
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.sharding.dispatch.tensor import rest, watch_again
 from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.interop.autograd import trains_beside_a_unit
 from hyper_parallel.sharding.interop.owners import groups_and_schedulers
@@ -29,7 +28,6 @@ from hyper_parallel.sharding.runtime.scheduler import Scheduler
 from hyper_parallel.sharding.unit.averaging import warn_of_unaveraged
 from hyper_parallel.sharding.unit.offload import move_tensors
 from hyper_parallel.sharding.unit.state import state_of
-from hyper_parallel.torch_internals.modules import has_step_hooks
 from hyper_parallel.torch_internals.tensors import no_torch_function
 
 
@@ -97,8 +95,6 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             vars(optimizer)["found_inf"] = flag.clamp(max=1).reshape(())
         if stepped.any_offloaded:
             _prepare_fused_step_on_host(optimizer)
-        if not _has_closure(args, kwargs) and _is_known_to_suit_dtensor(optimizer):
-            rest(stepped.params, [param.sharded_param for param in stepped.params])
     # What a closure raises has changed nothing.
     steps.note_begun(optimizer, may_tear=not _has_closure(args, kwargs))
 
@@ -118,11 +114,6 @@ def _prepare_fused_step_on_host(optimizer: Optimizer) -> None:
                     f"{type(updater).__name__} cannot read safely for offloaded parameters. "
                     "Pass a float or a CPU tensor."
                 )
-
-
-def _is_known_to_suit_dtensor(optimizer: Optimizer) -> bool:
-    is_known = type(optimizer).step.__module__.startswith(("torch.optim", "hyper_parallel"))
-    return is_known and not has_step_hooks(optimizer)
 
 
 def _check_step(optimizer: Optimizer, stepped: _Stepped, args: Any, kwargs: Any) -> None:
@@ -168,7 +159,6 @@ def _check_step(optimizer: Optimizer, stepped: _Stepped, args: Any, kwargs: Any)
 @torch.compiler.disable
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     steps.note_ended(optimizer)
-    watch_again()
     if _has_closure(args, kwargs):  # which has gathered the old values again
         for group in groups_and_schedulers(_stepped_by(optimizer).params)[0]:
             group.before_shards_change()

@@ -12,7 +12,7 @@ from hyper_parallel.host.guards import is_private, peek
 from hyper_parallel.layout.buckets import FlatLayout
 from hyper_parallel.layout.splits import Split
 from hyper_parallel.sharding.params.param import HSDPParamV2
-from hyper_parallel.torch_internals.dtensor import contiguous_strides, local_tensor
+from hyper_parallel.torch_internals.dtensor import contiguous_strides, local_slot, local_tensor
 
 Pairs = tuple[list[torch.Tensor], list[torch.Tensor]]
 
@@ -105,7 +105,7 @@ class Shards:
         """`None` while a parameter is on the meta device or on the wrong one."""
         self.pinned = False
         self.sharded = [param.sharded_param for param in params]
-        self._local_of: Any = peek if params[0].policy.offload else local_tensor
+        self._local_of: Any = peek if params[0].policy.offload else local_slot
         self._locals: list[torch.Tensor] = []
         self._is_scattered = self._packed_in_haste = False
         self._addresses: list[int] = []

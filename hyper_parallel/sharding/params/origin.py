@@ -2,12 +2,12 @@
 
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor
 
-from hyper_parallel.host.guards import own_class, set_class
+from hyper_parallel.host.guards import PLAIN_CLASSES, GuardableTensor, give_class, peek
 from hyper_parallel.sharding.params.param import ORIGIN, HSDPParamV2, param_of
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.tensors import storage_id
@@ -29,22 +29,35 @@ class Recipe(NamedTuple):
     is_likely_per_rank: bool
 
 
+@dataclass(slots=True)
 class Origin:
-    """The parameter is held weakly, or a copy of a weight would keep its model alive."""
+    """What is known of a tensor that was computed from a parameter.
 
-    __slots__ = ("_param", "is_in_state_dict", "recipe", "view")
+    Tensors share these, so one is never changed: see `change_origin`.
+    """
 
-    def __init__(self, param: HSDPParamV2, view: View | None = None) -> None:
-        self._param, self.view = weakref.ref(param), view
-        self.recipe: Recipe | None = None
-        self.is_in_state_dict = False
+    reference: "weakref.ref[HSDPParamV2]"
+    """Weak, or a copy of a weight would keep its model alive."""
+    is_apart: bool = False
+    """Whether it is known to be only itself: no alias of the shard, with no view or successor."""
+    view: View | None = None
+    recipe: Recipe | None = None
+    successor: torch.Tensor | None = None
+    """The plain tensor that stands for it, since an in-place change made it differ by rank."""
+    is_in_state_dict: bool = False
 
     @property
     def param(self) -> HSDPParamV2 | None:
-        return self._param()
+        return self.reference()
 
     def __reduce__(self) -> Any:
         return type(None), ()  # a tensor's attributes are saved and copied with it
+
+
+def change_origin(tensor: Any, **changes: Any) -> None:
+    """Give `tensor` its origin with other fields, if it has one."""
+    if (origin := getattr(tensor, "__dict__", {}).get(ORIGIN)) is not None:
+        vars(tensor)[ORIGIN] = replace(origin, **changes)
 
 
 def param_behind(tensor: torch.Tensor) -> HSDPParamV2 | None:
@@ -63,15 +76,14 @@ def recipe_of(tensor: torch.Tensor) -> Recipe | None:
     return None if origin is None else origin.recipe
 
 
-def set_recipe(tensor: torch.Tensor, recipe: Recipe | None) -> None:
-    if (origin := vars(tensor).get(ORIGIN)) is not None:
-        origin.recipe = recipe
+def successor_or_self(tensor: torch.Tensor) -> torch.Tensor:
+    origin = vars(tensor).get(ORIGIN)
+    return tensor if origin is None or origin.successor is None else origin.successor
 
 
 def note_in_state_dict(values: Iterable[Any]) -> None:
     for value in values:
-        if (origin := getattr(value, "__dict__", {}).get(ORIGIN)) is not None:
-            origin.is_in_state_dict = True
+        change_origin(value, is_apart=False, is_in_state_dict=True)
 
 
 def is_from_state_dict(tensor: torch.Tensor) -> bool:
@@ -80,19 +92,26 @@ def is_from_state_dict(tensor: torch.Tensor) -> bool:
 
 
 def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether the two, or their local tensors, are on one storage."""
     return storage_id(local_or_self(first)) == storage_id(local_or_self(second))
 
 
 def is_watched(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, DTensor) and own_class(tensor) is not DTensor
+    """Whether it has the class of shards. See Note [Watched tensors]."""
+    return type(tensor) not in PLAIN_CLASSES and isinstance(tensor, GuardableTensor)
 
 
 def derived(result: Any, source: torch.Tensor, take: Callable[..., Any] | None = None) -> Any:
     """`result`, marked as computed from `source` or, with `take`, as a view of it."""
-    is_new = own_class(result) is DTensor and is_watched(source) and param_of(result) is None
+    is_new = type(result) in PLAIN_CLASSES and is_watched(source) and param_of(result) is None
     if is_new and (param := param_behind(source)) is not None:
-        is_false = take and (view_behind(source) or not share_memory(result, source))
-        vars(result)[ORIGIN] = Origin(param, View(source, take) if take and is_false else None)
-        vars(result)[ORIGIN].is_in_state_dict = is_from_state_dict(source)
-        set_class(result, own_class(source))
+        before: Origin | None = vars(source).get(ORIGIN)
+        origin, local = Origin(weakref.ref(param)), peek(result)
+        origin.is_in_state_dict = before is not None and before.is_in_state_dict
+        if take and ((before and before.view) or not share_memory(local, source)):
+            origin.view = View(source, take)
+        else:
+            origin.is_apart = not share_memory(local, peek(param.sharded_param))  # type: ignore[arg-type]
+        vars(result)[ORIGIN] = origin
+        give_class(result, type(source))  # type: ignore[arg-type]
     return result

@@ -28,6 +28,7 @@ from hyper_parallel.torch_internals.modules import own_parameters
 from hyper_parallel.torch_internals.patches import get_data, set_data, set_wrapper_data
 from hyper_parallel.torch_internals.tensors import (
     as_class,
+    bump_versions,
     is_wrapper,
     no_torch_function,
     storage_id,
@@ -381,7 +382,7 @@ class HSDPParamV2:
     def note_changed(self) -> None:
         """A backward through an earlier forward must now fail, as it would without sharding."""
         if self.unsharded is not None and not self.edits.is_on:
-            torch.autograd.graph.increment_version(self.unsharded)
+            bump_versions([self.unsharded])
 
     def register_sharded(self) -> None:
         for module, name in self.slots:

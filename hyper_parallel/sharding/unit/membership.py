@@ -206,7 +206,7 @@ class Membership:
             if reference not in owners:
                 owners.append(reference)
             param.adopt(param.sharded_param)
-            watch([param.sharded_param])
+            watch(param.sharded_param)
             if not self.unmanaged:
                 param.register_sharded()
 

@@ -12,7 +12,6 @@ from torch import nn
 
 from hyper_parallel.comm.mesh import MeshInfo
 from hyper_parallel.comm.order import Order
-from hyper_parallel.sharding.dispatch.tensor import watch_again
 from hyper_parallel.sharding.group.holds import NEXT_FORWARD, UNSHARD, USER
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.param import HSDPParamV2, Slot
@@ -162,7 +161,6 @@ class HSDPStateV2:
             return
         scheduler.forward_id += 1
         patches.check_all()
-        watch_again()
         if scheduler.orders:
             inside = (state_of(unit).members for unit in self.unit.subtree())
             if changed := [members for members in inside if members.refresh()]:
