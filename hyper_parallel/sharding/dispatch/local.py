@@ -61,7 +61,7 @@ _layouts_by_spec_id: dict[int, _Layout] = {}
 
 
 def _note_layout(tensor: DTensor) -> _Layout | None:
-    """`None` if it holds partial results, or if a result's strides would not be the usual ones."""
+    """Work out and cache a layout. `None` for partial results, or for unusual strides."""
     spec = spec_of(tensor)
     if any(each.is_partial() for each in spec.placements) or not tensor.is_contiguous():
         return None
@@ -99,7 +99,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _run_on_tensors(in_place: bool, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """For such as `a.add_(b)` and `torch.sqrt(a)`."""
+    """Run such as `a.add_(b)` or `torch.sqrt(a)`, if its DTensors are alike or are numbers."""
     target = args[0] if in_place else kwargs.get("out")
     lead = layout = source = None
     values: list[Any] = []
@@ -132,7 +132,7 @@ def _run_on_tensors(in_place: bool, func: Any, args: Sequence[Any], kwargs: dict
 
 
 def _run_on_lists(changed: int, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """For `_foreach_` and fused kernels, which change the first `changed` of their lists."""
+    """Run a `_foreach_` or fused kernel, which changes the first `changed` of its lists."""
     values, lists, wanted = list(args), [], None
     written: _Written = []
     for index, value in enumerate(args):
@@ -159,7 +159,7 @@ def _run_on_lists(changed: int, func: Any, args: Sequence[Any], kwargs: dict[str
 
 
 def _run_norms(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """For `_foreach_norm`. Each result is this rank's part of a 2-norm, as DTensor's would be."""
+    """Run `_foreach_norm`. Each result is this rank's part of a 2-norm, as DTensor's would be."""
     if kwargs or args[1:] not in ((), (2,)) or not all(map(isinstance, args[0], repeat(DTensor))):
         return NotImplemented
     tensors, specs = args[0], list(map(spec_of, args[0]))

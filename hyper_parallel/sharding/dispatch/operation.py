@@ -79,10 +79,12 @@ class Operation:
             self._targets = collect_tensors(args[0] if args else self._tensors[0], [])
 
     def _with(self, change: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Any:
+        """Make the call, after passing each tensor among its arguments through `change`."""
         args, kwargs = self._arguments if change is None else map_tensors(change, self._arguments)
         return self._func(*args, **kwargs)
 
     def run(self) -> Any:
+        """Make the call so that it acts on the whole tensors, and return its result."""
         if not self._params:  # their model is gone
             result = self._with()
             if self._name == "detach":  # or `nn.Parameter` would refuse it
@@ -115,7 +117,7 @@ class Operation:
         return self._or_whole(lambda: self._derived(self._as_dtensors(first), first))
 
     def _as_dtensors(self, first: DTensor) -> Any:
-        """DTensor refuses some operations on shards, such as flattening uneven ones."""
+        """Call it on the DTensors, or on replicas if DTensor refuses, as to flatten uneven ones."""
         try:
             if not self._may_communicate_by_value(first):
                 return self._with()
@@ -134,9 +136,11 @@ class Operation:
         return self._may_gather() and (self._name in _BY_INDEX or (is_norm and has_number))
 
     def _needs_care(self) -> bool:
+        """Whether a `_foreach_` write has a whole operand, or a target that is a false view."""
         return any(each.ndim for each in self._plain) or any(map(_is_false_view, self._targets))
 
     def _one_by_one(self) -> Any:
+        """Run a `_foreach_` write as one operation for each target."""
         args, kwargs = self._arguments
         name = self._name.removeprefix("_foreach_")
         for index in range(len(self._targets)):
@@ -147,6 +151,7 @@ class Operation:
         return args[0]
 
     def _special_read(self, first: DTensor, param: HSDPParamV2) -> Callable[[], Any] | None:
+        """How to do a read that DTensor gets wrong, or `None` if this is not one."""
         name, local = self._name, dtensor.local_tensor(first)
         if name in _NUMBERS and reads.is_replicated(first):
             return lambda: self._func(local)
@@ -182,6 +187,7 @@ class Operation:
         return call
 
     def _derived(self, result: Any, first: torch.Tensor) -> Any:
+        """Mark the DTensors in `result` as computed from `first`, and return it."""
         if isinstance(result, list | tuple):
             sources = self._tensors if len(self._tensors) == len(result) else [first] * len(result)
             for index, (each, source) in enumerate(zip(result, sources, strict=True)):
@@ -197,7 +203,7 @@ class Operation:
         return result
 
     def _keep_recipe(self, result: Any, pick: Callable[[Any], Any] = lambda each: each) -> None:
-        """See Note [Reading outside a unit]."""
+        """Note how a result with a graph was computed. See Note [Reading outside a unit]."""
         if not (isinstance(result, DTensor) and result.grad_fn is not None):
             return
         inputs: list[torch.Tensor] = [t for t in self._tensors if isinstance(t, DTensor)]
@@ -245,6 +251,7 @@ class Operation:
         return reads.whole_of(tensor, param, self._plain)
 
     def _write(self) -> Any:
+        """Do an in-place operation, so that the whole tensor would have changed alike."""
         target = self._targets[0]
         if len(self._targets) > 1 or not isinstance(target, DTensor):
             return (
@@ -293,7 +300,7 @@ class Operation:
         return target
 
     def _out_of_place(self, target: DTensor) -> Any:
-        """For `penalty += loss`. The result cannot be a DTensor, so it stands in for `target`."""
+        """Do `penalty += loss` on a whole copy, which stands in for `target` from then on."""
         if self._name not in _ARITHMETIC:
             return self._with()
         result = self._with(lambda t: self._whole(t).clone() if isinstance(t, DTensor) else t)
@@ -314,6 +321,7 @@ class Operation:
         writes.write_as_whole(target, param, self._on(target), reads_other_parts=reads_other_parts)
 
     def _write_to_plain(self, target: torch.Tensor) -> Any:
+        """Write to a plain tensor. If it is a gathered parameter, write to its shard instead."""
         aliased = param_aliased_by(target)
         if (
             aliased is None
@@ -329,6 +337,7 @@ class Operation:
         return target
 
     def _write_plainly(self) -> Any:
+        """Leave a write with several targets to DTensor, and let what was gathered follow."""
         with contextlib.ExitStack() as stack:
             for target in self._targets:
                 if (param := self._params.get(id(target))) is not None:
@@ -353,10 +362,12 @@ def _is_sharded(tensor: DTensor) -> bool:
 
 
 def _is_false_view(tensor: torch.Tensor) -> bool:
+    """Whether it stands for a view, but is a copy that DTensor had to make."""
     return view_behind(tensor) is not None
 
 
 def _is_whole(operand: torch.Tensor, target: DTensor) -> bool:
+    """Whether each rank has all of `operand`, so that it must be cut to meet `target`."""
     if isinstance(operand, DTensor):
         is_whole = operand.placements != target.placements and reads.is_replicated(operand)
         return is_whole and not autograd.needs_graph([operand])

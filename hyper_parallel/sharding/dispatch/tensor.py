@@ -82,6 +82,7 @@ class WatchedTensor(GuardableTensor):
 
     @property
     def data(self) -> torch.Tensor:
+        """An alias whose changes autograd does not see. Assigning to it changes the shard."""
         with no_torch_function():
             _settle(self)
             alias = dtensor.wrap(patches.get_data(release(self)), dtensor.spec_of(self))
@@ -93,7 +94,7 @@ class WatchedTensor(GuardableTensor):
             assign_data(self, value)
 
     def __getattr__(self, name: str) -> Any:
-        """A shard has the properties of the user's class of parameter, as it has its attributes."""
+        """Look `name` up among the properties of the user's class of parameter."""
         param = param_of(self)
         member = None if param is None else getattr(param.own_class, name, None)
         if isinstance(member, property):
@@ -101,7 +102,10 @@ class WatchedTensor(GuardableTensor):
         return object.__getattribute__(self, name)
 
     def to_local(self, **options: Any) -> torch.Tensor:
-        """What writes a state dict takes tensors on one storage for ties, and keeps only one."""
+        """This rank's part, as a plain tensor on the same memory.
+
+        A state dict's gets a storage of its own, since savers take tensors on one storage for ties.
+        """
         _settle(self)
         local = super().to_local(**options)
         return on_own_storage(local) if is_from_state_dict(self) else local
@@ -111,7 +115,10 @@ class WatchedTensor(GuardableTensor):
         return derived(result, self) if is_from_state_dict(self) else result
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
-        """DTensor would take each rank's own gradient for that of all."""
+        """The whole tensor, on every rank. Collective.
+
+        Its gradient is the ranks' mean, where DTensor would take each rank's own for that of all.
+        """
         with no_torch_function():
             param = param_behind(self) if autograd.needs_graph([self]) else None
             if grad_placements is None and param and reads.is_data_parallel_only(param):
@@ -120,6 +127,7 @@ class WatchedTensor(GuardableTensor):
             return on_own_storage(whole) if is_from_state_dict(self) else whole
 
     def data_ptr(self) -> int:
+        """0, as for any wrapper. It raises in custom autograd code, whose kernel would crash."""
         if autograd.in_custom_code() and (param := param_behind(self)) is not None:
             raise RuntimeError(
                 f"A custom kernel was given the shard of {param.name}. Pass it "
@@ -179,7 +187,9 @@ def _route_of(func: Any) -> _Route:
         return _operate
 
     def locally_if_possible(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = NotImplemented if LOCAL_ONLY.get() else run_locally(func, args, kwargs)
+        result = (
+            run_locally(func, args, kwargs) if args and not LOCAL_ONLY.get() else NotImplemented
+        )
         return _operate(func, args, kwargs) if result is NotImplemented else result
 
     return locally_if_possible
@@ -196,7 +206,7 @@ def _call_as_it_is(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _to(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`Tensor.to`. torch's clipping moves each norm to the device that it is on already."""
+    """`Tensor.to`, at once if it moves nothing, as when torch's clipping calls it on each norm."""
     origin = args[0].__dict__.get(ORIGIN)
     is_plain_move = len(args) == 2 and not kwargs and type(args[1]) is torch.device
     if is_plain_move and origin and origin.is_apart and args[0].device == args[1]:
@@ -215,7 +225,7 @@ def _operate(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _settle(tensor: Any) -> None:
-    """Pin now, or the first forward would move the shard from under an alias of it."""
+    """Pin an offloaded shard now, or the first forward would move it from under an alias."""
     param = param_of(tensor) if isinstance(tensor, DTensor) else None
     if param is not None and param.policy.pin_memory and (group := group_of(param)) is not None:
         scheduler: Any = group.listener
@@ -233,7 +243,7 @@ def _get_requires_grad(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _change_attribute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Both forms of a parameter must have one `requires_grad`, whichever was set last."""
+    """Set or delete an attribute, and keep one `requires_grad` on both forms of a parameter."""
     param = param_of(args[0])
     group = None if param is None else group_of(param)
     is_grad = getattr(getattr(func, "__self__", None), "__name__", "") == "grad"
@@ -248,7 +258,7 @@ def _change_attribute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def assign_data(tensor: DTensor, value: torch.Tensor) -> None:
-    """`tensor.data = value`, which torch alone ignores on a DTensor."""
+    """Carry out `tensor.data = value`, which torch alone ignores on a DTensor."""
     param = param_behind(tensor)
     if param is None:
         patches.set_data(tensor, value)

@@ -20,6 +20,7 @@ from hyper_parallel.torch_internals.tensors import version_of
 
 
 def _path_to_root(tensor: torch.Tensor) -> tuple[torch.Tensor, list[View]]:
+    """The tensor that a chain of false views was taken from, and those views in order."""
     views: list[View] = []
     while (view := view_behind(tensor)) is not None:
         views.insert(0, view)
@@ -29,7 +30,7 @@ def _path_to_root(tensor: torch.Tensor) -> tuple[torch.Tensor, list[View]]:
 
 @contextlib.contextmanager
 def reaching_the_gathered(target: torch.Tensor, param: HSDPParamV2) -> Iterator[None]:
-    """Around a write to `target`. If that changes the shard, what was gathered follows."""
+    """A context for a write to `target`. If that changes the shard, what was gathered follows."""
     group = group_of(param)
     if group is None or not share_memory(_path_to_root(target)[0], param.local):
         yield
@@ -78,7 +79,7 @@ def write_as_whole(
 
 
 def laid_out_like(whole: torch.Tensor, target: DTensor) -> DTensor:
-    """An operand of an element-wise write that each rank has all of, cut as `target` is."""
+    """Cut a tensor that each rank has all of as `target` is cut, for an element-wise write."""
     local, mesh = dtensor.local_tensor(target), target.device_mesh
     dtype = local.dtype if whole.is_floating_point() and local.is_floating_point() else whole.dtype
     whole = whole.detach().expand(target.shape)

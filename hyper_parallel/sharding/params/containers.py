@@ -24,6 +24,7 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 def collect_tensors(value: Any, found: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Append the tensors in `value` to `found`, and return that."""
     if isinstance(value, torch.Tensor):
         found.append(value)
     elif isinstance(value, (tuple, list)):
@@ -37,7 +38,10 @@ def collect_tensors(value: Any, found: list[torch.Tensor]) -> list[torch.Tensor]
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """A container in which nothing changed is returned itself: its owner may mutate it later."""
+    """`value` with each tensor in it passed through `change`.
+
+    A container in which nothing changed is returned itself, since its owner may mutate it later.
+    """
     if isinstance(value, torch.Tensor):
         return change(value)
     return _map_items(functools.partial(map_tensors, change), value)
@@ -75,7 +79,7 @@ def cast_floats(dtype: torch.dtype, value: Any) -> Any:
 
 
 def _entries(value: Any) -> list[tuple[Any, Any]] | None:
-    """`None` unless it is a container that its holders can change."""
+    """A container's keys and values, or `None` unless its holders can change it."""
     if isinstance(value, list):
         return list(enumerate(value))
     if isinstance(value, (dict, UserDict)):
@@ -133,7 +137,10 @@ class Conversion:
         return new
 
     def swap(self, *, back: bool) -> None:
-        """Entries that the call has replaced or added stay as they are."""
+        """Put the converted tensors into the containers or, with `back`, the caller's.
+
+        Entries that the call has replaced or added stay as they are.
+        """
         for container, swaps in self._containers.values():
             others = {id(pair[back]): pair[not back] for pair in swaps}
             for key, entry in (_entries(container) or ()) if others else ():
@@ -144,6 +151,7 @@ class Conversion:
         return [sys.getrefcount(each) for each, swaps in self._containers.values() if swaps]
 
     def begin(self) -> None:
+        """Count the containers' holders, so that `end` can tell whether the call kept one."""
         self._holders = self._count_holders()
 
     def end(self) -> bool:

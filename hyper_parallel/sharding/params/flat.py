@@ -18,10 +18,10 @@ Pairs = tuple[list[torch.Tensor], list[torch.Tensor]]
 
 
 class Flat:
-    """Segments, each with the offset at which it starts. They are cut only between slots.
+    """A flat buffer, as segments that each have the offset at which they start.
 
-    On a device there is one. Pinned memory may need several, and `comm_fusion_zero_copy=False`
-    has one a parameter.
+    Segments are cut only between parameters. On a device there is one. Pinned memory may need
+    several, and `comm_fusion_zero_copy=False` has one a parameter.
     """
 
     def __init__(self, segments: Sequence[tuple[int, torch.Tensor]]) -> None:
@@ -32,7 +32,7 @@ class Flat:
         return cls([(layout.bounds[run.first], run.tensor(dtype)) for run in runs])
 
     def views(self, layout: FlatLayout, params: Sequence[HSDPParamV2]) -> list[torch.Tensor]:
-        """Each parameter's shard."""
+        """Each parameter's shard, as a view of this buffer."""
         found = []
         start, segment = self.segments[0]
         base, several = segment.storage_offset() - start, len(self.segments) > 1
@@ -114,7 +114,7 @@ class Shards:
         return list(map(torch.Tensor.data_ptr, tensors)) if self.is_plain else []
 
     def untouched(self) -> bool:
-        """The check of every step: the same local tensors, on the same memory."""
+        """Whether the shards have the same local tensors as when packed, on the same memory."""
         now = list(map(self._local_of, self.sharded))
         return (
             self.flat is not None
@@ -163,6 +163,7 @@ class Shards:
         return transport.allocate_shards(like, self._layout.numel)
 
     def note_moved(self) -> None:
+        """Note that a shard has left the buffer, so that the next gather packs first."""
         self._is_scattered = True
 
     def for_gather(self) -> tuple[Flat, list[torch.Tensor]]:
@@ -175,6 +176,7 @@ class Shards:
         return self.flat, self._locals
 
     def _use_in_place(self) -> None:
+        """Take each shard's own memory for a segment of the buffer."""
         for param in self._params:
             if not param.local.is_contiguous():
                 param.move_to(param.local.contiguous())
@@ -182,19 +184,20 @@ class Shards:
         self.flat = Flat([(offsets[i], params[i].local.view(-1)) for i in self._layout.order])
 
     def move_into(self, flat: Flat) -> None:
+        """Copy the shards into `flat`, and make them views of it."""
         for param, view in zip(self._params, flat.views(self._layout, self._params), strict=True):
             view.copy_(param.local)
         self.rebind_to(flat)
 
     def rebind_to(self, flat: Flat) -> None:
-        """`flat` already holds the values."""
+        """Make the shards views of `flat`, which holds their values already."""
         for param, view in zip(self._params, flat.views(self._layout, self._params), strict=True):
             param.move_to(view.data)  # its own version counter, and no base to follow
         self.flat = flat
         self._remember()
 
     def offload_to(self, host: Flat | None) -> None:
-        """`host` holds the values already. A tensor subclass has none, and moves itself."""
+        """Put the shards on `host`, which holds their values. A tensor subclass moves itself."""
         if host is not None:
             self.rebind_to(host)
             return
@@ -203,6 +206,7 @@ class Shards:
         self._use_in_place()
 
     def onload(self) -> None:
+        """Bring the shards back to their device, without waiting for the copies."""
         first, now = self._params[0], [param.local for param in self._params]
         if self.shared and self.flat is not None and self._where(now) == self._addresses:
             whole = torch.empty(self._layout.numel, dtype=first.dtype, device=first.storage_device)
@@ -223,6 +227,7 @@ class Shards:
         return [pieces] if self.shared else [[piece] for piece in pieces]
 
     def pin(self, buffers: Sequence[Sequence[HostRun]]) -> None:
+        """Move the shards into the memory that was granted for `pinned_pieces`."""
         self.pinned = True
         if self.is_plain:
             runs = buffers[0]

@@ -67,6 +67,7 @@ def param_behind(tensor: torch.Tensor) -> HSDPParamV2 | None:
 
 
 def view_behind(tensor: torch.Tensor) -> View | None:
+    """How `tensor` was taken from another, if it is a copy that stands for a view."""
     origin = vars(tensor).get(ORIGIN)
     return None if origin is None else origin.view
 
@@ -87,6 +88,7 @@ def note_in_state_dict(values: Iterable[Any]) -> None:
 
 
 def is_from_state_dict(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is a value of a sharded module's state dict, or was taken from one."""
     origin = vars(tensor).get(ORIGIN)
     return origin is not None and origin.is_in_state_dict
 

@@ -80,6 +80,7 @@ class EditWatch:
         return bool(self._tensors)
 
     def start(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Count changes to `tensors` from now on."""
         self._tensors, self._aliases = tensors, []
         with no_torch_function():  # or each read would first look for an override
             self._versions = list(map(version_of, tensors))
@@ -88,7 +89,7 @@ class EditWatch:
         self._tensors, self._versions, self._aliases = (), [], []
 
     def add_alias(self, tensor: torch.Tensor, alias: torch.Tensor) -> None:
-        """`.data` has a version counter of its own, which starts at 0."""
+        """Watch `tensor.data` too, which has a version counter of its own that starts at 0."""
         if self._tensors and not alias.is_inference():
             self._aliases.append((tensor, alias))
 
@@ -117,7 +118,7 @@ def unsharded_data(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def assign_unsharded_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    """An unsharded parameter has to stay on the memory that is gathered into."""
+    """Carry out `tensor.data = value`, by a copy if `tensor` has to stay on gathered memory."""
     param = param_of(tensor)
     if param is None or tensor is not param.unsharded:
         set_data(tensor, value)
@@ -171,7 +172,7 @@ class HSDPParamV2:
         policy: StoragePolicy,
         color: str | None,
     ) -> None:
-        """Makes the shard, but leaves the model as it is."""
+        """Make the shard of `original`, but leave the model as it is."""
         self._describe(name, sharding_spec, policy, color)
         self._attributes = {
             k: v for k, v in vars(original).items() if k not in ("_is_param", ORIGIN)
@@ -235,6 +236,7 @@ class HSDPParamV2:
 
     @property
     def local(self) -> torch.Tensor:
+        """This rank's part of the shard, once any job on the host has finished with it."""
         return dtensor.local_tensor(self.sharded_param)
 
     @property
@@ -262,17 +264,18 @@ class HSDPParamV2:
         return all(type(part) is torch.Tensor and part.shape in (local.shape, ()) for part in parts)
 
     def replace(self, original: nn.Parameter) -> None:
-        """From now on `original` stands for this parameter, in any module that still holds it."""
+        """Let `original` stand for this parameter from now on, in any module that holds it."""
         self._original = weakref.ref(original)
         _by_tensor_id[id(original)] = self
 
     def has_form(self, tensor: torch.Tensor) -> bool:
+        """Whether `tensor` is the shard, the unsharded form or the user's original."""
         if tensor is self.sharded_param or tensor is self.unsharded:
             return True
         return self._original is not None and tensor is self._original()
 
     def spec(self, dtype: torch.dtype) -> dtensor.Spec:
-        """One object for the shard and its gradients, so that comparing them costs nothing."""
+        """The shard's DTensor spec in `dtype`. Gradients share it, so comparing costs nothing."""
         if dtype not in self._specs:
             where = self.sharding_spec
             self._specs[dtype] = dtensor.shared_spec(
@@ -281,6 +284,7 @@ class HSDPParamV2:
         return self._specs[dtype]
 
     def own_part(self, whole: torch.Tensor) -> torch.Tensor:
+        """This rank's part of `whole`, with no copy."""
         if self.split.world == 1:
             return whole
         if has_hooks_and_parts(whole):
@@ -307,6 +311,7 @@ class HSDPParamV2:
         )
 
     def note_grad_dtype(self, tensor: torch.Tensor) -> None:
+        """Remember the `grad_dtype` that the user set on `tensor`, if any."""
         if self.policy.follows_grad_dtype(tensor):
             self._own_grad_dtype = [tensor.grad_dtype]
 
@@ -331,12 +336,12 @@ class HSDPParamV2:
         self._share_attributes()
 
     def note_attributes(self, sharded: torch.Tensor) -> None:
-        """Call before a conversion or a load replaces the shard, which would lose them."""
+        """Remember the shard's attributes, before a conversion or a load replaces it."""
         self._attributes = {k: v for k, v in vars(sharded).items() if k != "main_grad"}
         self.note_grad_dtype(sharded)
 
     def _share_attributes(self) -> None:
-        """One dict for both forms, so that an attribute set on either is seen on the other."""
+        """Give both forms one dict, so that an attribute set on either is seen on the other."""
         if (unsharded := self.unsharded) is None:
             return
         if is_wrapper(type(unsharded)) or self.policy.main_grad:  # each has entries of its own
@@ -350,7 +355,7 @@ class HSDPParamV2:
         return [hook for hook in hooks.values() if not isinstance(hook, OwnHook)]
 
     def move_to(self, local: torch.Tensor) -> None:
-        """Rebind the shard. Whoever holds the old memory, such as a state dict, keeps it."""
+        """Put the shard on `local`. Whoever holds the old memory, as a state dict may, keeps it."""
         spec = self.spec(local.dtype)
         set_wrapper_data(self.sharded_param, dtensor.wrap(local, spec))  # type: ignore[arg-type]
 
@@ -380,17 +385,18 @@ class HSDPParamV2:
         self._share_attributes()
 
     def note_changed(self) -> None:
-        """A backward through an earlier forward must now fail, as it would without sharding."""
+        """Make a backward through an earlier forward fail, as it would without sharding."""
         if self.unsharded is not None and not self.edits.is_on:
             bump_versions([self.unsharded])
 
     def register_sharded(self) -> None:
+        """Put the shard on each module that holds this parameter, unless it is overridden."""
         for module, name in self.slots:
             if not is_override(own_parameters(module).get(name)):
                 own_parameters(module)[name] = self.sharded_param
 
     def take_unsharded_gradient(self) -> torch.Tensor | None:
-        """What autograd has accumulated, as a dense local tensor."""
+        """Remove and return what autograd has accumulated, as a dense local tensor."""
         unsharded = self.unsharded
         if unsharded is None or (grad := unsharded.grad) is None:
             return None

@@ -33,6 +33,8 @@ def mesh_device(tensor: DTensor) -> torch.device:
 
 @dataclass(frozen=True)
 class ShardingSpec:
+    """Where a parameter's shard lies: its mesh and placements, and the whole that it is from."""
+
     mesh_info: MeshInfo
     split: Split
     """Of the tensor that this rank computes with: under TP or EP, its slice."""
@@ -53,7 +55,7 @@ class ShardingSpec:
 
 
 def mesh_info_for(mesh: DeviceMesh, dims: Any = None) -> MeshInfo:
-    """`dims` is a `DataParallelMeshDims`, ours or torch's."""
+    """The data-parallel part of `mesh`, as `dims` names it: a `DataParallelMeshDims` or `None`."""
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, not {type(mesh).__name__}.")
     if mesh.get_coordinate() is None:
@@ -103,7 +105,7 @@ def _chosen(name: str, ndim: int, choice: Any, default: MeshInfo) -> tuple[MeshI
 
 
 def _global_shape(name: str, local: torch.Tensor, info: SourceShardMetaInfo) -> tuple[int, ...]:
-    """Collective over the source mesh, since slices may be uneven."""
+    """The shape of the tensor that `local` is a slice of. Collective, as slices may be uneven."""
     shape = list(local.shape)
     for mesh_dim, placement in reversed(list(enumerate(info.placements))):
         if isinstance(placement, Shard):

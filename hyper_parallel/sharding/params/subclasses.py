@@ -16,7 +16,7 @@ def has_hooks_and_parts(tensor: torch.Tensor) -> bool:
 
 
 def chunk_of(name: str, whole: torch.Tensor, split: Split, rank: int) -> torch.Tensor:
-    """Every rank checks every chunk, so that all come to the same verdict."""
+    """The shard of `whole` for `rank`. Every rank checks every chunk, so all raise or none."""
     refusal = ValueError(
         f"{name} is a {type(whole).__name__} of shape {tuple(whole.shape)}, which cannot be cut "
         f"into {split.world} shards along dimension {split.dim}. List it in ignored_params, or "
@@ -34,7 +34,7 @@ def chunk_of(name: str, whole: torch.Tensor, split: Split, rank: int) -> torch.T
 
 
 def copy_of(tensor: Any) -> torch.Tensor:
-    """Contiguous, and equal bit for bit. The `clone` of torchao's NF4 quantizes afresh."""
+    """A contiguous copy, equal bit for bit. The `clone` of torchao's NF4 quantizes afresh."""
     if not hasattr(tensor, "__tensor_flatten__"):
         return tensor.clone(memory_format=torch.contiguous_format)
     names, context = tensor.__tensor_flatten__()
