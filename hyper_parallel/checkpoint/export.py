@@ -130,13 +130,13 @@ def _write_file(
                 if this_rank() in ranks:
                     own = {name: tensors[name] for name in batch}
                     holders = stages.ranks_holding(own.values()) if stages.is_part else rank_set
-                    wholes = gather(own, ranks[0], rank_set=holders) or {}
+                    wholes = gather(own, ranks[0], holders) or {}
             if ranks[0] != rank_set.ranks[0]:
                 received = {
                     name: torch.empty(source.shape, dtype=source.dtype, device=HOST)
                     for name, source in (batch.items() if writer is not None else ())
                 }
-                scatter(wholes, list(received.items()), ranks[0], rank_set=rank_set)
+                scatter(wholes, list(received.items()), ranks[0], rank_set)
                 wholes = received
             with rank_set.raising_together():
                 if writer is not None:

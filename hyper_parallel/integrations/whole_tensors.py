@@ -1,7 +1,7 @@
 """Gathers parameters into tensors that belong to the caller, whatever their units are doing."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Shard
 from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.comm.whole.gather import Assembly, all_gather
-from hyper_parallel.sharding import HSDPParamV2, param_of
+from hyper_parallel.sharding import param_of
 from hyper_parallel.torch_internals import dtensor
 
 
@@ -23,22 +23,25 @@ def gather_whole(
     wanted: Mapping[torch.Tensor, torch.dtype | None], device: torch.device
 ) -> dict[torch.Tensor, torch.Tensor]:
     """A plain, whole copy of each tensor. If it is floating, it is in the dtype given for it."""
-    alike: dict[Any, list[HSDPParamV2]] = defaultdict(list)
+    by_group: dict[Any, list[Assembly]] = defaultdict(list)
     wholes = {}
     for tensor, dtype in wanted.items():
         dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
         dtype = tensor.dtype if is_packed(tensor) else dtype
-        if (param := param_of(tensor)) is not None:
-            alike[param.mesh_info.key, dtype].append(param)
+        if (param := param_of(tensor)) is None:
+            local = _values(dtensor.local_or_self(tensor))
+            wholes[tensor] = sharded_like(tensor, local.to(device, dtype, copy=True))
             continue
-        local = _values(dtensor.local_or_self(tensor))
-        wholes[tensor] = sharded_like(tensor, local.to(device, dtype, copy=True))
-    for (_, dtype), params in alike.items():
-        for param, whole in zip(params, _all_gather(params, dtype), strict=True):
-            if (source := param.sharding_spec.source) is not None:  # a tensor-parallel slice
-                spec = dtensor.make_spec(*source, param.sharding_spec.shape, dtype)
-                whole = dtensor.wrap(whole, spec)
-            wholes[param.sharded_param] = whole
+        whole = torch.empty(param.split.shape, dtype=dtype, device=param.mesh_info.device)
+        groups = (shards.group,) if (shards := param.mesh_info.shards) else ()
+        by_group[groups].append(Assembly(_values(param.local), [Shard(param.split.dim)], whole))
+        if (source := param.sharding_spec.source) is not None:  # a tensor-parallel slice
+            whole = dtensor.wrap(
+                whole, dtensor.make_spec(*source, param.sharding_spec.shape, dtype)
+            )
+        wholes[tensor] = whole
+    for groups, assemblies in by_group.items():
+        all_gather(assemblies, RankSet(groups), assemblies[0].whole.device, to_all=True)
     return {tensor: _finish(tensor, wholes[tensor], dtype) for tensor, dtype in wanted.items()}
 
 
@@ -61,18 +64,3 @@ def _finish(tensor: Any, whole: torch.Tensor, dtype: torch.dtype | None) -> torc
 
         whole = dequantize_4bit(whole, tensor.quant_state).to(dtype)
     return whole
-
-
-def _all_gather(params: Sequence[HSDPParamV2], dtype: torch.dtype) -> list[torch.Tensor]:
-    """Undo the data-parallel sharding of parameters that are on one mesh."""
-    device, shards = params[0].mesh_info.device, params[0].mesh_info.shards
-    assemblies = [
-        Assembly(
-            _values(param.local),
-            [Shard(param.split.dim)],
-            torch.empty(param.split.shape, dtype=dtype, device=device),
-        )
-        for param in params
-    ]
-    all_gather(assemblies, RankSet([shards.group] if shards else []), device, to_all=True)
-    return [each.whole for each in assemblies]

@@ -34,7 +34,7 @@ def test_any_layout_round_trips(device, monkeypatch):
     torch.manual_seed(0)
     choices = (Replicate(), Shard(0), Shard(1), Shard(2))
     wholes, shards = {}, {}
-    for shape in ((5, 3, 7), (1, 0, 2), (3, 301, 101)):
+    for shape in ((5, 3, 7), (1, 0, 2), (3, 301, 101), (4, 128, 128)):
         for placements in ((a, b) for a in choices for b in choices):
             key = str((shape, placements))
             wholes[key] = torch.randn(shape).mul(3).round().to(DTYPES[len(wholes) % len(DTYPES)])
@@ -50,13 +50,14 @@ def test_any_layout_round_trips(device, monkeypatch):
     for limit in (mover.STAGING_BYTES, 40_000):
         monkeypatch.setattr(mover, "STAGING_BYTES", limit)
         for recipient in (3, None):
-            found = gather(shards, recipient)
+            found = gather(shards, recipient, RankSet.world())
             assert_same(found, wholes if recipient in (None, rank) else None, tolerance=0)
         targets = {key: torch.empty_like(shard) for key, shard in shards.items()}
-        scatter(wholes if rank == 1 else {}, list(targets.items()), 1)
+        scatter(wholes if rank == 1 else {}, list(targets.items()), 1, RankSet.world())
         assert all(torch.equal(targets[key].to_local(), shards[key].to_local()) for key in shards)
     with pytest.raises(ValueError, match=r"sum cannot be put together.*Partial"):
-        gather({"sum": DTensor.from_local(torch.ones(2), mesh, [Partial(), Replicate()])})
+        partial = DTensor.from_local(torch.ones(2), mesh, [Partial(), Replicate()])
+        gather({"sum": partial}, 0, RankSet.world())
 
 
 @on_ranks(3, devices=("sim",))
@@ -76,8 +77,8 @@ def test_host_state_crosses_a_device_only_backend_in_bounded_buckets(monkeypatch
     torch.accelerator.reset_peak_memory_stats()
     before = torch.accelerator.memory_allocated()
     with simdevice.hccl_limits(), simdevice.watch() as report:
-        scatter(wholes if rank == 2 else {}, list(shards.items()), 2)
-        on_one, on_all = gather(shards, 1), gather(shards, None)
+        scatter(wholes if rank == 2 else {}, list(shards.items()), 2, RankSet.world())
+        on_one, on_all = gather(shards, 1, RankSet.world()), gather(shards, None, RankSet.world())
     assert 0 < torch.accelerator.max_memory_allocated() - before <= limit
     assert report.races == [] and report.device_syncs == 0
     assert len(report.collectives) < len(wholes)
@@ -137,8 +138,11 @@ def test_staging_is_shared_by_all_ranks_of_a_mesh_in_any_order(monkeypatch):
     torch.accelerator.reset_peak_memory_stats()
     before = torch.accelerator.memory_allocated()
     with simdevice.hccl_limits(), simdevice.watch() as report:
-        scatter({"w": whole} if rank == 2 else {}, [("w", shard)], 2)
-        on_one, on_all = gather({"w": shard}, 1), gather({"w": shard}, None)
+        scatter({"w": whole} if rank == 2 else {}, [("w", shard)], 2, RankSet.world())
+        on_one, on_all = (
+            gather({"w": shard}, 1, RankSet.world()),
+            gather({"w": shard}, None, RankSet.world()),
+        )
     assert 0 < torch.accelerator.max_memory_allocated() - before <= limit
     assert PAIRWISE.isdisjoint(report.collectives) and report.races == []
     assert_same(on_one, {"w": whole} if rank == 1 else None, tolerance=0)

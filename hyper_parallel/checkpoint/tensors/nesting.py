@@ -18,7 +18,7 @@ def gather_nested(
     for path, leaf in leaves(state).items():
         if isinstance(leaf, torch.Tensor):
             tensors[first_paths.setdefault(id(leaf), _Place(path))] = leaf
-    wholes = gather(tensors, recipient, to_host=to_host, rank_set=rank_set)
+    wholes = gather(tensors, recipient, rank_set, to_host)
     if wholes is None:
         return None
     return map_leaves(lambda _, x: wholes[first_paths[id(x)]] if id(x) in first_paths else x, state)

@@ -95,4 +95,4 @@ class StateSource:
 
     def complete(self) -> None:
         if self._source_rank is not None:
-            scatter(self._wholes, self._targets, self._source_rank, rank_set=self.rank_set)
+            scatter(self._wholes, self._targets, self._source_rank, self.rank_set)

@@ -11,107 +11,15 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
+from hyper_parallel.comm import regions
 from hyper_parallel.comm.ranks import RankSet
-from hyper_parallel.comm.regions import (
-    Region,
-    check_layout,
-    coordinates_of,
-    cutting_order,
-    region_at,
-    region_of,
-)
+from hyper_parallel.comm.regions import Region, region_at, region_of
 from hyper_parallel.comm.whole import mover
-from hyper_parallel.comm.whole.mover import Mover, placeholder
+from hyper_parallel.comm.whole.mover import ROW_ALIGNMENT, Mover, placeholder
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.torch_internals.dtensor import local_or_self, local_tensor
+from hyper_parallel.torch_internals.dtensor import local_or_self
 
 Key = TypeVar("Key", bound=Hashable)
-
-
-@torch.no_grad()
-def gather(
-    tensors: Mapping[Key, Tensor],
-    recipient: int | None = 0,
-    *,
-    to_host: bool = True,
-    rank_set: RankSet | None = None,
-) -> dict[Key, Tensor] | None:
-    """Whole copies of `tensors` on the global rank `recipient` (None: on all), and None elsewhere.
-
-    Every rank of `rank_set`, by default the ranks of the tensors' meshes, calls this with the same
-    DTensors in the same order. Each result owns storage of its exact size, on the host or, without
-    `to_host`, where its shard is. Of a plain tensor the recipient gets a copy of its own. Errors
-    name a tensor by its key.
-    """
-    rank_set = rank_set or RankSet.holding(tensors.values())
-    receives = recipient in (None, rank_set.rank)
-    sharded = {key: tensor for key, tensor in tensors.items() if isinstance(tensor, DTensor)}
-    facts = [f"{key} ({tuple(t.shape)}, {t.dtype})" for key, t in sharded.items()]
-    rank_set.check_same([f"recipient {recipient}", *facts], hint="All must make the same call.")
-    wholes: dict[Key, Tensor] = {}
-    by_mesh: dict[DeviceMesh, list[tuple[DTensor, Tensor]]] = defaultdict(list)
-    with rank_set.raising_together():
-        for key, tensor in tensors.items():
-            check_layout(str(key), tensor)
-            local = local_or_self(tensor)
-            if local.is_meta:
-                raise ValueError(f"{key} is on the meta device. Load or initialise it first.")
-            device = "meta" if not receives else HOST if to_host else local.device
-            if isinstance(tensor, DTensor):
-                wholes[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-                by_mesh[tensor.device_mesh].append((tensor, wholes[key]))
-            elif receives:
-                is_dense = tensor.layout == torch.strided
-                layout = torch.contiguous_format if is_dense else torch.preserve_format
-                wholes[key] = tensor.detach().to(device, copy=True, memory_format=layout)
-    for mesh, pairs in by_mesh.items():
-        _gather_on_mesh(mesh, pairs, recipient, to_host)
-    return wholes if receives else None
-
-
-def _gather_on_mesh(
-    mesh: DeviceMesh, pairs: Sequence[tuple[DTensor, Tensor]], recipient: int | None, to_host: bool
-) -> None:
-    """Fill each DTensor's whole from the recipient's own replica, which is the nearest."""
-    coordinates, ranks = coordinates_of(mesh), RankSet.of_mesh(mesh)
-    mine = coordinates[ranks.rank]
-    if (root := mine if recipient is None else coordinates.get(recipient)) is None:
-        return
-
-    def supplied_by(coordinate: Sequence[int]) -> list[tuple[DTensor, Tensor]]:
-        apart = [dim for dim, index in enumerate(coordinate) if index != root[dim]]
-        return [p for p in pairs if not any(p[0].placements[dim].is_replicate() for dim in apart)]
-
-    if recipient is not None and mover.sends_directly():
-        transfers = Mover(RankSet.world())
-        if ranks.rank != recipient:
-            transfers.send((local_tensor(shard) for shard, _ in supplied_by(mine)), recipient)
-        else:
-            for peer, at in coordinates.items():
-                if peer != recipient:
-                    boxes = (
-                        region_at(s.shape, s.placements, mesh.shape, at).of(w)
-                        for s, w in supplied_by(at)
-                    )
-                    transfers.receive(boxes, peer)
-            for shard, whole in pairs:  # while the others arrive
-                region_of(shard).of(whole).copy_(local_tensor(shard))
-        transfers.finish()
-        return
-    by_dims: dict[tuple[int, ...], list[Assembly]] = defaultdict(list)
-    wide = [dim for dim, size in enumerate(ranks.shape) if size > 1]
-    for shard, whole in supplied_by(mine):
-        dims = tuple(d for d in wide if not shard.placements[d].is_replicate())
-        by_dims[dims].append(
-            Assembly(local_tensor(shard), [shard.placements[d] for d in dims], whole)
-        )
-    for dims, assemblies in by_dims.items():
-        cutting, order = RankSet(ranks.groups[dim] for dim in dims), None
-        if list(coordinates) != ranks.ranks:  # its groups list the ranks in another order
-            places = cutting.gather_objects([mine[dim] for dim in dims])
-            order = sorted(range(len(places)), key=places.__getitem__)
-        device = HOST if to_host else ranks.device
-        all_gather(assemblies, cutting, device, order, to_all=recipient is None)
 
 
 class Assembly(NamedTuple):
@@ -119,20 +27,92 @@ class Assembly(NamedTuple):
 
     shard: Tensor
     placements: Sequence[Placement]
-    """One for each group of the ranks. None is a replica."""
+    """One for each group of its ranks."""
     whole: Tensor
     """Where the result goes, in its dtype. On the meta device if this rank does not want it."""
+
+
+@torch.no_grad()
+def gather(
+    tensors: Mapping[Key, Tensor], recipient: int | None, rank_set: RankSet, to_host: bool = True
+) -> dict[Key, Tensor] | None:
+    """Whole copies of `tensors` on the global rank `recipient` (None: on all), and None elsewhere.
+
+    All of `rank_set` call this with the same DTensors in the same order. Each result owns storage
+    of its exact size, on the host or, without `to_host`, where its shard is. Of a plain tensor the
+    recipient gets a copy of its own. Errors name a tensor by its key.
+    """
+    receives = recipient in (None, rank_set.rank)
+    sharded = {key: tensor for key, tensor in tensors.items() if isinstance(tensor, DTensor)}
+    facts = [f"{key} ({tuple(t.shape)}, {t.dtype})" for key, t in sharded.items()]
+    rank_set.check_same([f"recipient {recipient}", *facts], hint="All must make the same call.")
+    wholes: dict[Key, Tensor] = {}
+    by_mesh: dict[DeviceMesh, list[Assembly]] = defaultdict(list)
+    with rank_set.raising_together():
+        for key, tensor in tensors.items():
+            regions.check_layout(str(key), tensor)
+            local = local_or_self(tensor)
+            if local.is_meta:
+                raise ValueError(f"{key} is on the meta device. Load or initialise it first.")
+            device = "meta" if not receives else HOST if to_host else local.device
+            if isinstance(tensor, DTensor):
+                wholes[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+                by_mesh[tensor.device_mesh].append(Assembly(local, tensor.placements, wholes[key]))
+            elif receives:
+                is_dense = tensor.layout == torch.strided
+                layout = torch.contiguous_format if is_dense else torch.preserve_format
+                wholes[key] = tensor.detach().to(device, copy=True, memory_format=layout)
+    for mesh, assemblies in by_mesh.items():
+        _gather_on_mesh(mesh, assemblies, recipient, to_host)
+    return wholes if receives else None
+
+
+def _gather_on_mesh(
+    mesh: DeviceMesh, assemblies: Sequence[Assembly], recipient: int | None, to_host: bool
+) -> None:
+    """Fill each whole from the recipient's own replica, which is the nearest."""
+    coordinates, ranks = regions.coordinates_of(mesh), RankSet.of_mesh(mesh)
+    mine = coordinates[ranks.rank]
+    if (root := mine if recipient is None else coordinates.get(recipient)) is None:
+        return
+
+    def supplied_by(coordinate: Sequence[int]) -> list[Assembly]:
+        apart = [dim for dim, index in enumerate(coordinate) if index != root[dim]]
+        return [a for a in assemblies if not any(a.placements[d].is_replicate() for d in apart)]
+
+    def places_for(at: Sequence[int]) -> list[Tensor]:
+        return [region_at(w.shape, cuts, mesh.shape, at).of(w) for _, cuts, w in supplied_by(at)]
+
+    if recipient is not None and mover.sends_directly():
+        transfers = Mover(RankSet.world())
+        if ranks.rank != recipient:
+            transfers.send((each.shard for each in supplied_by(mine)), recipient)
+        else:
+            for peer in sorted(coordinates.keys() - {recipient}):
+                transfers.receive(places_for(coordinates[peer]), peer)
+            for place, each in zip(places_for(mine), assemblies, strict=True):
+                place.copy_(each.shard)  # while the others arrive
+        return transfers.finish()
+    by_dims: dict[tuple[int, ...], list[Assembly]] = defaultdict(list)
+    for shard, cuts, whole in supplied_by(mine):
+        dims = tuple(d for d, n in enumerate(ranks.shape) if n > 1 and not cuts[d].is_replicate())
+        by_dims[dims].append(Assembly(shard, [cuts[dim] for dim in dims], whole))
+    for dims, alike in by_dims.items():
+        cutting, order = RankSet(ranks.groups[dim] for dim in dims), None
+        if list(coordinates) != ranks.ranks:  # its groups list the ranks in another order
+            places = cutting.gather_objects([mine[dim] for dim in dims])
+            order = sorted(range(len(places)), key=places.__getitem__)
+        all_gather(alike, cutting, HOST if to_host else ranks.device, recipient is None, order)
 
 
 def all_gather(
     assemblies: Sequence[Assembly],
     ranks: RankSet,
     device: torch.device,
-    order: list[int] | None = None,
-    *,
     to_all: bool,
+    order: list[int] | None = None,
 ) -> None:
-    """Fill each whole with all ranks' shards, through staging on `device`.
+    """Fill each whole with all ranks' shards, none of them a replica, through staging on `device`.
 
     `order` has the position in the grid of each shard's rank, if that is not the shard's own.
     With `to_all`, no rank has a whole on the meta device, so large ones can arrive in place.
@@ -142,7 +122,8 @@ def all_gather(
             whole.copy_(shard)
         return
     transfers, count = Mover(ranks, device), math.prod(ranks.shape)
-    limit = mover.row_limit(count if order is None else 2 * count)  # sorting makes a copy
+    rows = count if order is None else 2 * count  # sorting makes a copy
+    limit = max(mover.STAGING_BYTES // rows // ROW_ALIGNMENT, 1) * ROW_ALIGNMENT
     direct, pieces = [], []
     for each in assemblies:
         shard, placements, whole = each
@@ -189,7 +170,7 @@ def _blocks(
     Each is a part of the grid, and a view that has the grid's dimensions before the tensor's.
     """
     blocks = [((slice(None),) * len(grid), whole[(None,) * len(grid)])]
-    for tensor_dim, grid_dims in cutting_order(whole.ndim, placements, grid).items():
+    for tensor_dim, grid_dims in regions.cutting_order(whole.ndim, placements, grid).items():
         dim = len(grid) + tensor_dim
         for axis in grid_dims:
             uncut, blocks = blocks, []

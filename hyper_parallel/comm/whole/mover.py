@@ -36,7 +36,7 @@ STAGING_BYTES = 64 << 20
 """The most memory that tensors take on their way through a collective."""
 ALONE_BYTES = 128 << 10
 """A message of its own costs less than copying this much, where it needs no launch of its own."""
-_ROW_ALIGNMENT = 16  # the widest dtype
+ROW_ALIGNMENT = 16  # the widest dtype
 _TAG = 0x5354  # keeps these messages apart from others on the same group
 
 Use = Callable[[list[Tensor]], object]
@@ -66,10 +66,8 @@ class Message:
 
     def in_place(self, device: torch.device) -> Tensor | None:
         """The message's own bytes, if they can travel as they lie."""
-        if len(self.tensors) != 1:
-            return None
-        (tensor,) = self.tensors
-        if tensor.device != device or not tensor.is_contiguous():
+        tensor = self.tensors[0] if len(self.tensors) == 1 else None
+        if tensor is None or tensor.device != device or not tensor.is_contiguous():
             return None
         return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
@@ -85,11 +83,6 @@ class Message:
     def pack(self, data: Tensor) -> None:
         for place, tensor in zip(self.views(data), self.tensors, strict=True):
             place.copy_(tensor)
-
-    def unpack(self, values: Sequence[Tensor]) -> None:
-        for tensor, value in zip(self.tensors, values, strict=True):
-            if not tensor.is_meta:
-                tensor.copy_(value)
 
 
 def messages(
@@ -109,11 +102,6 @@ def messages(
             message.add(piece)
     if message.tensors:
         yield message
-
-
-def row_limit(rows: int) -> int:
-    """The size of message with which `Mover.all_gather` among so many ranks keeps its bound."""
-    return max(STAGING_BYTES // rows // _ROW_ALIGNMENT, 1) * _ROW_ALIGNMENT
 
 
 def sends_directly() -> bool:
@@ -186,7 +174,7 @@ class Mover:
         `own` has this rank's values for each. One that is too small fills the first corner.
         """
         shape, coordinate = self._ranks.shape, self._ranks.coordinate
-        rows = self._staging(*shape, round_up(message.nbytes, _ROW_ALIGNMENT))
+        rows = self._staging(*shape, round_up(message.nbytes, ROW_ALIGNMENT))
         for place, values in zip(message.views(rows[coordinate]), own, strict=True):
             (place if place.shape == values.shape else region_of(values).of(place)).copy_(values)
         for dim in reversed(range(len(shape))):
@@ -196,7 +184,7 @@ class Mover:
     def all_gather_in_place(self, outputs: Sequence[Tensor], dim: int = 0) -> None:
         """Complete contiguous tensors, of which each rank along `dim` has written an equal part."""
         transport = transport_for(self._ranks.groups[dim], self.device)
-        for request in transport.plan_gather([output.view(-1) for output in outputs])():
+        for request in transport.plan_gather([o.view(-1).view(torch.uint8) for o in outputs])():
             request.wait()
 
     def move_object(self, value: Any, is_sender: bool, move: Callable[..., None], *to: int) -> Any:
@@ -242,6 +230,8 @@ class Mover:
     def _finish_oldest(self) -> None:
         work, data, message, use, _ = self._in_flight.popleft()
         work.wait()
-        message.unpack(values := message.views(data))
+        for tensor, value in zip(message.tensors, values := message.views(data), strict=True):
+            if not tensor.is_meta:
+                tensor.copy_(value)
         if use is not None:
             use(values)

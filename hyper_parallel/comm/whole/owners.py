@@ -113,6 +113,14 @@ _Held = dict[_RoutedShard, list[Tensor]]
 _ByPeer = list[list[_RoutedShard]]
 
 
+class _Hop(NamedTuple):
+    """One all-to-all. It has no `group` if none of its ranks has anything to send."""
+
+    group: Any
+    leaving: _ByPeer
+    arriving: _ByPeer
+
+
 class Route:
     """The way of one bucket, as this rank sees it. It holds no tensors. See Note [Routes]."""
 
@@ -128,17 +136,20 @@ class Route:
         self._at_home, self._at_owner = stops[0], stops[-1]
         self._owned = self._tensors_after(cutting)
 
-        self._hops: list[tuple[int | None, _ByPeer, _ByPeer]] = []
-        """Each a dimension, or `None` if its group is idle, then what leaves and what arrives."""
+        self._hops: list[_Hop] = []
         for done, dim in enumerate(cutting):
-            near, far = (self._by_peer(dim, stops[done + i], by_home=bool(i)) for i in (0, 1))
-            self._hops.append((dim if self._tensors_after(cutting[:done]) else None, near, far))
+            group = ranks.groups[dim] if self._tensors_after(cutting[:done]) else None
+            peers = range(ranks.shape[dim])
+            self._hops.append(hop := _Hop(group, [[] for _ in peers], [[] for _ in peers]))
+            for shard in stops[done]:
+                hop.leaving[owners[shard.number][dim]].append(shard)
+            for shard in stops[done + 1]:
+                hop.arriving[shard.home[dim]].append(shard)
 
         by_replica: dict[Coordinate, list[_RoutedShard]] = defaultdict(list)
         for number, owner in owners.items():
-            if (
-                shard := _RoutedShard(number, ranks.coordinate, specs[number].region(ranks))
-            ).region.numel:
+            shard = _RoutedShard(number, ranks.coordinate, specs[number].region(ranks))
+            if shard.region.numel:
                 by_replica[tuple(owner[dim] for dim in self._replicated)].append(shard)
         self._results = [(self._hops_from(at), shards) for at, shards in sorted(by_replica.items())]
         """This rank's shards, by the broadcasts that bring them from their owners' replica."""
@@ -157,12 +168,6 @@ class Route:
         )
         return [shard for shard in shards if shard.region.numel]
 
-    def _by_peer(self, dim: int, shards: list[_RoutedShard], *, by_home: bool) -> _ByPeer:
-        lists: _ByPeer = [[] for _ in range(self._ranks.shape[dim])]
-        for shard in shards:
-            lists[(shard.home if by_home else self._owners[shard.number])[dim]].append(shard)
-        return lists
-
     def _hops_from(self, replica: Coordinate) -> Hops:
         """In each dimension, only the groups take part that have a rank with the values by then."""
         hops = [(self._ranks.groups[d], i) for d, i in zip(self._replicated, replica, strict=True)]
@@ -174,11 +179,9 @@ class Route:
         mover, count = Mover(self._ranks, self._device, sharing.BUCKET_BYTES), len(task.read)
         held: _Held = {}
         if count:
-            held = {
-                s: [read(s.number).to(self._dtype) for read in task.read] for s in self._at_home
-            }
-            for dim, near, far in self._hops:
-                held = yield from self._cross(mover, dim, near, far, held, count)
+            held = {s: [f(s.number).to(self._dtype) for f in task.read] for s in self._at_home}
+            for hop in self._hops:
+                held = yield from self._cross(mover, hop, held, count)
         wholes = self._put_together(held, count)
         del held
         results = {number: task.work(number, *wholes.pop(number)) for number in self._owned}
@@ -186,8 +189,8 @@ class Route:
             return
         held = {s: [s.region.of(results[s.number]).to(self._dtype)] for s in self._at_owner}
         del results
-        for dim, near, far in reversed(self._hops):
-            held = yield from self._cross(mover, dim, far, near, held, 1)
+        for group, near, far in reversed(self._hops):
+            held = yield from self._cross(mover, _Hop(group, far, near), held, 1)
         for hops, shards in self._results:
             write = functools.partial(_write_each, task.write, shards)
             mover.broadcast(Message(self._values(s, held, 1)[0] for s in shards), hops, write)
@@ -200,31 +203,19 @@ class Route:
         """Take them out of `held`. If they are elsewhere, stand-ins to receive them with."""
         return held.pop(shard, None) or [placeholder(shard.region.sizes, self._dtype)] * count
 
-    def _cross(
-        self,
-        mover: Mover,
-        dim: int | None,
-        leaving: _ByPeer,
-        arriving: _ByPeer,
-        held: _Held,
-        count: int,
-    ) -> Generator[bool, None, _Held]:
-        """Make one hop, which empties `held`. Returns what this rank holds afterwards."""
+    def _cross(self, mover: Mover, hop: _Hop, held: _Held, n: int) -> Generator[bool, None, _Held]:
+        """Send all that is `held`, `n` tensors a shard, and return what has arrived for it."""
         arrived: list[Tensor] = []
-        if dim is not None:
-            outgoing, incoming = (
-                [
-                    [t for shard in shards for t in self._values(shard, held, count)]
-                    for shards in side
-                ]
-                for side in (leaving, arriving)
-            )
-            mover.all_to_all(self._ranks.groups[dim], outgoing, incoming, arrived.extend)
-            del outgoing
+
+        def tensors(side: _ByPeer) -> list[list[Tensor]]:
+            return [[t for shard in each for t in self._values(shard, held, n)] for each in side]
+
+        if hop.group is not None:
+            mover.all_to_all(hop.group, tensors(hop.leaving), tensors(hop.arriving), arrived.extend)
         yield True
         mover.finish()
-        shards = itertools.chain.from_iterable(arriving)
-        return {shard: arrived[i * count : (i + 1) * count] for i, shard in enumerate(shards)}
+        shards = itertools.chain.from_iterable(hop.arriving)
+        return {shard: arrived[i * n : (i + 1) * n] for i, shard in enumerate(shards)}
 
     def _put_together(self, held: _Held, count: int) -> dict[int, list[Tensor]]:
         empty = functools.partial(torch.empty, dtype=self._dtype, device=self._device)

@@ -19,18 +19,13 @@ Key = TypeVar("Key", bound=Hashable)
 
 @torch.no_grad()
 def scatter(
-    wholes: Mapping[Key, Tensor],
-    targets: Sequence[tuple[Key, Tensor]],
-    source: int = 0,
-    *,
-    rank_set: RankSet | None = None,
+    wholes: Mapping[Key, Tensor], targets: Sequence[tuple[Key, Tensor]], source: int, ranks: RankSet
 ) -> None:
     """Fill each rank's `targets` with its boxes of the `wholes` that the global rank `source` has.
 
-    Every rank of `rank_set`, by default the world, calls this. Ranks may have different targets, on
-    different meshes. Each has the key, shape and dtype of its whole; a plain one gets all of it.
+    All of `ranks` call this. They may have different targets, on different meshes. Each has the
+    key, shape and dtype of its whole; a plain one gets all of it.
     """
-    ranks = rank_set or RankSet.world()
     if not ranks.is_alone:
         deal = _by_sends if mover.sends_directly() else _by_broadcasts
         deal(wholes, targets, source, ranks)
