@@ -26,6 +26,7 @@ from hyper_parallel.optim.state import (
     is_full_size,
     moved,
 )
+from hyper_parallel.swapping import is_swap_optimizer
 from hyper_parallel.swapping.config import MASTER, SwapOptimizerConfig
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
@@ -91,7 +92,6 @@ class StateMover:
         self.swapped = SwapSelection()
         self.slots: defaultdict[Tensor, dict[str, SwapSlot]] = defaultdict(dict)
         self.is_offloaded = False
-        self._is_hooked = False
         self._follows_params = False
         """Whether loaded state goes to its parameters' devices, which may change until a step."""
         self._devices_before: dict[Path, torch.device] = {}
@@ -155,7 +155,14 @@ class StateMover:
 
     def start_swapping(self, optimizer: Optimizer, swapped: SwapSelection) -> None:
         """From now on, the state that `swapped` selects lives in slots."""
-        vars(optimizer)[_ATTRIBUTE], self.swapped = self, swapped
+        self._attach(optimizer)
+        self.swapped = swapped
+
+    def _attach(self, optimizer: Optimizer) -> None:
+        """Stay with the optimizer, and see each of its steps first."""
+        if vars(optimizer).get(_ATTRIBUTE) is not self:
+            vars(optimizer)[_ATTRIBUTE] = self
+            optimizer.register_step_pre_hook(_before_step)
 
     def fill_slots(
         self, optimizer: Optimizer, expected: Mapping[Tensor, dict[str, torch.dtype]]
@@ -213,10 +220,8 @@ class StateMover:
         # What was loaded, and is still waiting for its parameters, has no device yet.
         placed = leaving if self._follows_params else found
         self._devices_before = {path: _device(tensor) for path, tensor in placed.items()}
-        vars(optimizer)[_ATTRIBUTE], self.is_offloaded = self, True
-        if not self._is_hooked:
-            optimizer.register_step_pre_hook(_before_step)
-            self._is_hooked = True
+        self._attach(optimizer)
+        self.is_offloaded = True
         # Not a hook: this has to run after all of the user's, whenever those were registered.
         vars(optimizer)["load_state_dict"] = functools.partial(self._load_to_host, optimizer)
 
@@ -228,14 +233,22 @@ class StateMover:
             del optimizer.load_state_dict
 
     def before_step(self, optimizer: Optimizer) -> None:
-        """Refuse a step while offloaded. Bring loaded state to parameters that returned later."""
+        """Refuse a step that cannot reach the state, and bring loaded state to its parameters.
+
+        This `optimizer` is the one whose `step` was called, which may be a wrapper.
+        """
+        if self.swapped.config is not None and not is_swap_optimizer(optimizer):
+            raise RuntimeError(
+                f"This {type(optimizer).__name__}'s state is swapped to the host. Call step() on "
+                "the optimizer that swap_optimizer returned."
+            )
         if self.is_offloaded:
             raise RuntimeError(
                 "The optimizer's state is offloaded. Call "
                 "hyper_parallel.onload_optimizer_states(optimizer) before step()."
             )
         if self._follows_params:
-            self._send_back(optimizer)
+            self._send_back(innermost(optimizer))
             self._follows_params = False
 
     def _load_to_host(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
@@ -273,7 +286,7 @@ class StateMover:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    mover_of(optimizer).before_step(innermost(optimizer))
+    mover_of(optimizer).before_step(optimizer)
 
 
 def _device(tensor: Tensor) -> torch.device:

@@ -69,7 +69,6 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
         self._mover.start_swapping(optimizer, self._swapped)
         self._fill_slots()
         share_hooks(self, optimizer)
-        optimizer.register_step_pre_hook(_refuse_unwrapped_step)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer, "config": self.config}
@@ -292,11 +291,3 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
                 f"{sorted(known)} for each element. Name some of those, or pass None."
             )
         return not unknown
-
-
-def _refuse_unwrapped_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not isinstance(optimizer, SwapOptimizer):
-        raise RuntimeError(
-            f"This {type(optimizer).__name__}'s state is swapped to the host. Call step() on the "
-            "optimizer that swap_optimizer returned."
-        )
