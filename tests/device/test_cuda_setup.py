@@ -58,7 +58,7 @@ def test_groups_that_are_split_from_the_worlds_communicator():
 
 @on_ranks(2, devices=CUDA, bare=True)
 def test_the_next_nccl_backend():
-    if "nccl2" not in dist.Backend.backend_list:
+    if torch.__version__ < "2.14":
         pytest.skip("this torch has no nccl2")
     torch.cuda.set_device(own_gpu())
     dist.init_process_group("nccl2")

@@ -1,6 +1,7 @@
 """Ranks that run different units, or in another order, all get an error and none hangs."""
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from tests.ranks import ALL_DEVICES, on_ranks
@@ -40,6 +41,9 @@ def test_a_rank_that_departs_later_takes_all_with_it(device, shape):
     twins = Twins(Wayward).sharded(mesh_of(device, shape)).train()
     with pytest.raises(RuntimeError, match=r"rank 1 runs blocks\.2, but rank \d runs blocks\.1"):
         go_astray(twins.model, (0, 2))
+        if device != "cpu":  # the host runs ahead, and learns of it after its next wait
+            torch.accelerator.synchronize()
+            squares(twins.model, 0, 0)
     with pytest.raises(RuntimeError, match="Ranks disagree"):
         squares(twins.model, 0, 0)
 
