@@ -1,7 +1,6 @@
 """The ways of training that are compared. Each takes the same step on the same batches."""
 
 import functools
-import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -22,8 +21,6 @@ from hyper_parallel.comm.shared.connect import SWITCH
 ADAMW: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
 MAX_NORM = 1.0
 LIBRARIES: dict[str, Any] = {"ours": hp, "fsdp2": fsdp}
-HAS_BUDGET = "memory" in inspect.signature(hp.replace_fsdp2).parameters
-NO_BUDGET = "The arm with a memory budget is skipped, because replace_fsdp2 takes no `memory`."
 
 
 def mesh_of(case: Case) -> DeviceMesh:

@@ -21,6 +21,7 @@ from benchmarks.launch import ROOT, RankFailed
 from benchmarks.options import add_shared_options, fit_to_device, positive
 from benchmarks.report import as_table, describe_machine
 from benchmarks.suites import SUITES
+from benchmarks.torch_names import measure_torch_names
 from hyper_parallel.device.discovery import default_device_type
 from tests import emulated_cuda
 
@@ -29,6 +30,7 @@ CASTING_ARMS = ("ours-host-cast", "ours-device-cast", "fsdp2")
 BENCHMARKS: list[tuple[str, tuple[str, ...], dict[str, Any]]] = [
     ("one-of-eight", ("ours", "fsdp2"), {}),
     ("features", (), {}),
+    ("torch-names", (), {}),
     ("offload-features", (), {}),
     ("one-of-eight", CASTING_ARMS, {"bf16_offload": True}),
     ("step", ("ours", "fsdp2", "limit"), {}),
@@ -124,7 +126,7 @@ def check_speed(args: argparse.Namespace, report: Report, deadline: float) -> No
     for name, arms, settings in BENCHMARKS:
         suite = SUITES[name]
         report.say(f"\n{suite.summary}{', in bf16 with offload' if settings else ''}")
-        if suite.measure is measure_features and args.ranks == 1:
+        if suite.measure in (measure_features, measure_torch_names) and args.ranks == 1:
             # One rank alone sends nothing, and would hold all of the host's work.
             suite = replace(suite, meshes=((8,),), settings=suite.settings | {"fake_peers": True})
         for case in suite.cases(args.ranks, ["llama"], workloads, arms, **shared, **settings):

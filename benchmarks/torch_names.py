@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks.arms import ADAMW, HAS_BUDGET, LIBRARIES, check_losses_agree
+from benchmarks.arms import ADAMW, LIBRARIES, check_losses_agree
 from benchmarks.cases import Case, Result
 from benchmarks.features import FSDP2
 from benchmarks.models import add_adapters, make_batch, next_token_loss
 from benchmarks.timing import Timed, interleave
 
-ARMS = ("fsdp2", "ours", "ours-auto") if HAS_BUDGET else ("fsdp2", "ours")
+ARMS = ("fsdp2", "ours", "ours-auto")
 FORWARDS = 8
 
 

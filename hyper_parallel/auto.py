@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel.blocks import find_units
-from hyper_parallel.planner.budget import options_within
+from hyper_parallel.planner.budget import offload_within
 from hyper_parallel.sharding import check_unit, default_mesh
 from hyper_parallel.wrap import fully_shard
 
@@ -34,7 +34,7 @@ def auto_shard(
         mesh: As for `fully_shard`. By default, all ranks.
         conditional: The submodules that some ranks may skip in a step. Each becomes one unit.
         memory: One device's memory, as `plan` takes it. As few units as it allows are then
-            offloaded, and as many as it allows stay gathered for their backward.
+            offloaded, and it becomes the model's budget, as by `set_memory_budget`.
         batch: With `memory`, this rank's largest inputs, as `plan` takes them.
         **options: Passed to each `fully_shard`, but `mp_policy.output_dtype` is for the root alone.
 
@@ -53,7 +53,7 @@ def auto_shard(
     chosen: dict[str, dict[str, Any]] = {}
     if memory is not None:
         given = arguments.arguments
-        chosen = options_within(memory, batch, [*inner, root], checked.mesh_info, given)
+        chosen = offload_within(memory, batch, [*inner, root], checked.mesh_info, given)
     elif batch is not None:
         raise ValueError("batch is for choosing within a budget. Give memory too, such as '80GB'.")
     inner_options = dict(options)
@@ -66,4 +66,7 @@ def auto_shard(
             conditional=unit.conditional,
             **inner_options | chosen.get(unit.name, {}),
         )
-    return fully_shard(model, mesh, **options | chosen.get(root.name, {}))
+    sharded: Any = fully_shard(model, mesh, **options | chosen.get(root.name, {}))
+    if memory is not None:
+        sharded.set_memory_budget(memory)
+    return model

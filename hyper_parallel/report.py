@@ -21,8 +21,9 @@ def _figures(groups: list[HSDPParamGroup]) -> list[str]:
         sum(p.sharded_param.numel() for p in params if p.sharded_param.requires_grad),
         sum(len(group.layout.buckets) for group in groups),
     )
-    gathered = sum(g.layout.unsharded_offsets[-1] * g.dtypes.compute.itemsize for g in groups)
-    return [*(f"{n:,}" for n in counts), *map(size_text, (shard, shard - used, gathered))]
+    gathered = sum(group.bytes_on(1) for group in groups)
+    kept = sum(group.bytes_on(group.kept_on) for group in groups)
+    return [*(f"{n:,}" for n in counts), *map(size_text, (shard, shard - used, gathered, kept))]
 
 
 def _kinds(group: HSDPParamGroup) -> list[str]:
@@ -36,7 +37,9 @@ def _kinds(group: HSDPParamGroup) -> list[str]:
     ]
 
 
-def _after_forward(state: HSDPStateV2) -> str:
+def _after_forward(state: HSDPStateV2, group: HSDPParamGroup) -> str:
+    if group.kept_on:
+        return "kept by the budget" + f", on {group.kept_on} ranks" * (group.kept_on > 1)
     policy = state.unit.reshard_policy()
     return "kept" if policy is False else "resharded" if policy is True else f"on {policy} ranks"
 
@@ -65,12 +68,12 @@ def summary(model: nn.Module) -> str:
             f"This {type(model).__name__} has no sharded module. Call auto_shard or fully_shard "
             "first, or use plan to see what would fit."
         )
-    rows, seen = [[*_HEADINGS, "shard", "padding", "gathered"]], {}
+    rows, seen = [[*_HEADINGS, "shard", "padding", "gathered", "kept"]], {}
     for unit, its_groups in groups.items():
         own = [group for group in its_groups if group not in seen]  # a tied weight counts once
         seen.update(dict.fromkeys(own))
         label = ", ".join(names[unit])
-        rows += [[label, *_kinds(group), _after_forward(unit), *_figures([group])] for group in own]
+        rows += [[label, *_kinds(g), _after_forward(unit, g), *_figures([g])] for g in own]
         if not own:
             rows.append([label, "", "", "", "", *_figures([])])
     rows.append(["total", "", "", "", "", *_figures(list(seen))])

@@ -8,6 +8,8 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel import integrations
+from hyper_parallel.integrations import fsdp2
+from hyper_parallel.optim import torch_functions
 from hyper_parallel.sharding import (
     MixedPrecisionPolicy,
     OffloadPolicy,
@@ -61,7 +63,9 @@ def fully_shard(
             what the units inside it save.
     """
     checked = check_unit(**locals())
+    checked.settings.memory = fsdp2.job_memory()
     integrations.install()
+    torch_functions.install()
     checked.shard()
     for top in checked.tops:
         integrations.guard_state_dict(top)

@@ -11,14 +11,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.arms import HAS_BUDGET, NO_BUDGET
 from benchmarks.cases import Case, Result
 from benchmarks.launch import RankFailed, fork
 from benchmarks.modelled.jobs import JOBS, TUNED, UNEDITED
 from benchmarks.modelled.rank import ARMS, TIMES, measure
 from benchmarks.options import positive, some_of
 from benchmarks.report import describe_machine
-from hyper_parallel.planner.sizes import parse_size
+from hyper_parallel.sizes import parse_size
 
 LEGEND = """All figures are modelled, for a step, or for a forward where only forwards are timed.
 Offloaded jobs run on this machine's clock and follow its load. The others repeat exactly."""
@@ -98,9 +97,6 @@ def print_header(titles: Sequence[str]) -> None:
 
 def main(argv: Sequence[str]) -> int:
     args = parse_arguments(argv)
-    if "auto" in args.arms and not HAS_BUDGET:
-        print(NO_BUDGET)
-        args.arms.remove("auto")
     print(describe_machine("sim"), LEGEND, sep="\n")
     print(f"A cell is {' / '.join(args.arms)}, on a device of {args.memory / 1e9:.0f} GB.")
     print_header(["job", *cells(args.arms, {})])

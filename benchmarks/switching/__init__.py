@@ -7,7 +7,6 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from benchmarks.arms import HAS_BUDGET, NO_BUDGET
 from benchmarks.cases import Case, Result
 from benchmarks.launch import ROOT, RankFailed, launch
 from benchmarks.models import WORKLOADS
@@ -33,7 +32,7 @@ def commands(suite: str) -> dict[str, list[str]]:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
         job = [str(JOBS / SCRIPTS[suite])]
         arms = {"ours, with run": [*launcher, *RUN, *job]}
-        if suite in BUDGETED and HAS_BUDGET:
+        if suite in BUDGETED:
             arms["ours, run --memory auto"] = [*launcher, *RUN, "--memory", "auto", *job]
         return arms | {"without run": [*launcher, *job]}
     launcher = ["-m", "accelerate.commands.launch", "--config_file", str(JOBS / "fsdp2.yaml")]
@@ -77,8 +76,6 @@ def main(argv: Sequence[str]) -> int:
     print(f"{describe_machine('cpu')}, 1 thread a rank")
     for suite in [name for names in args.suites for name in names] or SUITES:
         print(f"\n{suite}: {SUITES[suite]}", flush=True)
-        if suite in BUDGETED and not HAS_BUDGET:
-            print(NO_BUDGET)
         for workload in args.workloads:
             try:
                 if suite == "weights":

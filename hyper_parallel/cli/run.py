@@ -13,16 +13,19 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from hyper_parallel.integrations.fsdp2 import announce
+from hyper_parallel.integrations.fsdp2 import MEMORY, announce
+from hyper_parallel.sizes import parse_budget
 
 _STARTUP = str(Path(__file__).resolve().with_name("startup"))
 
 
 def add_parser(subparsers: Any) -> None:
     about = "run a script, or a module, in which torch's fully_shard is hyper_parallel's"
-    usage = "%(prog)s [-h] [-m] SCRIPT [ARGS ...]"
+    usage = "%(prog)s [-h] [--memory SIZE] [-m] SCRIPT [ARGS ...]"
     parser = subparsers.add_parser("run", help=about, description=about, usage=usage)
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT names a module")
+    about = "let the job use this much of each device, such as 80GB or auto, to keep weights in"
+    parser.add_argument("--memory", metavar="SIZE", help=about)
     parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]")
     parser.set_defaults(run=run)
 
@@ -36,6 +39,8 @@ def run(args: argparse.Namespace) -> NoReturn:
             "With -E, -I or -S, Python would run the script on FSDP2. Drop that option, or call "
             "hyper_parallel.replace_fsdp2() in the script."
         )
+    if parse_budget(args.memory) is not None:
+        os.environ[MEMORY] = args.memory
     announce()
     path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
     command = [sys.executable, *_python_options(), "-m" if args.module else "--", *script]

@@ -33,7 +33,7 @@ import time
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -254,7 +254,15 @@ class Order:
         self._depart(store, action, expected or "", self._timeout)
 
     def exchange(self, number: int) -> list[int]:
-        """Every rank's number, by one tiny collective."""
+        """Collective. Every rank's number."""
+        return self._gather([number], lambda rows: rows[:, 0])
+
+    def least(self, numbers: list[int]) -> list[int]:
+        """Collective. Each number's minimum over the ranks."""
+        return self._gather(numbers, lambda rows: rows.amin(0))[: len(numbers)]
+
+    def _gather(self, mine: list[int], pick: Callable[[torch.Tensor], torch.Tensor]) -> list[int]:
+        """What `pick` makes of a matrix with each rank's numbers in a row."""
         groups = self._wide_groups()
         device = carrier(groups[0]) if groups else HOST
         # On a stream of its own, so that the host does not wait for the computation.
@@ -263,10 +271,12 @@ class Order:
             if device == HOST
             else OnStream(streams_of(device).agreement.stream)
         ):
-            numbers = torch.full((2,), number, device=device)  # 16 bytes, as every piece is
+            row = mine + [0] * (len(mine) % 2)  # a multiple of 16 bytes, as every piece is
+            numbers = torch.tensor(row, device=HOST, pin_memory=device != HOST)
+            numbers = numbers.to(device, non_blocking=True)
             for group in groups:
                 numbers = gather_small(numbers.to(carrier(group)), group).view(-1)
-            return numbers.tolist()[::2]
+            return pick(numbers.view(-1, len(row))).tolist()
 
     def _compare(self, action: str) -> None:
         """Raise unless all ranks take this action. All call this, since none expects anything."""

@@ -100,14 +100,19 @@ class Transport:
     def exchange_and_sum(self, outputs: Tensors, inputs: Tensors) -> None:
         """A reduce-scatter that sends the inputs as they are, and sums in the outputs' dtype.
 
-        It is complete in the order of the current stream.
+        An input may be a strided matrix, with a row for each rank. The call is complete in the
+        order of the current stream.
         """
         sizes = [whole.numel() for whole in inputs]
         arrived = inputs[0].new_empty(sum(sizes)).split(sizes)
         shares_launch = self._coalesces and len(inputs) > 1
         with distributed.one_launch(self.group, inputs[0].device) if shares_launch else NO_CONTEXT:
             for pieces, whole in zip(arrived, inputs, strict=True):
-                dist.all_to_all_single(_on_wire(pieces), _on_wire(whole), group=self.group)
+                if whole.is_contiguous():
+                    flat = _on_wire(whole.view(-1))
+                    dist.all_to_all_single(_on_wire(pieces), flat, group=self.group)
+                else:
+                    dist.all_to_all(list(pieces.view_as(whole)), list(whole), group=self.group)
         for output, pieces in zip(outputs, arrived, strict=True):
             torch.sum(pieces.view(self.size, -1), 0, dtype=output.dtype, out=output)
 

@@ -28,13 +28,6 @@ def current_stream(device: torch.device) -> Any:
     return torch.get_device_module(device.type).current_stream(device)
 
 
-def record_timed_event(device: torch.device) -> Any:
-    """An event with a time, at the end of what the current stream has been given."""
-    event = torch.get_device_module(device.type).Event(enable_timing=True)
-    event.record(current_stream(device))
-    return event
-
-
 class OnStream:
     """A context in which `stream` is the current one.
 
@@ -160,11 +153,8 @@ class SideStreams:
     """One stream for each kind of transfer, so that they overlap each other too."""
 
     def __init__(self, device: torch.device) -> None:
-        self.gather, self.reduce, self.all_reduce = (
-            SideStream(device),
-            SideStream(device),
-            SideStream(device),
-        )
+        self.gather, self.widen = SideStream(device), SideStream(device)
+        self.reduce, self.all_reduce = SideStream(device), SideStream(device)
         self.agreement, self.activations = SideStream(device), SideStream(device)
 
 

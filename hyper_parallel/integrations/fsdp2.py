@@ -17,6 +17,7 @@ from typing import Any
 
 from hyper_parallel.integrations.import_hook import when_imported
 from hyper_parallel.integrations.patching import patch
+from hyper_parallel.sizes import parse_budget
 from hyper_parallel.torch_internals.diverting import (
     FSDP2_MODULE,
     divert,
@@ -25,20 +26,27 @@ from hyper_parallel.torch_internals.diverting import (
 )
 
 REPLACED = ("fully_shard", "register_fsdp_forward_method", "share_comm_ctx")
+MEMORY = "HYPER_PARALLEL_MEMORY"
+"""The variable that carries the job's memory budget, also to the processes that it starts."""
 _ACCELERATE_STATE = "accelerate.state"
 _is_on = False
 
 
-def replace_fsdp2() -> None:
+def replace_fsdp2(memory: int | str | None = None) -> None:
     """From now on, whoever calls torch's `fully_shard` in this process gets ours.
 
     That holds under every import path, for code that imported it earlier too, and likewise for
     `register_fsdp_forward_method` and `share_comm_ctx`. Call it on every rank, before anything is
-    sharded and before an `Accelerator` is made. A second call does nothing.
+    sharded and before an `Accelerator` is made. A second call can only give a budget.
+
+    Args:
+        memory: A budget, as for `set_memory_budget`, that all models sharded from now on share.
 
     Raises:
         RuntimeError: If FSDP2 has already sharded a model that is still alive.
     """
+    if (size := parse_budget(memory)) is not None:
+        os.environ[MEMORY] = f"{size}B" if isinstance(size, int) else size
     if _is_on:
         return
     if sharded_by_fsdp2():
@@ -50,6 +58,11 @@ def replace_fsdp2() -> None:
         )
     announce()
     switch_on()
+
+
+def job_memory() -> int | str | None:
+    """The budget that `replace_fsdp2` or `run` was given, if any."""
+    return parse_budget(os.environ.get(MEMORY) or None)
 
 
 def announce() -> None:

@@ -13,6 +13,8 @@ LAUNCHES = 4
 """A large unit's inputs are let go of in this many parts, so a wait for one stalls no link."""
 NARROW_LAUNCHES = 2
 """The narrow wire holds half the bytes, and is done in half the time, so fewer parts will do."""
+MOST_CUTS = 8
+"""Of a gradient as large as a model's head, so that only a quarter is widened at a time."""
 LEAST_LAUNCH_BYTES = 32 << 20
 """At 150 GB/s this takes four times a collective's latency."""
 
@@ -27,7 +29,9 @@ class Sending(NamedTuple):
     narrow: bool = False
     """Gradients are exchanged in the dtype that they were made in, and summed on arrival."""
     casts_beside: bool = False
-    """Large gradients are widened on the side stream, one launch at a time."""
+    """Large gradients are widened on a side stream, a launch ahead of the one being sent."""
+    cuts: int = 1
+    """Each launch is sent in this many parts, where one gradient is most of the unit's."""
     passing: int = 0
     """The most that the side stream takes for itself."""
     room: float = 0
@@ -56,14 +60,18 @@ def plan_sending(
     launches = _launches([n * reduced for n in counts], NARROW_LAUNCHES if narrow else LAUNCHES)
     total = sum(counts)
     widest = max(sum(large[part]) for part in launches)
-    # The side stream's copy lasts beside all the inputs, so it must be a small part of them.
-    casts_beside = made < reduced and not (narrow or is_last) and 0 < widest <= total / 2
+    # The side streams' copies last beside all the inputs, so they must be a small part of them.
+    cuts = 1
+    if widest > total * 0.9 and made < reduced and not is_last:
+        cuts = min(max(widest * reduced // LEAST_LAUNCH_BYTES, 1), MOST_CUTS)
+    casts_beside = made < reduced and not (narrow or is_last) and 0 < widest <= cuts * total / 2
+    cuts = cuts if narrow or casts_beside else 1
     if narrow:
         sizes = [count * made for count in counts]
-        passing = max(sum(sizes[part]) for part in launches)
+        passing = max(sum(sizes[part]) for part in launches) // cuts
     elif casts_beside:
         sizes = [n * (made if own else reduced) for n, own in zip(counts, large, strict=True)]
-        passing = widest * reduced
+        passing = 2 * widest * reduced // cuts
     else:
         sizes, passing = [count * reduced for count in counts], 0
     return Sending(
@@ -71,6 +79,7 @@ def plan_sending(
         launches,
         narrow,
         casts_beside,
+        cuts,
         passing,
         room=total * (reduced + OVERLAPPED_SHARE * made) - sum(sizes) - passing,
         slack=(sum(large) - max(large)) * made * is_last,

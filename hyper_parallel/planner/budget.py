@@ -1,4 +1,4 @@
-"""`auto_shard(memory=)`: spends a device's spare memory on speed."""
+"""`auto_shard(memory=)`: offloads as few units as a device's memory allows."""
 
 import bisect
 import warnings
@@ -9,12 +9,13 @@ from torch.distributed import fsdp
 
 from hyper_parallel.blocks import UnitChoice
 from hyper_parallel.comm.mesh import MeshInfo
+from hyper_parallel.device.memory import available
 from hyper_parallel.planner import timeline
 from hyper_parallel.planner.footprint import footprint
 from hyper_parallel.planner.inventory import Inventory, take_inventory
 from hyper_parallel.planner.memory import Setup, StepMemory
-from hyper_parallel.planner.sizes import RESERVE, at_least, parse_size
 from hyper_parallel.sharding import CPUOffloadPolicy, OffloadPolicy
+from hyper_parallel.sizes import RESERVE, at_least, parse_budget
 from hyper_parallel.text import size_text
 
 _MICRO_BATCHES = 2
@@ -48,18 +49,15 @@ class _Peaks:
         # Ranks' batches may take different paths, so what they agree on follows the model's order.
         in_model = [name for name, _ in model.named_modules() if name in self._inventory.units]
         self.lots = _offload_order(self._inventory, in_model) * (mesh_info.device.type != "cpu")
-        self.keepable = in_model[:0:-1]
 
     def offloaded(self, count: int) -> set[str]:
         return set().union(*self.lots[:count])
 
-    def of(self, offloaded: int, kept: int) -> int:
+    def of(self, offloaded: int) -> int:
         on_host = frozenset(
             g for name in self.offloaded(offloaded) for g in self._inventory.units[name]
         )
-        setup = Setup(
-            *self._shape, "none", _MICRO_BATCHES, frozenset(self.keepable[:kept]), on_host
-        )
+        setup = Setup(*self._shape, "none", _MICRO_BATCHES, on_host)
         step = StepMemory(self._inventory, self._sizes, self._events, setup)
         return sum(step.peak.values()) + self._unsharded
 
@@ -75,33 +73,29 @@ def _refusal(memory: object, least: int, batch: Any, offloads_activations: bool)
     )
 
 
-def options_within(
+def offload_within(
     memory: int | str,
     batch: Any,
     units: Sequence[UnitChoice],
     mesh_info: MeshInfo,
     given: Mapping[str, Any],
 ) -> dict[str, dict[str, Any]]:
-    """Collective. Each unit's options, which suit the rank that has the least room.
+    """Collective. Each unit's offload policy, to suit the rank that has the least room.
 
     `units` ends in the root, and `given` has all of `fully_shard`'s arguments.
     """
     with mesh_info.ranks.raising_together():
-        usable = int(parse_size("memory", memory) * (1 - RESERVE))
-        if given["reshard_after_forward"] is not None:
-            raise ValueError("memory chooses reshard_after_forward for each unit. Give only one.")
+        size = parse_budget(memory)
+        usable = (size if isinstance(size, int) else available(mesh_info.device)) * (1 - RESERVE)
         if batch is None:
-            message = "Without a batch, memory is shared out as if there were no activations."
+            message = "Without a batch, offload is chosen as if there were no activations."
             warnings.warn(message, stacklevel=3)
         peaks = _Peaks(batch, units, mesh_info, given)
         most = len(peaks.lots)
-        if (least := peaks.of(most, 0)) > usable:
+        if (least := peaks.of(most)) > usable:
             raise _refusal(memory, least, batch, given["offload_activations"])
-        needed = bisect.bisect_left(range(most), True, key=lambda n: peaks.of(n, 0) <= usable)
+        needed = bisect.bisect_left(range(most), True, key=lambda n: peaks.of(n) <= usable)
     (needed,) = mesh_info.ranks.max([needed])
-    counts = range(1, len(peaks.keepable) + 1)
-    kept = bisect.bisect_left(counts, True, key=lambda n: peaks.of(needed, n) > usable)
-    kept = -mesh_info.ranks.max([-kept])[0]
 
     policy, offloaded = given["offload_policy"], peaks.offloaded(needed)
     policy = policy if isinstance(policy, fsdp.CPUOffloadPolicy) else CPUOffloadPolicy()
@@ -110,8 +104,5 @@ def options_within(
     for unit in units:
         # A conditional unit is gathered with the one around it.
         name = next(n for n in planned if not n or f"{unit.name}.".startswith(f"{n}."))
-        chosen[unit.name] = {
-            "offload_policy": policy if name in offloaded else OffloadPolicy(),
-            "reshard_after_forward": False if name in peaks.keepable[:kept] else None,
-        }
+        chosen[unit.name] = {"offload_policy": policy if name in offloaded else OffloadPolicy()}
     return chosen

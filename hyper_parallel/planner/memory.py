@@ -31,8 +31,6 @@ class Setup:
     shard: int
     offload: Offload
     micro_batches: int
-    kept: frozenset[str] = frozenset()
-    """The units that stay gathered for their backward, beside the root."""
     on_host: frozenset[int] = frozenset()
     """The groups that are offloaded, where not all are."""
     narrow: bool = False
@@ -68,7 +66,7 @@ class StepMemory:
         self._load = Load(0, 0)
         self._arriving: set[int] = set()
         self._whole: set[int] = set()
-        self._lingering: Sequence[int] = ()
+        self._deferred: Sequence[int] = ()
         self._launches: deque[int] = deque()
         self._scattering: list[int] = []
         self._scattered: list[int] = []
@@ -105,7 +103,7 @@ class StepMemory:
             if (queue := upcoming.get(event.action)) is not None:
                 queue.popleft()
                 if event.action == "enter":
-                    self._linger(())
+                    self._defer_reshard(())
                 self._gather(groups)
                 self._request(self._units[queue[0]] if queue else ())
             elif event.action == "gradient":
@@ -121,21 +119,21 @@ class StepMemory:
                 self._reduce(reduced, is_last=not event.unit)
             elif not event.unit:
                 if self._peak_may_follow(event):
-                    self._linger(())
-            elif event.unit not in self._setup.kept:
+                    self._defer_reshard(())
+            else:
                 # The root stays whole, and so does what it shares.
-                self._linger([group for group in groups if group not in self._units[""]])
+                self._defer_reshard([group for group in groups if group not in self._units[""]])
                 if upcoming["enter"]:
-                    self._linger(())
+                    self._defer_reshard(())
         self._wait_for_scatter()
         self._all_reduce()
 
-    def _linger(self, groups: Sequence[int]) -> None:
-        self._release(self._lingering)
-        self._lingering = groups
+    def _defer_reshard(self, groups: Sequence[int]) -> None:
+        self._release(self._deferred)
+        self._deferred = groups
 
     def _peak_may_follow(self, end: Event) -> bool:
-        tail = {*self._units[""], *self._lingering}
+        tail = {*self._units[""], *self._deferred}
         rows = [size.most_rows for size in self._sizes]
         body = statistics.median_low([n for g, n in enumerate(rows) if g not in tail] or [0])
         return not end.has_loss and any(rows[group] > body for group in tail)

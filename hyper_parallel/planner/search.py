@@ -19,8 +19,8 @@ from hyper_parallel.planner.footprint import footprint
 from hyper_parallel.planner.inventory import Inventory, take_inventory
 from hyper_parallel.planner.memory import OFFLOADS, Setup, StepMemory, host_bytes
 from hyper_parallel.planner.result import Choice, ShardingPlan
-from hyper_parallel.planner.sizes import LARGEST_COUNT, RESERVE, at_least, check_count, parse_size
 from hyper_parallel.sharding import MixedPrecisionPolicy
+from hyper_parallel.sizes import LARGEST_COUNT, RESERVE, at_least, check_count, parse_size
 from hyper_parallel.text import size_text
 
 _BACKENDS = {"nccl": "cuda", "hccl": "npu"}

@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed import fsdp
 
 from hyper_parallel.planner.inventory import Inventory, compute_dtype
-from hyper_parallel.planner.sizes import check_count
 from hyper_parallel.sharding import cast_floats, collect_tensors, hook_nodes, map_tensors
+from hyper_parallel.sizes import check_count
 from hyper_parallel.torch_internals.meta_run import MetaRun, accelerator_kernels
 
 Action = Literal["enter", "exit", "open", "close", "gradient"]

@@ -1,8 +1,6 @@
 """Who holds a device's memory, looked at before and after each action of the library."""
 
-import mmap
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,13 +8,13 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.device.memory import allocated
 from hyper_parallel.host.guards import peek
 from hyper_parallel.profiling.report import OPTIMIZER_STATE
 from hyper_parallel.sharding import HSDPStateV2, collect_tensors
 from hyper_parallel.torch_internals.tensors import no_torch_function
 
 _GATHERED = "gathered parameters"
-_PAGES = Path("/proc/self/statm")
 
 
 class Holders:
@@ -44,9 +42,8 @@ class Holders:
                 "parameter shards": self._bytes(shards),
                 "gradient shards": self._bytes(shard.grad for shard in shards),
                 OPTIMIZER_STATE: self._state_bytes,
-                _GATHERED: sum(
-                    g.layout.unsharded_offsets[-1] * g.dtypes.compute.itemsize for g in gathered
-                ),
+                _GATHERED: sum(group.bytes_on(1) - group.kept_bytes for group in gathered),
+                "kept weights": sum(group.kept_bytes for group in groups),
                 "unsharded gradients": sum(self._bytes(g.gradients.tensors()) for g in groups)
                 + sum(scheduler.queue.held_bytes for scheduler in self._schedulers),
             }
@@ -54,7 +51,7 @@ class Holders:
     def _most_so_far(self, ours: int) -> int:
         if self._device != HOST:
             return torch.get_device_module(self._device.type).max_memory_allocated(self._device)
-        return int(_PAGES.read_text().split()[1]) * mmap.PAGESIZE if _PAGES.exists() else ours
+        return allocated(HOST) or ours
 
     def sample(self) -> None:
         before, self._last = self._last, self._held()

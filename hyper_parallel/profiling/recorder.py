@@ -1,7 +1,6 @@
 """Times each action of the library where the computation feels it: on the compute stream."""
 
 import contextlib
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,8 +8,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from hyper_parallel.device.clock import Clock
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.device.streams import record_timed_event
 from hyper_parallel.diagnostics import OUTSIDE_UNITS, Named
 from hyper_parallel.profiling.holders import Holders
 from hyper_parallel.profiling.report import CAUSES, COPIES, GATHERS, HOST_STEP, REDUCTIONS, Report
@@ -27,8 +26,8 @@ _CAUSE_OF = {
 
 class Recorder:
     def __init__(self, model: nn.Module, states: Sequence[HSDPStateV2]) -> None:
-        self._device = device = states[0].mesh_info.device
-        self._module = None if device == HOST else torch.get_device_module(device.type)
+        device = states[0].mesh_info.device
+        self._clock = Clock(device)
         self._names = {
             id(state.unit.label): name or "(root)"
             for name, module in reversed(list(model.named_modules()))
@@ -42,35 +41,28 @@ class Recorder:
         self._uploads: list[tuple[Any, Any]] = []
         self._open: tuple[object, str, str, Any] | None = None
         """The outermost span's owner, unit, cause and start. Those inside it count towards it."""
-        if self._module is not None:
-            self._module.synchronize(device)
-        self._origin = self._now()
-
-    def _now(self) -> Any:
-        return time.perf_counter() if self._module is None else record_timed_event(self._device)
+        torch.get_device_module(device.type).synchronize(device)
+        self._origin = self._clock.now()
 
     def _seconds(self, moment: Any) -> float:
-        if self._module is None:
-            return moment - self._origin
-        moment.synchronize()
-        return self._origin.elapsed_time(moment) / 1000
+        return self._clock.seconds_between(self._origin, moment)
 
     def _begin(self, owner: object, name: str, cause: str) -> None:
         if self._open is None:
             self._holders.sample()
-            self._open = owner, name, cause, self._now()
+            self._open = owner, name, cause, self._clock.now()
 
     def _end(self, owner: object) -> None:
         if self._open is not None and self._open[0] is owner:
             span, self._open = self._open[1:], None
             if span[1] != HOST_STEP or self._steps_on_host:
-                self._spans.append((*span, self._now()))
+                self._spans.append((*span, self._clock.now()))
             self._holders.sample()
 
     @contextlib.contextmanager
     def observe(self, action: str, label: Named, context: Any) -> Iterator[None]:
         cause, name = _CAUSE_OF.get(action.removeprefix("wait for ")), self._names.get(id(label))
-        owner, start = object(), self._now() if action == "upload" else None
+        owner, start = object(), self._clock.now() if action == "upload" else None
         if cause is not None and name is not None:
             self._begin(owner, name, cause)
         try:
@@ -79,7 +71,7 @@ class Recorder:
         finally:
             self._end(owner)
             if start is not None:
-                self._uploads.append((start, self._now()))
+                self._uploads.append((start, self._clock.now()))
 
     @torch.compiler.disable
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -94,7 +86,7 @@ class Recorder:
 
     def finish(self, report: Report) -> None:
         self._holders.sample()
-        report.seconds, report.peak = self._seconds(self._now()), self._holders.at_peak()
+        report.seconds, report.peak = self._seconds(self._clock.now()), self._holders.at_peak()
         report.waits = {name: dict.fromkeys(CAUSES, 0.0) for name in self._names.values()}
         uploads = [tuple(map(self._seconds, upload)) for upload in self._uploads]
         for name, cause, *moments in self._spans:

@@ -16,6 +16,7 @@ from hyper_parallel.sharding.module.hsdp_module import (
     share_comm_ctx,
 )
 from hyper_parallel.sharding.params.containers import cast_floats, collect_tensors, map_tensors
+from hyper_parallel.sharding.params.origin import derived
 from hyper_parallel.sharding.params.param import HSDPParamV2, param_of
 from hyper_parallel.sharding.policies import (
     CPUOffloadPolicy,
@@ -65,6 +66,7 @@ __all__ = [
     "check_unit",
     "collect_tensors",
     "default_mesh",
+    "derived",
     "get_hsdp_state",
     "hook_nodes",
     "join",

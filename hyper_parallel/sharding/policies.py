@@ -212,6 +212,8 @@ class Settings:
     conditional: bool
     reshard_after_forward: bool | int | None
     offload_activations: bool = False
+    memory: int | str | None = None
+    """The job's memory budget: bytes, or "auto"."""
     reshard_after_backward: bool = True
     may_stay_gathered: bool = False
     """Whether that was ever set. Ranks may then run unequal numbers of micro-batches."""

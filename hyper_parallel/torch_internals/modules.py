@@ -26,6 +26,10 @@ def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(module)._call_impl(module, *args, **kwargs)
 
 
+def set_own_parameters(module: nn.Module, table: Any) -> None:
+    vars(module)["_parameters"] = table
+
+
 def mark_managed(module: nn.Module) -> None:
     """Make the compiler treat parameters as inputs, since they change between calls."""
     vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)

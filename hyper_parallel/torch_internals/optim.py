@@ -51,8 +51,9 @@ def specs_or(tensors: Sequence[Any], plain: object) -> list[Any]:
 
 
 def without_hooks(step: Any) -> Callable[..., Any]:
-    """An optimizer class's `step` as written. torch adds the hooks with its first instance."""
-    return step.__wrapped__ if getattr(step, "hooked", False) else step
+    """An optimizer class's `step` as written, without torch's hooks or our patch."""
+    step = step.__wrapped__ if getattr(step, "hooked", False) else step
+    return getattr(step, "torchs_own", step)
 
 
 def step_quietly(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:

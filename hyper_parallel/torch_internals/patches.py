@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from hyper_parallel.torch_internals.modules import frame_not_compiled
+from hyper_parallel.torch_internals.optim import without_hooks
 
 _plain_data: Any = torch._C.TensorBase.__dict__["data"]
 
@@ -104,6 +106,52 @@ def on_zero_grad(callback: Callable[[torch.optim.Optimizer, bool], Any]) -> None
         return zero_grad
 
     _patch("Optimizer.zero_grad", torch.optim.Optimizer, "zero_grad", make)
+
+
+def _unless_compiling(original: Any, ours: Callable[..., Any]) -> Any:
+    """A function that calls `ours(original, ...)`, but `original` where the compiler traces it."""
+
+    @wraps(original)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(*args, **kwargs)
+        return ours(original, *args, **kwargs)
+
+    return either
+
+
+def on_adamw_step(ours: Callable[..., Any]) -> None:
+    """Let `ours` take the steps of `torch.optim.AdamW` itself, inside the step's hooks.
+
+    Subclasses keep torch's step, and so does an AdamW that another library has wrapped.
+    """
+    kind = torch.optim.AdamW
+
+    def make(original: Any) -> Any:
+        written = without_hooks(original)
+        if written.__code__.co_filename != Optimizer.step.__code__.co_filename:
+            return wraps(original)(lambda *args, **kwargs: original(*args, **kwargs))
+
+        def exact_class(step: Any, self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            return (partial(ours, step) if type(self) is kind else step)(self, *args, **kwargs)
+
+        step = _unless_compiling(written, exact_class)
+        step.torchs_own = written
+        if written is not original:  # torch has added its hooks already
+            step = Optimizer.profile_hook_step(step)
+            step.hooked = True
+        return step
+
+    _patch("AdamW.step", kind, "step", make)
+
+
+def on_clip_grad_norm(ours: Callable[..., Any]) -> None:
+    """Let `ours` take the calls of torch's `clip_grad_norm_`, under every name for it."""
+    function: Any = torch.nn.utils.clip_grad.clip_grad_norm_
+    # It is a wrapper for `no_grad`, whose closure holds the function as written.
+    for cell in function.__closure__ or ():
+        if cell.cell_contents is getattr(function, "__wrapped__", cell):
+            _patch("clip_grad_norm_", cell, "cell_contents", partial(_unless_compiling, ours=ours))
 
 
 def on_stream_entered(device_type: str, callback: Callable[[], None]) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 
 import hyper_parallel as hp
 from tests.ranks import ACCELERATORS, on_ranks
+from tests.support.memory import Peak
 from tests.support.oracle import mesh_of, whole
 from tests.support.record import no_races
 
@@ -41,7 +42,7 @@ def tokens(rank, count=32):
 def choice(model):
     """As `summary` shows it: how many blocks are offloaded, and how many are kept."""
     rows = [line for line in hp.summary(model).splitlines() if line.startswith("blocks")]
-    return sum("cpu" in row for row in rows), sum("kept" in row for row in rows)
+    return sum("cpu" in row for row in rows), sum("kept by" in row for row in rows)
 
 
 def train(model, loss, optimizer):
@@ -54,7 +55,7 @@ def train(model, loss, optimizer):
 
 
 @on_ranks(2, devices=SIM)
-def test_more_memory_buys_speed_and_the_budget_holds():
+def test_more_memory_buys_speed_and_the_budget_holds(monkeypatch):
     mesh, mine, choices = mesh_of("sim"), tokens(dist.get_rank()), []
     torch.manual_seed(0)
     plain = Model()
@@ -71,13 +72,12 @@ def test_more_memory_buys_speed_and_the_budget_holds():
         gc.collect()
         before = torch.sim.memory_allocated()
         model = hp.auto_shard(copy.deepcopy(start), mesh, memory=memory, batch=mine)
-        torch.sim.reset_peak_memory_stats()
+        peak = Peak("sim", monkeypatch)
         optimizer = hp.optim.AdamW(model.parameters(), eps=1e-3, overlap=True)
         with no_races("sim"):
             train(model, lambda model=model: model(mine), optimizer)
-        peak = torch.sim.max_memory_allocated() - before
         if isinstance(memory, int):
-            assert 0.75 * memory < peak < 0.93 * memory
+            assert 0.75 * memory < peak.allocated() - before < 0.93 * memory
         for got, want in zip(model.parameters(), plain.parameters(), strict=True):
             torch.testing.assert_close(whole(got), want.detach())
         choices.append(choice(model))
@@ -103,7 +103,6 @@ def test_ranks_choose_alike_and_fail_together(device):
     for options, message in (
         ({"memory": "1GB" if rank else "100kB"}, "too little"),
         ({"memory": 80}, "no plausible number"),
-        ({"memory": "1GB", "reshard_after_forward": True}, "Give only one"),
         ({}, "Give memory too"),
     ):
         with pytest.raises(ValueError, match=message):

@@ -11,7 +11,7 @@ from torch import nn
 
 import hyper_parallel as hp
 from hyper_parallel.cli.main import main
-from hyper_parallel.planner.sizes import parse_size
+from hyper_parallel.sizes import parse_size
 
 transformers = pytest.importorskip("transformers", minversion="5")
 

@@ -28,6 +28,8 @@ ANYWHERE = [
     *("unshard", "caught failure", "first rank looks"),
 ]
 WHILE_BUILDING_LOSS = ["read for loss", "penalty", "extra block", "other model trains"]
+UNSEEN_WRITES = ["write local", "write kept alias", "first rank writes", "load", "merge"]
+"""No version shows the first two. An evaluation comes before and after each."""
 OUTSIDE_PASSES = ["evaluate", "abandon", "uneven validation", "first rank hooks", "zero_grad"]
 
 
@@ -40,6 +42,7 @@ EVENTS = st.one_of(
     events_at(BETWEEN_PASSES + IN_FORWARD, ANYWHERE),
     events_at(["start", "after forward", *IN_FORWARD], WHILE_BUILDING_LOSS),
     events_at(BETWEEN_PASSES, OUTSIDE_PASSES),
+    events_at(["start", "after backward"], UNSEEN_WRITES),
 )
 
 
@@ -53,6 +56,7 @@ class Program:
     overlap: bool = False
     streams: tuple = (None, None)
     """For each block, what of it runs on a second stream."""
+    budget: bool = False
 
 
 PROGRAMS = st.builds(
@@ -64,6 +68,7 @@ PROGRAMS = st.builds(
     steps=st.lists(st.lists(EVENTS, max_size=4), min_size=2, max_size=2),
     overlap=st.booleans(),
     streams=st.tuples(*[st.sampled_from([None, None, "all", "up", "down"])] * 2),
+    budget=st.booleans(),
 )
 
 
@@ -125,6 +130,7 @@ class Runner:
             self.optimizer = kind(net.parameters(), 0.1, eps=0.1)
         self.other_optimizer = torch.optim.SGD(other.parameters(), 0.1, foreach=False)
         self.seen, self.terms, self.events, self.read = [], [], [], set()
+        self.aliases = {}
 
     def rows(self, seed, ranks=None):
         ranks = self.ranks if ranks is None else ranks
@@ -160,6 +166,10 @@ class Runner:
             return  # that read has a copy, where the plain model's backward would see the write
         if kind in WHILE_BUILDING_LOSS:
             self.add_term(kind, matrix, block, x)
+        elif kind in UNSEEN_WRITES:
+            # `set_reshard_after_backward(False)` asks for the gathered weights to be used again.
+            if self.program.accumulation != "stay gathered":
+                self.write_between_forwards(kind, name, matrix, second)
         elif kind in OUTSIDE_PASSES:
             self.perform_outside(kind, number, param)
         elif kind in ("freeze", "thaw"):
@@ -208,6 +218,28 @@ class Runner:
                 block(x, _fail)
         elif kind == "first rank looks" and dist.get_rank() == 0:
             self.seen.append(torch.tensor([param.numel(), param.detach().ndim, len(param.data)]))
+
+    @torch.no_grad()
+    def write_between_forwards(self, kind, name, matrix, second):
+        net, param = self.net, self.net.get_parameter(name)
+        own_part = (lambda: param.to_local().data) if self.is_sharded else (lambda: param.data)
+        if kind == "write kept alias":
+            self.aliases.setdefault(name, own_part())
+        for seed in range(2):
+            self.note(net(self.rows(seed)))
+        if kind == "write local":
+            own_part().mul_(0.9)
+        elif kind == "write kept alias":
+            self.aliases[name].mul_(0.9)
+        elif kind == "load":
+            net.load_state_dict({name: self.averages[name]}, strict=False)
+        elif kind == "merge":
+            matrix.data += 0.1 * whole(second).to(matrix.device)
+        elif not self.is_sharded:
+            param.data[: (WIDTH + 1) // 2] *= 0.9
+        elif param.device_mesh.get_coordinate()[-1] == 0:
+            own_part().mul_(0.9)
+        self.note(net(self.rows(3)))
 
     def add_term(self, kind, matrix, block, x):
         if kind == "read for loss":
@@ -277,6 +309,8 @@ def run(program, mesh):
     offload = hp.CPUOffloadPolicy() if program.offload else hp.OffloadPolicy()
     for unit in (*model.blocks, model.head, model, other):
         hp.fully_shard(unit, mesh, reshard_after_forward=program.reshard, offload_policy=offload)
+    for root in (model, other) * program.budget:
+        root.set_memory_budget("1TB")
     ours = Runner(program, model, other, [twins.rank], mesh.device_type)
     twins.optimizers = [ours.optimizer, plain.optimizer]
     for seed, events in enumerate([[]] * program.overlap + program.steps):

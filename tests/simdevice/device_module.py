@@ -10,6 +10,7 @@ current_stream = torch.accelerator.current_stream
 set_stream = torch.accelerator.set_stream
 synchronize = torch.accelerator.synchronize
 empty_cache = torch.accelerator.empty_cache
+mem_get_info = torch.accelerator.get_memory_info
 memory_allocated = torch.accelerator.memory_allocated
 max_memory_allocated = torch.accelerator.max_memory_allocated
 memory_reserved = torch.accelerator.memory_reserved

@@ -12,6 +12,9 @@ from hyper_parallel.torch_internals.tensors import no_torch_function
 
 
 class GradientListener(Protocol):
+    def is_idle(self) -> bool:
+        """Whether no forward or backward is running, and none awaits its backward."""
+
     def on_unsharded_gradient(self, group: Any, nbytes: int) -> None:
         """Autograd has accumulated the gradient of one of the group's unsharded parameters."""
 

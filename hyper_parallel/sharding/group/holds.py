@@ -1,4 +1,4 @@
-"""Why a group stays gathered, and what each reason asks for.
+"""Why a group stays gathered, what each reason asks for, and what outlives them all.
 
 To add a reason: give it a place in `Reason`, list it in the sets below if they apply, and call the
 group's `keep` and `release` where it begins and ends.
@@ -34,6 +34,16 @@ _REGISTERED_ON_MODULES = frozenset({UNSHARD, RUNNING})
 
 class Holds(dict[object, Reason]):
     """The reason that each holder has given. While there is none, the values may be freed."""
+
+    budgeted_on = 0
+    """Over how many ranks the budget keeps them then: 1 is whole, and 0 not at all."""
+    until_backward = False
+    """Whether they stay whole then in any case, until a backward has used them."""
+
+    @property
+    def kept_on(self) -> int:
+        """Over how many ranks they outlive their use. See Note [Keeping weights]."""
+        return 1 if self.until_backward else self.budgeted_on
 
     @property
     def is_running(self) -> bool:

@@ -26,6 +26,7 @@ from hyper_parallel.sharding.group.autograd_hooks import GradientListener, hook_
 from hyper_parallel.sharding.group.gradient_state import GradientState
 from hyper_parallel.sharding.group.holds import (
     BACKWARD,
+    NEXT_FORWARD,
     POSSIBLE_BACKWARD,
     RUNNING,
     UNSHARD,
@@ -35,6 +36,7 @@ from hyper_parallel.sharding.group.holds import (
 )
 from hyper_parallel.sharding.group.residency import (
     GATHERING,
+    PARTLY_SHARDED,
     SHARDED,
     UNSHARDED,
     Registration,
@@ -114,6 +116,8 @@ class HSDPParamGroup:
         self.all_reduce = AllReduceParamGroup(replicas, device) if replicas else None
         is_widened = self.dtypes.compute.itemsize < self.dtypes.reduce.itemsize
         self.suits_narrow_wire = is_widened and shards is not None and device.type != "cpu"
+        self.is_trailing = False
+        """Whether it is used only after its unit's inner units. See Note [Trailing groups]."""
         self._transports: dict[tuple[Any, bool], Transport] = {}
         self.arbiter: Callable[[HSDPParamGroup, Callable[[], None]], object] | None = None
         """Inside `hp.join`, it says when a gather may start."""
@@ -190,7 +194,7 @@ class HSDPParamGroup:
         """
         if self.is_fresh(None if for_backward else forward_id):
             return False
-        if not for_backward:
+        if not for_backward and forward_id != self._residency.forward_id:
             self._residency.drop_share()
         if self.host.state is not RESIDENT:
             self.refuse_if_away()
@@ -227,13 +231,21 @@ class HSDPParamGroup:
             self._holds.pop(holder, None)
 
     def trim(self, keep_on: int | None = None) -> None:
-        """Free the gathered values, unless a reason keeps them.
+        """Free the gathered values, unless a reason keeps them, but for what is to outlive its use.
 
         With `keep_on`, each run of that many ranks keeps them between its members.
         """
-        if not self._holds and self.is_gathered:
-            partly = keep_on is not None and self._can_keep_on(keep_on)
-            self._free(self.mesh_info.subgroup(keep_on) if keep_on and partly else None)
+        if self._holds or not self.is_gathered:
+            return
+        if (kept_on := self._holds.kept_on) == 1:
+            if self._residency.state is GATHERING:
+                self._finish_gather()
+            self._residency.keep_edits()
+            self.show_shards()
+        else:
+            keep_on = keep_on or kept_on
+            partly = keep_on and self._can_keep_on(keep_on)
+            self._free(self.mesh_info.subgroup(keep_on) if partly else None)
 
     def reshard(self) -> None:
         """Free the gathered values, whatever the reasons for them, unless a call is running."""
@@ -299,8 +311,11 @@ class HSDPParamGroup:
             with traced("wait for cast", self.label):
                 source = self.host.to_upload(source, (forward_id, *map(version_of, shards)))
         transport = self._transport(self.settings.custom_all_gather)
+        is_from_share = self._residency.state is PARTLY_SHARDED
         with traced("gather", self.label):
             event = self._residency.start_gather(source, shards, transport, forward_id)
+        if not is_from_share:
+            self.shards.seal(self._views() if self._holds.kept_on else None)
         if self.is_offloaded and event is not None:
             self.host.note_upload(event)
 
@@ -313,10 +328,82 @@ class HSDPParamGroup:
         if self._residency.state is not GATHERING:
             self.host.note_upload(None)
 
+    def end_backward(self, tape: int | None = None) -> None:
+        """Free the values, unless the settings, the budget or another forward's backward keep them.
+
+        `tape` is the forward whose backward is over for good, if there is one.
+        """
+        self._holds.pop(tape, None)
+        self._holds.pop(USER, None)
+        self._holds.until_backward = False
+        if not self.settings.reshard_after_backward and self.is_gathered:
+            self._holds[USER] = NEXT_FORWARD
+        self.trim()
+
+    # Keeping weights for later forwards. See Note [Keeping weights].
+
+    @property
+    def can_keep_weights(self) -> bool:
+        """Whether gathering costs anything, and a change to the shards could be seen."""
+        moves = self.layout.world > 1 or self.is_offloaded or len({*self.dtypes[:2]}) > 1
+        return moves and self.shards.is_plain
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the user has asked for its values to serve the next forward."""
+        return USER in self._holds
+
+    @property
+    def kept_on(self) -> int:
+        """Over how many ranks the budget keeps it: 1 is whole, and 0 not at all."""
+        return self._holds.budgeted_on
+
+    @property
+    def kept_bytes(self) -> int:
+        """The memory that it holds now on account of the budget."""
+        return self.bytes_on(self.kept_on) if self.holds_memory else 0
+
+    def bytes_on(self, count: int) -> int:
+        """One rank's part of the gathered values, if `count` ranks share them. For 0, nothing."""
+        return count and self.layout.unsharded_offsets[-1] * self.dtypes.compute.itemsize // count
+
+    def keep_weights(self, count: int, *, until_backward: bool = False) -> None:
+        """From now on keep the values over `count` ranks after their use. Collective."""
+        if count > 1 and count != self.kept_on:
+            self.mesh_info.make_subgroup(count)
+        self._holds.budgeted_on, self._holds.until_backward = count, until_backward
+
+    def unchanged_form(self) -> int:
+        """A number for what it has kept, which is 0 if that is nothing or may be stale."""
+        is_kept = self.holds_memory and self.shards.is_sealed() and self._residency.is_unchanged()
+        return self._residency.state * is_kept
+
+    def admit(self, forward_id: int | None, *, if_only_once: bool = False) -> None:
+        """Let that forward use what was kept, or with `None` drop it. Free what is not to stay.
+
+        With `if_only_once`, values that will not stay still serve this forward.
+        """
+        if forward_id is not None:
+            self._residency.forward_id = forward_id
+        if self._holds or not self.holds_memory or (forward_id is not None and if_only_once):
+            return
+        if forward_id is None or not self._holds.kept_on:
+            self.reshard()
+        else:
+            self.trim()
+
+    def give_back(self) -> int:
+        """Free what the budget has kept, unless a reason keeps it too. Returns the bytes freed."""
+        before = self.kept_bytes
+        self.admit(None)
+        return before - self.kept_bytes
+
     # Inside `hp.join`
 
     def begin_join(self, arbiter: Callable[["HSDPParamGroup", Callable[[], None]], object]) -> None:
         """Let `arbiter` say when to gather, and drop what only some ranks would go on to use."""
+        self.keep_weights(0)
+        self.admit(None)
         self._residency.drop_share()
         self.host.forget_cast()
         self.arbiter = arbiter
@@ -338,8 +425,10 @@ class HSDPParamGroup:
     # When the shards change
 
     def before_shards_change(self) -> None:
-        """Drop what was gathered from the shards' present values."""
-        if self.holds_memory:
+        """Before an optimizer's step, drop what was gathered from the shards' present values."""
+        # If it does write to frozen ones, that breaks their seal.
+        is_frozen = self.kept_on and not self._holds and not any(self.registration.trainable())
+        if self.holds_memory and not is_frozen:
             self.reshard()
         self.host.wait_for_upload()
 
@@ -394,8 +483,11 @@ class HSDPParamGroup:
 
     def shards_are_private(self) -> bool:
         """Whether nothing of the user's shares the shards' memory."""
+        return self.shards.are_private(self._views())
+
+    def _views(self) -> Sequence[torch.Tensor]:
         gather = self._residency.gather
-        return self.shards.are_private(gather.views_of(self.shards.flat) if gather else ())
+        return gather.views_of(self.shards.flat) if gather else ()
 
     # Gradients
 

@@ -149,6 +149,10 @@ class Residency:
         has_values = self.state is UNSHARDED or self.state is GATHERING
         return has_values and list(map(version_of, self._locals)) == self._versions
 
+    def is_unchanged(self) -> bool:
+        """Whether no version shows a write to the shards or the gathered values, or their share."""
+        return list(map(version_of, self._locals)) == self._versions and not self._edits.edited()
+
     def outdate(self) -> None:
         """Note that a shard has been written."""
         self._versions = None

@@ -17,6 +17,7 @@ from hyper_parallel.sharding.unit import offload
 from hyper_parallel.sharding.unit.membership import STATE
 from hyper_parallel.sharding.unit.state import HSDPStateV2
 from hyper_parallel.sharding.unit.tree import state_of_module, states_under
+from hyper_parallel.sizes import parse_budget
 from hyper_parallel.torch_internals.autograd import in_backward
 from hyper_parallel.torch_internals.fsdp import ReductionHandle, fsdp_state
 from hyper_parallel.torch_internals.modules import frame_not_compiled
@@ -89,6 +90,26 @@ class HSDPModule(SettingMethods, ModuleOverrides):
     def reset_iter_state(self) -> None:
         """Drop all that is gathered or in flight, and unreduced gradients."""
         state_of_module(self).reset_iter_state()
+
+    def set_memory_budget(self, memory: int | str | None) -> None:
+        """Spend idle memory on keeping weights gathered. Call it on the root.
+
+        Weights that have not changed are then not gathered again. The numbers stay the same.
+
+        Args:
+            memory: How much of the device the whole job may use, as bytes or text such as "80GB".
+                "auto" is all that is free, and `None` keeps only what FSDP2 would.
+        """
+        root, size = _root(self, "set_memory_budget"), parse_budget(memory)
+        if not root.scheduler.is_idle():
+            raise RuntimeError("Call set_memory_budget between steps, with no backward pending.")
+        for state in states_under(self, recurse=True):
+            state.unit.settings.memory = size
+            for group in state.param_groups:
+                group.keep_weights(0)
+                group.give_back()
+            state.members.is_frozen.clear()
+            state.resync()
 
     def set_manual_backward_finalization(self, enabled: bool) -> None:
         """Allow `finalize_backward`. Call it on the root.

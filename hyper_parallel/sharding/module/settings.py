@@ -1,19 +1,24 @@
 """The methods of a sharded module that change its units' settings."""
 
 import functools
+import itertools
+import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.distributed import fsdp
 
 from hyper_parallel.device.streams import run_on_stream
+from hyper_parallel.sharding.unit.state import HSDPStateV2
 from hyper_parallel.sharding.unit.tree import (
     groups_in,
     state_of_module,
     states_under,
 )
+from hyper_parallel.sizes import RESERVE
+from hyper_parallel.text import size_text
 
 
 def _set(module: fsdp.FSDPModule, recurse: bool, **values: Any) -> None:
@@ -21,12 +26,29 @@ def _set(module: fsdp.FSDPModule, recurse: bool, **values: Any) -> None:
         vars(state.unit.settings).update(values)
 
 
-def _cannot_honour(method: str) -> NoReturn:
-    raise NotImplementedError(
-        f"{method} is not supported: parameters are gathered straight into their final memory. "
-        "Remove the call, or allocate in your own set_custom_all_gather and "
-        "set_custom_reduce_scatter."
+@functools.cache
+def _log_no_effect(method: str) -> None:
+    logging.getLogger("hyper_parallel").warning(
+        f"{method} has no effect: hyper_parallel gathers parameters straight into their final "
+        "memory."
     )
+
+
+def _check_whole_gradients_fit(states: Sequence[HSDPStateV2]) -> None:
+    """Raise if unreduced gradients and the shards alone would exceed the memory budget."""
+    if not isinstance(size := states[0].unit.settings.memory, int):
+        return
+    need = 0
+    for group in groups_in(states):
+        trained = itertools.compress(group.params, group.registration.trainable())
+        need += sum(param.split.numel for param in trained) * group.dtypes.reduce.itemsize
+        need += group.layout.numel * group.dtypes.shard.itemsize * (not group.is_offloaded)
+    if need > size * (1 - RESERVE):
+        raise ValueError(
+            f"Without gradient sync, the shards and whole gradients take {size_text(need)}, which "
+            f"does not fit the memory budget of {size_text(size)}. Let each micro-batch be "
+            "reduced, or give set_memory_budget more."
+        )
 
 
 class SettingMethods(fsdp.FSDPModule):
@@ -89,7 +111,10 @@ class SettingMethods(fsdp.FSDPModule):
             requires_gradient_sync: With `False`, unsharded gradients accumulate on each rank.
             recurse: Whether it applies to the units inside this one too.
         """
-        for state in states_under(self, recurse):
+        states = states_under(self, recurse)
+        if not requires_gradient_sync:
+            _check_whole_gradients_fit(states)
+        for state in states:
             state.set_requires_grad_sync(requires_gradient_sync)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
@@ -290,18 +315,18 @@ class SettingMethods(fsdp.FSDPModule):
         """Has no effect: gathered memory always comes from the compute stream."""
 
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
-        """Not supported.
+        """Has no effect, and logs so: in FSDP2 it changes only speed.
 
         Args:
-            enable: Must be `False`.
+            enable: Ignored.
         """
         if enable:
-            _cannot_honour("set_allocate_memory_from_process_group_for_comm")
+            _log_no_effect("set_allocate_memory_from_process_group_for_comm")
 
     def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
-        """Not supported.
+        """Has no effect, and logs so: in FSDP2 it changes only speed.
 
         Args:
             backend: Ignored.
         """
-        _cannot_honour("set_symm_mem_for_comm")
+        _log_no_effect("set_symm_mem_for_comm")

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from operator import is_
-from typing import Any
 
 import torch
 
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.pinned import HostRun
-from hyper_parallel.host.guards import is_private, peek
+from hyper_parallel.host.guards import guard, is_private, peek
 from hyper_parallel.layout.buckets import FlatLayout
 from hyper_parallel.layout.splits import Split
 from hyper_parallel.sharding.params.param import HSDPParamV2
@@ -105,7 +104,7 @@ class Shards:
         """`None` while a parameter is on the meta device or on the wrong one."""
         self.pinned = False
         self.sharded = [param.sharded_param for param in params]
-        self._local_of: Any = peek if params[0].policy.offload else local_slot
+        self._seals: list[object] = []
         self._locals: list[torch.Tensor] = []
         self._is_scattered = self._packed_in_haste = False
         self._addresses: list[int] = []
@@ -115,12 +114,13 @@ class Shards:
 
     def untouched(self) -> bool:
         """Whether the shards have the same local tensors as when packed, on the same memory."""
-        now = list(map(self._local_of, self.sharded))
+        # Looking past a guard is a call for each shard, so it comes last.
+        ways = (map(look, self.sharded) for look in (local_slot, peek))
         return (
             self.flat is not None
             and not self._packed_in_haste
-            and all(map(is_, now, self._locals))
-            and self._where(now) == self._addresses
+            and (self.is_sealed() or any(all(map(is_, now, self._locals)) for now in ways))
+            and self._where(self._locals) == self._addresses
         )
 
     def are_private(self, views: Sequence[torch.Tensor]) -> bool:
@@ -129,8 +129,30 @@ class Shards:
             return False
         return is_private(self.sharded, 1, [*views, *(each for _, each in self.flat.segments)])
 
+    def seal(self, views: Sequence[torch.Tensor] | None) -> None:
+        """Make any later access to the shards show in `is_sealed`, or with `None` give that up.
+
+        Every access takes a guard off, unless it goes through an alias that is out already. So the
+        seal holds only if there is none but `views`. See Note [Guarded tensors].
+        """
+        self._seals = []
+        if views is not None and self.are_private(views):
+            for shard in self.sharded:
+                guard(shard)  # type: ignore[arg-type]
+            self._seals = list(map(local_slot, self.sharded))
+
+    def is_sealed(self) -> bool:
+        """Whether nothing can have written to the shards since `seal`."""
+        if self._seals and not all(map(is_, map(local_slot, self.sharded), self._seals)):
+            self._seals = []  # they hold the local tensors, as an alias would
+        return bool(self._seals)
+
+    def stay_in_place(self, earlier: "Shards") -> None:
+        """Leave the shards on the memory of `earlier`, which aliases of the user's point to."""
+        self.shared, self.pinned = False, earlier.pinned
+
     def _remember(self) -> None:
-        self.sharded = [param.sharded_param for param in self._params]
+        self.sharded, self._seals = [param.sharded_param for param in self._params], []
         self._locals = list(map(local_tensor, self.sharded))
         self._addresses = self._where(self._locals)
 

@@ -19,6 +19,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.device.discovery import HOST
+from hyper_parallel.host.guards import peek
 from hyper_parallel.sharding.params.spec import ShardingSpec
 from hyper_parallel.sharding.params.subclasses import chunk_of, copy_of, has_hooks_and_parts
 from hyper_parallel.sharding.policies import Dtypes, StoragePolicy
@@ -254,10 +255,9 @@ class HSDPParamV2:
     @property
     def has_gather_hooks(self) -> bool:
         """Whether it is a tensor subclass that says how to gather it, or whose parts show how."""
-        return hasattr(self.local, "fsdp_pre_all_gather") or self._is_made_of_shards()
-
-    def _is_made_of_shards(self) -> bool:
-        local: Any = self.local
+        local: Any = peek(self.sharded_param)  # type: ignore[arg-type]
+        if hasattr(local, "fsdp_pre_all_gather"):
+            return True
         if not hasattr(local, "__tensor_flatten__") or not self.split.in_rank_order:
             return False
         parts = [getattr(local, name) for name in local.__tensor_flatten__()[0]]

@@ -21,7 +21,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
-from hyper_parallel.sharding.group.holds import NEXT_FORWARD, POSSIBLE_BACKWARD, RUNNING, USER
+from hyper_parallel.sharding.group.holds import POSSIBLE_BACKWARD, RUNNING
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.runtime.reduction import ReduceQueue
 from hyper_parallel.sharding.runtime.tape import Call, Tape, Tapes
@@ -64,6 +64,7 @@ class Backward:
         """The groups whose backward is over, but which an older forward has used too."""
         self._used_earlier: set[HSDPParamGroup] = set()
         self._touched: dict[HSDPParamGroup, None] = {}
+        self._reduced_early: list[HSDPParamGroup] = []
         self._has_gathered = False
 
     @property
@@ -148,10 +149,17 @@ class Backward:
             for other in unit.backward_prefetch:
                 if other in self._units:
                     self._request(other.groups_to_gather())
-            return
-        following = tape.exit_before(call.exited)
-        if following is not None and following.unit.settings.unshard_in_backward:
-            self._request(following.groups)
+        elif (following := tape.exit_before(call.exited)) is not None:
+            self._request(following.groups if following.unit.settings.unshard_in_backward else ())
+        if len(self.calls) > 1 and call.exited == self.calls[-2].exited - 1:
+            self._reduce_trailing(tape, self.calls[-2])
+
+    def _reduce_trailing(self, tape: Tape, call: Call) -> None:
+        """Reduce what a call has used after its last inner unit. See Note [Trailing groups]."""
+        if self.reduces and not (tape.second_order or call.is_reentrant):
+            trailing = [g for g in call.groups if g.is_trailing and tape.first_call[g] is call]
+            self._reduced_early += (ready := [g for g in trailing if g not in self._used_earlier])
+            self._reduce(ready)
 
     def leave_inputs(self, call: Call) -> None:
         """Give the containers among a call's inputs the caller's own tensors back."""
@@ -165,30 +173,26 @@ class Backward:
         for group in call.groups:
             group.release(call)
         call.unit.leave(call)
-        complete = [group for group in call.groups if tape.first_call[group] is call]
+        complete = due = [group for group in call.groups if tape.first_call[group] is call]
+        if self._reduced_early:
+            for group in set(complete).intersection(self._reduced_early):
+                self._reduced_early.remove(group)
+                group.is_trailing = group not in self.with_gradients
+                due = [each for each in due if each is not group or not group.is_trailing]
         if self.reduces:
-            self._postponed.update(dict.fromkeys(complete))
+            self._postponed.update(dict.fromkeys(due))
         if tape.second_order:
             return
         retains = self._retains and tape not in self.recomputed
         following = tape.exit_before(call.entered) if len(complete) < len(call.groups) else None
         for group in call.groups:
             if group in complete:
-                self._reshard(group, None if retains else tape)
+                group.end_backward(None if retains else tape.serial)
             elif len(call.unit.modules) == 1 and group not in (following or call).groups:
                 group.trim()
         if self.reduces:
             earlier = () if call.is_reentrant else self._used_earlier
-            self._reduce([group for group in complete if group not in earlier])
-
-    def _reshard(self, group: HSDPParamGroup, finished: Tape | None = None) -> None:
-        """Reshard after a group's backward, unless the settings or another backward keep it."""
-        if finished is not None:
-            group.release(finished.serial)
-        group.release(USER)
-        if not group.settings.reshard_after_backward and group.is_gathered:
-            group.keep(USER, NEXT_FORWARD)
-        group.trim()
+            self._reduce([group for group in due if group not in earlier])
 
     def _reduce(self, groups: Sequence[HSDPParamGroup]) -> None:
         for group in groups:
@@ -233,7 +237,7 @@ class Backward:
         for tape in () if self._retains else self.walked:
             self._tapes.close(tape)
             for group in tape.first_call if tape.second_order else ():
-                self._reshard(group, tape)
+                group.end_backward(tape.serial)
         self._reduce_the_rest()
         if self._queue.drain():
             for group in self._touched:

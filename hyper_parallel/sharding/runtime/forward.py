@@ -14,6 +14,7 @@ from hyper_parallel.sharding.group.holds import BACKWARD, NEXT_FORWARD, USER
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.containers import collect_tensors, map_tensors
 from hyper_parallel.sharding.runtime.tape import Call, Tape, Ticket
+from hyper_parallel.sharding.runtime.trailing import DeferredWait
 from hyper_parallel.sharding.runtime.unit import Unit
 from hyper_parallel.torch_internals import autograd
 from hyper_parallel.torch_internals.dtensor import local_or_self
@@ -89,7 +90,12 @@ class Forward:
         self._prefetched: Sequence[HSDPParamGroup] = ()
         self._deferred: Sequence[HSDPParamGroup] = ()
         """Those of the unit that ran last, which backward needs first unless another follows."""
+        self._deferred_wait: DeferredWait | None = None
         self._last_hooked = -1
+
+    def adopt(self, groups: Sequence[HSDPParamGroup]) -> None:
+        """Reshard these too at the end, unless something keeps them."""
+        self.touched.update(dict.fromkeys(groups))
 
     def start_casts(self) -> None:
         """Start the host's work on offloaded shards, in the order of use, ahead of the uploads."""
@@ -124,20 +130,33 @@ class Forward:
             if not group.is_fresh(self._id):
                 stale.append(group)
         self._mention(call, stale, arrived, records)
+        trailing = self._trailing_groups(call) if unit.children else ()
         for group in stale:
-            group.request(self._id, order)
+            if group not in trailing:
+                group.request(self._id, order)
         for group in call.groups:
-            group.acquire(call)
+            if group not in trailing:
+                group.acquire(call)
         self._prefetch(self._prefetched, order)
         for other, prefetch in (unit.forward_prefetch or {}).items():
             if other in self._listener.units:
                 self._prefetch(other.groups_to_gather())
             else:
                 prefetch()
+        if trailing:
+            self._prefetch(trailing, order)
+            self._deferred_wait = DeferredWait(call, trailing)
+            self._deferred_wait.begin()
         if records:
             self.tape.enter(call)
             reached = functools.partial(self._listener.input_reached, self._ticket, call.entered)
             self._last_hooked = hook_nodes(inputs, reached, self._last_hooked)
+
+    def _trailing_groups(self, call: Call) -> Sequence[HSDPParamGroup]:
+        """Those that need not be waited for yet. See Note [Trailing groups]."""
+        if call.is_compiled or call.via_submodule or self._deferred_wait is not None:
+            return ()
+        return [group for group in call.unit.groups if group.is_trailing]
 
     def _to_prefetch(self, key: CallKey) -> Sequence[HSDPParamGroup]:
         """The groups of the call that followed this one last time."""
@@ -183,6 +202,9 @@ class Forward:
     def exit(self, call: Call, output: Any) -> Any:
         """Put the call's exit on the tape, and reshard its groups or keep them for backward."""
         recorded, is_outermost = call.entered >= 0, call is self.outermost
+        if self._deferred_wait is not None:
+            self._deferred_wait.wait()
+            self._deferred_wait = None
         output = self._unalias(call, output)
         self.leave(call)
         if recorded:
@@ -211,6 +233,9 @@ class Forward:
 
     def leave(self, call: Call) -> None:
         """Release the call's groups and close it on the tape, even if it failed half way."""
+        if self._deferred_wait is not None and self._deferred_wait.call is call:
+            self._deferred_wait.cancel()
+            self._deferred_wait = None
         for group in call.groups:
             group.release(call)
             group.release(USER, NEXT_FORWARD)
@@ -272,9 +297,9 @@ class Forward:
         if self._deferred and self._peak_may_follow(output):
             self._deferred = ()
         for group in self.touched:
-            if group.is_gathered:
-                if group not in self._deferred:
-                    group.trim()
+            if group not in self._deferred:
+                group.trim()
+            if group.is_kept() or group in self._deferred:
                 group.keep_edits()
                 if not group.is_kept(self.tape.serial):
                     group.show_shards()

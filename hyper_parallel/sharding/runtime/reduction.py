@@ -1,24 +1,27 @@
 """Gradients on their way from autograd to each shard's `grad`."""
 
 import functools
+import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from hyper_parallel.comm.pool import prefer_huge_pages
-from hyper_parallel.comm.transport import Transport
+from hyper_parallel.comm.transport import Tensors, Transport
 from hyper_parallel.device.compute_streams import ComputeStreams
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.streams import SideStream, Waitable, Work, streams_of
 from hyper_parallel.diagnostics import traced
+from hyper_parallel.layout.buckets import PIECE_ALIGNMENT, round_up
 from hyper_parallel.layout.sending import Sending
 from hyper_parallel.sharding.grads import narrow_wire
 from hyper_parallel.sharding.grads.accumulator import GradientAccumulator
 from hyper_parallel.sharding.grads.hooks import vote_for_hooks
 from hyper_parallel.sharding.grads.plan import GradientPlan
+from hyper_parallel.sharding.grads.widening import Widening
 from hyper_parallel.sharding.group.gradient_state import Pending, Scattered
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.param import HSDPParamV2
@@ -64,6 +67,20 @@ def _agree_to_reduce(
     return plan, plan.sending(narrow=narrow, is_last=is_last)
 
 
+def _cut(outputs: Tensors, inputs: Tensors, count: int) -> Iterator[tuple[Tensors, Tensors]]:
+    """Divide a reduce-scatter into `count` smaller ones, each for a part of every rank's piece."""
+    if count == 1:
+        yield outputs, inputs
+        return
+    pieces: list[Iterable[tuple[torch.Tensor, torch.Tensor]]] = []
+    for output, whole in zip(outputs, inputs, strict=True):
+        size = round_up(-(-output.numel() // count), PIECE_ALIGNMENT)
+        rows = whole.view(-1, output.numel())
+        pieces.append(zip(output.split(size), rows.split(size, 1), strict=True))
+    for pairs in itertools.zip_longest(*pieces):
+        yield [out for out, _ in filter(None, pairs)], [rows for _, rows in filter(None, pairs)]
+
+
 class Launch(NamedTuple):
     """The collectives of a stage that go onto its stream together."""
 
@@ -105,6 +122,7 @@ class Reduction:
         self._output_lasts = group.gradients.host_loan is None and plan.dtype == plan.grad_dtype
         self._missing: set[int] = set()
         self._earlier: Scattered | None = None
+        self._widening: Widening | None = None
         self._stages = self._plan_stages()
         self._stage_name = ""
         self._running: deque[Work] = deque()
@@ -180,6 +198,7 @@ class Reduction:
         while self._running:
             self._running[0].abandon()
             self._end_launch()
+        self._widening = None
         self._plan.release()
 
     def _output(self) -> torch.Tensor:
@@ -212,6 +231,8 @@ class Reduction:
             self._scatter, transport, op, plan.scratch(size) if size else None
         )
         output = self._output() if self._output_lasts else None
+        if self.sending.casts_beside:
+            self._widening = Widening(self.group.mesh_info.device, plan.dtype)
         return [
             Launch(functools.partial(scatter, part, inputs[part]), (inputs[part], output))
             for part in self.sending.launches
@@ -245,12 +266,17 @@ class Reduction:
         for start, stop in () if part.start else plan.unsent[transport.needs_padding]:
             flat[start:stop].zero_()
         outputs = [flat[bucket.start : bucket.stop] for bucket in plan.layout.buckets[part]]
-        if self.sending.narrow:
-            transport.exchange_and_sum(outputs, inputs)
-            return ()
-        if self.sending.casts_beside:
-            inputs = [whole.to(plan.dtype) for whole in inputs]
-        return transport.reduce_scatter(outputs, inputs, op, scratch)
+        if not (self.sending.narrow or self._widening):
+            return transport.reduce_scatter(outputs, inputs, op, scratch)
+        for some_outputs, some_inputs in _cut(outputs, inputs, self.sending.cuts):
+            if self._widening is None:
+                transport.exchange_and_sum(some_outputs, some_inputs)
+            else:
+                some_inputs = self._widening.next_launch(some_inputs)
+                transport.reduce_scatter(some_outputs, some_inputs, op, scratch)
+        if self._widening is not None and part.stop is None:
+            self._widening.finish()
+        return ()
 
     def _scale(self) -> None:
         if self._factor != 1:

@@ -24,6 +24,7 @@ from hyper_parallel.sharding.runtime.exposure import Exposure
 from hyper_parallel.sharding.runtime.forward import Forward, Successors, hook_nodes
 from hyper_parallel.sharding.runtime.passes import FINALIZING, FORWARD_FAILED, Passes
 from hyper_parallel.sharding.runtime.reduction import ReduceQueue
+from hyper_parallel.sharding.runtime.reuse import Reuse
 from hyper_parallel.sharding.runtime.tape import Call, Graph, Tape, Tapes, Ticket, thread_token
 from hyper_parallel.sharding.runtime.unit import Unit, groups_of
 from hyper_parallel.torch_internals import autograd
@@ -105,7 +106,7 @@ class Scheduler:
         """The order of calls in the last outermost forward of each module."""
         self._expected: Sequence[Tape] = ()
         """The tapes that the coming backward reaches."""
-        self._exposure = Exposure()
+        self._exposure, self._reuse = Exposure(), Reuse()
         self._stream_id = -1
         """The stream that the last outermost forward began on."""
 
@@ -133,6 +134,10 @@ class Scheduler:
     def is_inside_a_pass(self) -> bool:
         """Whether a call of a unit, made now, is part of a forward or backward of this tree."""
         return self.passes.forward is not None or self.passes.backward is not None
+
+    def is_idle(self) -> bool:
+        """See `GradientListener`."""
+        return not (self.is_inside_a_pass() or self.tapes.any_open)
 
     def refuse_if_finalizing(self) -> None:
         if self.passes.phase is FINALIZING:
@@ -166,14 +171,14 @@ class Scheduler:
             if unit.is_carried():
                 call.is_passive = True
             elif not (recomputing and self._running_backward().replay(call)):
-                call.groups = unit.groups_to_gather()
-                (passes.forward or self._begin_forward(call, module)).enter(call, (args, kwargs))
+                call.groups, inputs = unit.groups_to_gather(), (args, kwargs)
+                (passes.forward or self._begin_forward(call, module, inputs)).enter(call, inputs)
         unit.enter(call)
         if call.conversion is not None:
             call.conversion.begin()
         return args, kwargs
 
-    def _begin_forward(self, call: Call, module: nn.Module) -> Forward:
+    def _begin_forward(self, call: Call, module: nn.Module, inputs: Any) -> Forward:
         if self.wait_before_forward is not None:
             self.wait_before_forward.wait()
             self.wait_before_forward = None
@@ -188,12 +193,14 @@ class Scheduler:
             self,
             recomputes=recomputes,
         )
-        if OFFLOADED_GROUPS or unit.settings.policy.offload:
-            forward.start_casts()
         if not recomputes:
             self._follow_to_stream(unit.mesh_info.device)
             self.between_passes()
         self.passes.begin_forward(forward)
+        if not recomputes:
+            forward.adopt(self._reuse.begin_forward(unit, inputs, self.forward_id))
+        if OFFLOADED_GROUPS or unit.settings.policy.offload:
+            forward.start_casts()
         return forward
 
     def _follow_to_stream(self, device: torch.device) -> None:
@@ -245,6 +252,7 @@ class Scheduler:
                 self.tapes.open(
                     tape, holds_inputs=forward.holds_inputs, is_micro_batch=forward.is_micro_batch
                 )
+            self._reuse.end_pass(awaits_backward=bool(tape.events))
             self.between_passes(ends_cycle=not tape.events)
         self.passes.end_forward()
 
@@ -362,6 +370,7 @@ class Scheduler:
             if exposure.groups:
                 exposure.release(backward)
             backward.finish()
+            self._reuse.end_pass(awaits_backward=False, is_backward=True)
             for experts in self.experts if backward.reduces else ():
                 if not experts.holders.isdisjoint(backward.outermost_units()):
                     experts.complete_gradients()

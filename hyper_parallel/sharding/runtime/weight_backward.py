@@ -79,6 +79,6 @@ class WeightBackward(Backward):
             unit.leave(self)
         for group in self._groups:
             group.release(self)
-            self._reshard(group)
+            group.end_backward()
         self._postponed.update(dict.fromkeys(self._groups))
         super().finish()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hyper_parallel.layout import sending
 from hyper_parallel.sharding.dispatch.tensor import watch
 from hyper_parallel.sharding.group.autograd_hooks import GradientListener
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup, group_of, showing_shards
@@ -46,6 +47,8 @@ class Scan:
         self.inner: list[nn.Module] = []
         self.holding: list[nn.Module] = []
         """The own modules that have own parameters in or beneath them."""
+        self.trailing: set[nn.Module] = set()
+        """The own modules that come after the last of the sharded ones."""
         self._tops = tops
         for top in tops:
             self._visit(top, "")
@@ -59,10 +62,12 @@ class Scan:
             return True
         if STATE in vars(module) and module not in self._tops:
             self.inner.append(module)
+            self.trailing.clear()
             return False
         if module not in self._tops and is_parallelised_elsewhere(module):
             return False
         self.names[module] = path
+        self.trailing.add(module)
         holds = any(param is not None for param in own_parameters(module).values())
         for name, child in module.named_children():
             holds |= self._visit(child, f"{path}.{name}" if path else name)
@@ -94,11 +99,18 @@ def _is_still_registered(param: HSDPParamV2) -> bool:
     return any(own_parameters(m).get(name) is param.sharded_param for m, name in param.slots)
 
 
-def _group_key(param: HSDPParamV2) -> Any:
-    """A key that is equal for parameters that can share a group. A tied one shares none."""
-    if len(owners_of(param)) > 1:
-        return param
-    return param.mesh_info.key, param.dtypes, param.color, type(param.local)
+def _trailing_params(scan: Scan, params: Sequence[HSDPParamV2]) -> set[HSDPParamV2]:
+    """Those that are worth sending apart from the rest. See Note [Trailing groups]."""
+    if len(scan.inner) < 2:
+        return set()
+    found = {
+        param
+        for param in params
+        if param.mesh_info.shards is not None and param.mesh_info.device.type != "cpu"
+        if len(owners_of(param)) == 1 and all(module in scan.trailing for module, _ in param.slots)
+    }
+    size = sum(param.split.numel * param.dtypes.compute.itemsize for param in found)
+    return found if size >= sending.LEAST_LAUNCH_BYTES else set()
 
 
 class Membership:
@@ -109,6 +121,9 @@ class Membership:
         self.params: list[HSDPParamV2] = []
         self.unmanaged: list[Slot] = []
         """The slots of parameters that were added or replaced after sharding."""
+        self.is_frozen: dict[HSDPParamV2, bool] = {}
+        """For each parameter, as it was when a memory budget first applied to it."""
+        self._trailing: set[HSDPParamV2] = set()
         self._slots: dict[Slot, HSDPParamV2] = {}
         self._scan = Scan(())
         self.listings: list[Listing] = []
@@ -149,6 +164,7 @@ class Membership:
             sharers = {other: None for p in affected for other in owners_of(p) if other is not self}
             self._move_slots(slots)
             self._update_owners(affected)
+            self._trailing = _trailing_params(scan, self.params)
             for members in (self, *sharers):
                 members._regroup(listener)
         for module in scan.names:
@@ -210,20 +226,33 @@ class Membership:
             if not self.unmanaged:
                 param.register_sharded()
 
+    def _group_key(self, param: HSDPParamV2) -> Any:
+        """A key that is equal for parameters that can share a group. A tied one shares none."""
+        if len(owners_of(param)) > 1:
+            return param
+        if self.unit.settings.memory is not None:  # a step must not outdate frozen weights
+            self.is_frozen.setdefault(param, not param.sharded_param.requires_grad)
+        kind = param.dtypes, param.color, type(param.local), self.is_frozen.get(param)
+        return param.mesh_info.key, *kind, param in self._trailing
+
     def _regroup(self, listener: GradientListener) -> None:
-        """Sort the parameters into groups, keeping each group that has not changed."""
+        """Sort the parameters into groups, keeping those that have not changed."""
+        aliased = [g for g in self.unit.groups if g.is_untouched() and not g.shards_are_private()]
         alike: dict[Any, list[HSDPParamV2]] = {}
         for param in self.params:
-            alike.setdefault(_group_key(param), []).append(param)
+            alike.setdefault(self._group_key(param), []).append(param)
         groups = []
         for params in alike.values():
             group, owner = group_of(params[0]), owners_of(params[0])[0].unit
             same = group is not None and (group.params, group.dtypes) == (params, params[0].dtypes)
             if group is None or not same or group.label is not owner.label:
-                if group is not None:
-                    group.detach_from_shards()
+                if (earlier := group) is not None:
+                    earlier.detach_from_shards()
                 group = HSDPParamGroup(params, owner.settings, owner.label, listener)
+                if earlier in aliased and self.is_frozen:
+                    group.shards.stay_in_place(earlier.shards)
             group.refresh()
+            group.is_trailing = params[0] in self._trailing
             groups.append(group)
         self.unit.groups = groups
 

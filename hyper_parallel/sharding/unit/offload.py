@@ -15,6 +15,7 @@ from hyper_parallel.device.storages import copies_on
 from hyper_parallel.host.shards import Away
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.flat import Flat
+from hyper_parallel.sharding.runtime.budget import budget_of
 from hyper_parallel.sharding.unit.state import HSDPStateV2
 from hyper_parallel.sharding.unit.tree import groups_in
 from hyper_parallel.torch_internals import dtensor
@@ -87,6 +88,8 @@ def onload_shards(states: States, reason: Away) -> None:
         if reason is Away.OFFLOADED and state.members.buffers_offloaded:
             state.members.buffers_offloaded = False
             move_tensors(_buffers([state]), state.mesh_info.device)
+    for device in {g.mesh_info.device for g in returning if g.settings.memory is not None}:
+        budget_of(device).restart()  # what had the device meanwhile never stands beside a step
 
 
 def _buffers(states: States) -> list[torch.Tensor]:

@@ -23,7 +23,11 @@ from hyper_parallel.sharding.runtime.unit import Unit, groups_of
 from hyper_parallel.sharding.unit import lazy_init
 from hyper_parallel.sharding.unit.membership import STATE, Membership, owners_of
 from hyper_parallel.torch_internals import autograd, patches
-from hyper_parallel.torch_internals.modules import call_with_hooks, frame_not_compiled
+from hyper_parallel.torch_internals.modules import (
+    call_with_hooks,
+    compiler_is_on,
+    frame_not_compiled,
+)
 
 
 def get_hsdp_state(module: nn.Module) -> "HSDPStateV2 | None":
@@ -308,6 +312,7 @@ class HSDPStateV2:
         """Call `function`, a method of `module`, with the parameters gathered."""
         call = Call(self.unit, via_submodule)
         try:
+            call.is_compiled = bool(self.unit.children) and compiler_is_on()
             args, kwargs = self._enter(call, module, args, kwargs)
             call.in_user_code = True
             if self.unit.settings.offload_activations or SAVING.unit is not None:

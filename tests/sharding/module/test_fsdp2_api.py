@@ -91,10 +91,6 @@ def test_communication_switches(device):
         twins.train(steps=2)
     assert (gather.calls, scatter.calls) == (4, 2)
     assert lines.index("reduce-scatter blocks.1") < lines.index("wait for reduce-scatter blocks.2")
-    with pytest.raises(NotImplementedError, match="set_symm_mem_for_comm"):
-        model.set_symm_mem_for_comm()
-    with pytest.raises(NotImplementedError, match="set_allocate_memory"):
-        model.set_allocate_memory_from_process_group_for_comm(True)
 
 
 @on_ranks(2, devices=ALL_DEVICES)

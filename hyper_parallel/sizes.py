@@ -51,6 +51,13 @@ def parse_size(name: str, given: object, *, rate: bool = False) -> int:
     return int(value)
 
 
+def parse_budget(memory: object) -> int | str | None:
+    """A memory budget in bytes. "auto" and `None` stay as they are."""
+    if isinstance(memory, str) and memory.strip().lower() == "auto":
+        return "auto"
+    return None if memory is None else parse_size("memory", memory)
+
+
 def check_count(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= LARGEST_COUNT:
         raise ValueError(f"{name} must be an integer from 1 to {LARGEST_COUNT:,}, not {value!r}.")
