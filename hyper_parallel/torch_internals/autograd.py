@@ -40,6 +40,18 @@ def call_after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+
+
+def will_get_gradient(leaf: torch.Tensor) -> bool:
+    """Whether the graph of the running backward leads to `leaf`."""
+    if not (leaf.requires_grad and in_backward() and backward_accumulates_everywhere()):
+        return False
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+
+
 def in_custom_function() -> bool:
     """Whether an `autograd.Function`'s forward is running, as in a reentrant checkpoint."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -101,6 +101,7 @@ class Operation:
             if (group := group_of(param)) is not None:
                 group.registration.trainable()
                 group.keep_edits(on_all_ranks=False)
+                group.gradients.is_read_outside |= torch.is_grad_enabled()
         if self._name.startswith("_foreach_") and self._targets:
             with contextlib.suppress(NotImplementedError):  # DTensor lacks some, such as copy_
                 if not self._needs_care():

@@ -3,8 +3,9 @@
 Note [Reading outside a unit]
 A fused loss takes the head's weight without calling the head, and a penalty sums over all weights.
 The DTensor is then gathered for that one operation. In backward, each rank has a gradient for the
-whole, from its own batch; their mean goes back through the DTensor, straight to the shard's `grad`.
-Both collectives are announced, so ranks that read different things get an error.
+whole, from its own batch; their mean goes back through the DTensor to the shard. There its group
+takes it, and delivers it together with the unit's own. Both collectives are announced, so ranks
+that read different things get an error.
 
 DTensor takes an index or a number to be the same on all ranks, but `weight[:length]` and
 `penalty / tokens` are not. So a result with a graph keeps its recipe, and to be whole is
@@ -21,7 +22,6 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
 from hyper_parallel.comm.regions import region_of
-from hyper_parallel.sharding.grads.hooks import guard_hooks
 from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.params.origin import param_behind, recipe_of
 from hyper_parallel.sharding.params.param import HSDPParamV2
@@ -80,8 +80,6 @@ def _averaged(grad: torch.Tensor, like: dtensor.Spec, param: HSDPParamV2) -> tor
     mesh_info.order.announce(
         f"averages a gradient of {param.name} from outside its unit\0{grad.shape}"
     )
-    with no_torch_function():
-        guard_hooks(param, group.label.serial)
     wide = torch.promote_types(like.tensor_meta.dtype, torch.float32)
     total = grad.detach().to_dense().to(mesh_info.device, wide) * group.gradient_factor
     total = total.contiguous()
@@ -118,6 +116,8 @@ def whole_of(
 ) -> torch.Tensor:
     """`tensor` as the unit would have it, ready to meet the plain tensors `beside`."""
     compute = param.dtypes.compute
+    if (group := group_of(param)) is not None:
+        group.gradients.is_read_outside = True
     casts = tensor.dtype == param.dtype and any(each.dtype == compute for each in beside)
     if autograd.in_custom_function():
         route_plain_gradient(param)
@@ -161,12 +161,11 @@ def _take_plain_gradient(reference: "weakref.ref[HSDPParamV2]", grads: Any) -> A
     if param is None or grad is None or isinstance(grad, DTensor):
         return None
     with no_torch_function():
-        sharded, like = param.sharded_param, param.spec(param.dtype)
+        like, group = param.spec(param.dtype), group_of(param)
         mean = _laid_out(_averaged(grad, like, param), like, param.local.device)
-        if sharded.grad is None:
-            sharded.grad = mean
-        else:
-            sharded.grad.add_(mean)
+    assert group is not None
+    group.listener.on_outside_gradient(group)
+    group.gradients.add_outside(param, dtensor.local_tensor(mean))
     return (None,)  # autograd would refuse a gradient of another kind
 
 

@@ -28,7 +28,13 @@ from hyper_parallel.sharding.params.origin import (
     is_from_state_dict,
     param_behind,
 )
-from hyper_parallel.sharding.params.param import ORIGIN, param_aliased_by, param_of
+from hyper_parallel.sharding.params.param import (
+    ORIGIN,
+    OwnHook,
+    UserHook,
+    param_aliased_by,
+    param_of,
+)
 from hyper_parallel.torch_internals import autograd, dtensor, patches
 from hyper_parallel.torch_internals.modules import never_compiled
 from hyper_parallel.torch_internals.tensors import (
@@ -43,8 +49,7 @@ _CHANGE_NO_VALUE = names("requires_grad_ detach_ share_memory_ rename_")
 _VIEW_ATTRIBUTES = names("T mT H mH real imag")
 _NO_ARITHMETIC = names(
     "size dim ndimension numel stride element_size is_floating_point is_complex is_contiguous "
-    "is_pinned is_inference __len__ untyped_storage storage_offset register_hook "
-    "register_post_accumulate_grad_hook retain_grad"
+    "is_pinned is_inference __len__ untyped_storage storage_offset retain_grad"
 )
 
 
@@ -100,6 +105,20 @@ class WatchedTensor(GuardableTensor):
         if isinstance(member, property):
             return member.__get__(self)
         return object.__getattribute__(self, name)
+
+    def register_hook(self, hook: Any) -> Any:
+        """As for any tensor. On a shard, it sees the sum of all that a backward gives it."""
+        with no_torch_function():
+            return super().register_hook(self._for_delivery(hook))
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        """As for any tensor. On a shard, it runs once, at the end of a backward."""
+        with no_torch_function():
+            return super().register_post_accumulate_grad_hook(self._for_delivery(hook))
+
+    def _for_delivery(self, hook: Any) -> Any:
+        is_shard = (param := param_of(self)) is not None and self is param.sharded_param
+        return UserHook(hook) if is_shard and not isinstance(hook, OwnHook) else hook
 
     def to_local(self, **options: Any) -> torch.Tensor:
         """This rank's part, as a plain tensor on the same memory.

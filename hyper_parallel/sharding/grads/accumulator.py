@@ -224,10 +224,6 @@ class GradientAccumulator:
                 run_accumulation_hooks(param, serial)
         return waited
 
-    def confirm(self, param: HSDPParamV2) -> None:
-        """Note that `param` has a real gradient, which `finish` must not clear."""
-        self._unconfirmed.pop(param, None)
-
     def forget(self) -> None:
         """Drop what `finish` would have done, as after a failed backward."""
         self._unconfirmed, self._hooked = {}, {}

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.sharding.params.param import HSDPParamV2, OwnHook
-from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks
+from hyper_parallel.sharding.params.param import OwnHook
+from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks, running_node
 from hyper_parallel.torch_internals.tensors import no_torch_function
 
 
@@ -18,8 +18,8 @@ class GradientListener(Protocol):
     def on_unsharded_gradient(self, group: Any, nbytes: int) -> None:
         """Autograd has accumulated the gradient of one of the group's unsharded parameters."""
 
-    def before_sharded_gradient(self, param: HSDPParamV2) -> None:
-        """Autograd is about to add to a shard's `grad` itself, as for a penalty on the shard."""
+    def on_outside_gradient(self, group: Any) -> None:
+        """The group has been handed a shard's gradient. See Note [Reading outside a unit]."""
 
 
 class _Hook(OwnHook):
@@ -40,17 +40,28 @@ class _UnshardedHook(_Hook):
 
 
 class _ShardedHook(_Hook):
+    """Takes a gradient that autograd would put straight into a shard's `grad`, for delivery."""
+
     __slots__ = ()
 
-    def __call__(self, grad: torch.Tensor) -> torch.Tensor | None:
-        if (group := self.group()) is None:
+    def __call__(self, grad: torch.Tensor) -> None:
+        # A tensor's hook cannot withhold a gradient, but its node's hooks can, and they run next.
+        node = running_node()
+        if hasattr(node, "variable") and self not in node.metadata:
+            node.metadata[self] = node.register_prehook(self._take)
+
+    def _take(self, grads: Any) -> tuple[None] | None:
+        (grad,), group = grads, self.group()
+        if group is None or not isinstance(grad, DTensor):
             return None
-        if not group.registration.trainable()[self.index]:  # frozen since the forward
-            return None
-        group.listener.before_sharded_gradient(param := group.params[self.index])
-        if isinstance(grad, DTensor) and not param.fits(grad):  # an optimizer would refuse it
-            return grad.redistribute(placements=param.sharding_spec.placements)
-        return None
+        if group.registration.trainable()[self.index]:  # or else it was frozen since the forward
+            param = group.params[self.index]
+            with no_torch_function(), torch.no_grad():
+                if not param.fits(grad):
+                    grad = grad.redistribute(placements=param.sharding_spec.placements)
+                group.listener.on_outside_gradient(group)
+                group.gradients.add_outside(param, grad.to_local().detach())
+        return (None,)
 
 
 def hook_parameters(group: Any) -> None:

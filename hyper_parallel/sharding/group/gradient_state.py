@@ -10,6 +10,7 @@ from hyper_parallel.device.pinned import HostLoan
 from hyper_parallel.diagnostics import transition
 from hyper_parallel.sharding.grads.plan import GradientPlan, Gradients
 from hyper_parallel.sharding.params.param import HSDPParamV2
+from hyper_parallel.torch_internals.autograd import will_get_gradient
 from hyper_parallel.torch_internals.tensors import no_torch_function
 
 
@@ -51,6 +52,10 @@ class GradientState:
         self.state = Pending.NONE
         self._widened: dict[HSDPParamV2, torch.Tensor] = {}
         """Local gradients, where they accumulate in another dtype than autograd gives them."""
+        self._outside: dict[HSDPParamV2, torch.Tensor] = {}
+        """Shards' gradients from reads outside the unit, which are already the ranks' mean."""
+        self.is_read_outside = False
+        """Whether such a read may ever have been recorded in a graph."""
         self._scattered: Scattered | None = None
         self._dropped: set[HSDPParamV2] = set()
         self._plan: GradientPlan | None = None
@@ -70,6 +75,7 @@ class GradientState:
     def inherit(self, other: "GradientState") -> None:
         """Take over what is pending from a group that some of these parameters were in before."""
         self._widened |= {p: other._widened.pop(p) for p in self._params if p in other._widened}
+        self._outside |= {p: other._outside.pop(p) for p in self._params if p in other._outside}
         self.is_clipped |= other.is_clipped
         if Pending.LOCAL in other.state:
             self._enter(self.state | Pending.LOCAL)
@@ -128,6 +134,23 @@ class GradientState:
         with no_torch_function():
             return list(map(take, plan.params))
 
+    def add_outside(self, param: HSDPParamV2, local: torch.Tensor) -> None:
+        """Keep a shard's gradient from outside the unit, for the next delivery."""
+        earlier = self._outside.get(param)
+        self._outside[param] = local if earlier is None else local + earlier.to(param.dtypes.grad)
+
+    def awaits_outside(self) -> bool:
+        """Whether the running backward has yet to hand it such a gradient."""
+        if not self.is_read_outside:
+            return False
+        with no_torch_function():
+            waiting = (p.sharded_param for p in self._params if p not in self._outside)
+            return any(map(will_get_gradient, waiting))
+
+    def take_outside(self) -> dict[HSDPParamV2, torch.Tensor]:
+        taken, self._outside = self._outside, {}
+        return taken
+
     def keep_scattered(self, scattered: Scattered) -> None:
         """Keep a reduce-scattered bucket until a later micro-batch all-reduces it."""
         self._scattered = scattered
@@ -157,12 +180,17 @@ class GradientState:
     def tensors(self) -> list[torch.Tensor]:
         """All that is pending, for moving it to the host and back."""
         grads = [param.unsharded.grad for param in self._params if param.unsharded is not None]
-        found = [*self._widened.values(), *(grad for grad in grads if grad is not None)]
+        found = [
+            *self._widened.values(),
+            *self._outside.values(),
+            *(grad for grad in grads if grad is not None),
+        ]
         return found if self._scattered is None else [*found, self._scattered.bucket]
 
     def _drop_local(self, params: Collection[HSDPParamV2]) -> None:
         for param in params:
             self._widened.pop(param, None)
+            self._outside.pop(param, None)
             if param.unsharded is not None:
                 param.unsharded.grad = None
 

@@ -155,6 +155,18 @@ class OwnHook:
     __torch_unserializable__ = True  # or else pickling the tensor would warn
 
 
+class UserHook:
+    """A user's gradient hook on a shard. Delivery calls it, so autograd's call does nothing."""
+
+    __torch_unserializable__ = True
+
+    def __init__(self, hook: Any) -> None:
+        self.hook = hook
+
+    def __call__(self, grad: torch.Tensor) -> None:
+        return None
+
+
 class HSDPParamV2:
     """One parameter of a sharded module. Only the two attributes below are public.
 
@@ -186,9 +198,9 @@ class HSDPParamV2:
         self.note_grad_dtype(original)
         self.adopt(nn.Parameter(self.shard_of(values), original.requires_grad))
         for hook in (gradient_hooks(original) or {}).values():
-            self.sharded_param.register_hook(hook)
+            self.sharded_param.register_hook(UserHook(hook))
         for hook in (accumulation_hooks(original) or {}).values():
-            self.sharded_param.register_post_accumulate_grad_hook(hook)
+            self.sharded_param.register_post_accumulate_grad_hook(UserHook(hook))
 
     def _describe(
         self, name: str, sharding_spec: ShardingSpec, policy: StoragePolicy, color: str | None
@@ -350,9 +362,11 @@ class HSDPParamV2:
         else:
             unsharded.__dict__ = vars(self.sharded_param)
 
-    def user_hooks(self) -> list[Any]:
-        hooks = gradient_hooks(self.sharded_param) or {}
-        return [hook for hook in hooks.values() if not isinstance(hook, OwnHook)]
+    def user_hooks(self, *, after: bool) -> list[Any]:
+        hooks = (
+            (accumulation_hooks if after else gradient_hooks)(self.sharded_param) or {}
+        ).values()
+        return [h.hook if type(h) is UserHook else h for h in hooks if not isinstance(h, OwnHook)]
 
     def move_to(self, local: torch.Tensor) -> None:
         """Put the shard on `local`. Whoever holds the old memory, as a state dict may, keeps it."""

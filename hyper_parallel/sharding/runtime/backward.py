@@ -61,7 +61,7 @@ class Backward:
         self.with_gradients: dict[HSDPParamGroup, None] = {}
         """The groups that autograd has given gradients since they were last reduced."""
         self._postponed: dict[HSDPParamGroup, None] = {}
-        """The groups whose backward is over, but which an older forward has used too."""
+        """The groups that are owed a reduction, as when an older forward has used them too."""
         self._used_earlier: set[HSDPParamGroup] = set()
         self._touched: dict[HSDPParamGroup, None] = {}
         self._reduced_early: list[HSDPParamGroup] = []
@@ -81,6 +81,10 @@ class Backward:
     def adopt(self, groups: Iterable[HSDPParamGroup]) -> None:
         """Reshard these too at the end, unless something else needs them."""
         self._touched.update(dict.fromkeys(groups))
+
+    def postpone(self, group: HSDPParamGroup) -> None:
+        """Reduce `group` at the end, unless the cursor does so first."""
+        self._postponed[group] = None
 
     def reach(self, tape: Tape, place: int) -> None:
         """Move the cursor back to `place` on `tape`, finishing any newer tape first."""
@@ -194,11 +198,15 @@ class Backward:
             earlier = () if call.is_reentrant else self._used_earlier
             self._reduce([group for group in due if group not in earlier])
 
-    def _reduce(self, groups: Sequence[HSDPParamGroup]) -> None:
+    def _reduce(self, groups: Sequence[HSDPParamGroup], *, at_end: bool = False) -> None:
+        """Push `groups` into the queue. Those that await more are reduced again at the end."""
+        unfinished = [group for group in groups if not at_end and group.gradients.awaits_outside()]
         for group in groups:
             self._postponed.pop(group, None)
             self.with_gradients.pop(group, None)
-        self._queue.push(groups, self._has_gathered, self._cursor == 0 and not self._used_earlier)
+        self._postponed.update(dict.fromkeys(unfinished))
+        is_last = self._cursor == 0 and not self._used_earlier
+        self._queue.push(groups, self._has_gathered, is_last, unfinished)
 
     def replay(self, call: Call) -> bool:
         """Gather for a checkpoint's second forward. Returns whether `call` repeats an earlier one.
@@ -260,4 +268,4 @@ class Backward:
             late += [group for group in groups_of(self._units) if group.is_due_for_sync()]
         late.sort(key=lambda group: (group.label.serial, group.params[0].name))
         for group in dict.fromkeys([*self._postponed, *late]):
-            self._reduce([group])
+            self._reduce([group], at_end=True)

@@ -108,7 +108,9 @@ class Reduction:
         plan: GradientPlan,
         sending: Sending,
         accumulator: GradientAccumulator,
+        is_unfinished: bool,
     ) -> None:
+        """If the gradient `is_unfinished`, it is kept once it is scattered, for a later one."""
         self.group, self._plan, self._accumulator = group, plan, accumulator
         self.sending, self._factor = sending, group.gradient_factor
         with no_torch_function():
@@ -123,22 +125,24 @@ class Reduction:
         self._missing: set[int] = set()
         self._earlier: Scattered | None = None
         self._widening: Widening | None = None
-        self._stages = self._plan_stages()
+        self._outside: dict[HSDPParamV2, torch.Tensor] = {}
+        self._stages = self._plan_stages(is_unfinished)
         self._stage_name = ""
         self._running: deque[Work] = deque()
 
-    def _plan_stages(self) -> deque[Stage]:
+    def _plan_stages(self, is_unfinished: bool) -> deque[Stage]:
         """List the collectives, each with the local steps before and after it."""
-        streams = streams_of(self.group.mesh_info.device)
-        after_scatter: list[Callable[[], None]] = [self._scale]
+        group, streams = self.group, streams_of(self.group.mesh_info.device)
+        after_scatter: list[Callable[[], None]] = [self._scale, self._add_earlier]
         stages = deque([Stage("reduce-scatter", streams.reduce, self._pack, after_scatter)])
-        if self.group.all_reduce is None:
+        if is_unfinished or not (group.all_reduce is None or group.settings.all_reduce):
+            after_scatter.append(self._keep_for_later)
+            return stages
+        self._outside = group.gradients.take_outside()
+        if group.all_reduce is None:
             after_scatter.append(self._deliver)
-        elif self.group.settings.all_reduce:
-            after_scatter.append(self._add_earlier)
-            stages.append(Stage("all-reduce", streams.all_reduce, self._bucket, [self._deliver]))
         else:
-            after_scatter += [self._add_earlier, self._keep_for_later]
+            stages.append(Stage("all-reduce", streams.all_reduce, self._bucket, [self._deliver]))
         return stages
 
     @property
@@ -299,8 +303,13 @@ class Reduction:
         return self.group.all_reduce.issue(self._output(), self.group.settings.custom_all_reduce)
 
     def _deliver(self) -> None:
-        """Run the all-reduce hook on the finished gradients, and add them to each `grad`."""
+        """The one exit of a gradient: add what came from outside, run hooks, and add to `grad`."""
         flat, self._flat = self._output(), None
+        for index, param in enumerate(self._plan.params) if self._outside else ():
+            if (part := self._outside.get(param)) is not None:
+                start = self._plan.layout.offsets[index]
+                flat.narrow(0, start, part.numel()).add_(part.reshape(-1).to(flat.device))
+                self._missing.discard(index)
         if (hook := self.group.settings.all_reduce_hook) is not None:
             hook(flat[: self._plan.layout.flags_start])
         host, with_norms = self.group.gradients.host_loan, self.group.gradients.is_clipped
@@ -329,11 +338,16 @@ class ReduceQueue:
         """Those of the groups that were pushed, on which their reductions are joined."""
 
     def push(
-        self, groups: Sequence[HSDPParamGroup], counts_agree: bool = False, is_last: bool = False
+        self,
+        groups: Sequence[HSDPParamGroup],
+        counts_agree: bool = False,
+        is_last: bool = False,
+        unfinished: Sequence[HSDPParamGroup] = (),
     ) -> None:
         """Reduce one unit's groups. No computation follows the unit that `is_last`.
 
         `counts_agree` says that all ranks are known to have run equally many micro-batches.
+        The gradients of the `unfinished` groups are not delivered yet.
         """
         self._streams.update((g.streams, None) for g in groups if g.streams.has_streams)
         plans = [(g, *how) for g in groups if (how := _agree_to_reduce(g, counts_agree, is_last))]
@@ -347,7 +361,7 @@ class ReduceQueue:
         started: list[Reduction] = []
         self._scattering.append(started)
         for arguments in plans:
-            started.append(Reduction(*arguments, self._accumulator))
+            started.append(Reduction(*arguments, self._accumulator, arguments[0] in unfinished))
             started[-1].start_next_stage()
         if all(group.mesh_info.shards is None for group in groups):
             self._wait_for_scatters(0)  # nothing was sent, so the all-reduce need not wait its turn
@@ -400,14 +414,6 @@ class ReduceQueue:
     def _join_streams(self) -> None:
         for streams in self._streams:
             streams.join()
-
-    def before_sharded_gradient(self, param: HSDPParamV2) -> None:
-        """Let what has been delivered arrive, and keep this gradient even if no forward used it."""
-        self._wait_for_scatters(0)
-        self._wait_for_all_reduces(0)
-        self._join_streams()
-        self._accumulator.wait_for_host()
-        self._accumulator.confirm(param)
 
     def issue_all(self) -> None:
         """Start every stage that is left, so that `drain` has only to wait."""

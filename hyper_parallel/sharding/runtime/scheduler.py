@@ -17,7 +17,6 @@ from hyper_parallel.comm.order import Order
 from hyper_parallel.host.groups import OFFLOADED_GROUPS
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.containers import Conversion, cast_floats
-from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.sharding.runtime.backward import Backward
 from hyper_parallel.sharding.runtime.experts import ExpertSlices, find_experts
 from hyper_parallel.sharding.runtime.exposure import Exposure
@@ -357,9 +356,10 @@ class Scheduler:
             group.streams.add_current()
             self.queue.note_gradient(nbytes)
 
-    def before_sharded_gradient(self, param: HSDPParamV2) -> None:
+    def on_outside_gradient(self, group: HSDPParamGroup) -> None:
         """See `GradientListener`."""
-        self.queue.before_sharded_gradient(param)
+        (self.passes.backward or self._begin_backward()).postpone(group)
+        group.streams.add_current()
 
     @communicates
     def finish_backward(self) -> None:
