@@ -28,8 +28,8 @@ class Sending(NamedTuple):
     """The buckets of each."""
     narrow: bool = False
     """Gradients are exchanged in the dtype that they were made in, and summed on arrival."""
-    casts_beside: bool = False
-    """Large gradients are widened on a side stream, a launch ahead of the one being sent."""
+    wide_copies: int = 0
+    """Of how many launches at once a side stream widens the large gradients, if it does."""
     cuts: int = 1
     """Each launch is sent in this many parts, where one gradient is most of the unit's."""
     passing: int = 0
@@ -65,20 +65,21 @@ def plan_sending(
     if widest > total * 0.9 and made < reduced and not is_last:
         cuts = min(max(widest * reduced // LEAST_LAUNCH_BYTES, 1), MOST_CUTS)
     casts_beside = made < reduced and not (narrow or is_last) and 0 < widest <= cuts * total / 2
+    copies = 2 if widest <= cuts * total * 0.3 else 1
     cuts = cuts if narrow or casts_beside else 1
     if narrow:
         sizes = [count * made for count in counts]
         passing = max(sum(sizes[part]) for part in launches) // cuts
     elif casts_beside:
         sizes = [n * (made if own else reduced) for n, own in zip(counts, large, strict=True)]
-        passing = 2 * widest * reduced // cuts
+        passing = copies * widest * reduced // cuts
     else:
         sizes, passing = [count * reduced for count in counts], 0
     return Sending(
         tuple(sum(sizes[part]) for part in launches),
         launches,
         narrow,
-        casts_beside,
+        copies * casts_beside,
         cuts,
         passing,
         room=total * (reduced + OVERLAPPED_SHARE * made) - sum(sizes) - passing,

@@ -75,7 +75,7 @@ def sending_of(size: Footprint, narrow: bool, is_last: bool) -> tuple[Sending, i
     narrow &= compute < reduce and world > 1
     sending = plan_sending(layout, compute, reduce, narrow=narrow, is_last=is_last)
     is_cast = size.group.reduce_dtype != size.group.compute_dtype
-    is_cast &= not (narrow or sending.casts_beside)
+    is_cast &= not (narrow or sending.wide_copies)
     copying = extra = _staged(layout) * (compute if narrow else reduce)
     if size.pads_to_fuse:
         copying += sum(s.slot * world * compute for s in layout.splits if s.length % world)

@@ -49,7 +49,7 @@ def will_get_gradient(leaf: torch.Tensor) -> bool:
         return False
     with torch.enable_grad():
         node = torch.autograd.graph.get_gradient_edge(leaf).node
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    return torch._C._will_engine_execute_node(node)
 
 
 def in_custom_function() -> bool:

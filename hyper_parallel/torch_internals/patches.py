@@ -135,7 +135,7 @@ def on_adamw_step(ours: Callable[..., Any]) -> None:
         def exact_class(step: Any, self: Optimizer, *args: Any, **kwargs: Any) -> Any:
             return (partial(ours, step) if type(self) is kind else step)(self, *args, **kwargs)
 
-        step = _unless_compiling(written, exact_class)
+        step: Any = _unless_compiling(written, exact_class)
         step.torchs_own = written
         if written is not original:  # torch has added its hooks already
             step = Optimizer.profile_hook_step(step)

@@ -10,6 +10,7 @@ from torch import nn
 
 import hyper_parallel as hp
 from hyper_parallel import diagnostics
+from hyper_parallel.device.clock import Clock
 from hyper_parallel.profiling.recorder import Recorder
 from hyper_parallel.sharding.all_gather.gather import FlatGather
 from hyper_parallel.sharding.runtime.reduction import Reduction
@@ -22,7 +23,7 @@ UNITS = ["(root)", "blocks.0", "blocks.1", "blocks.2"]
 
 def stopped_clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(Recorder, "_now", lambda self: clock.now)
+    monkeypatch.setattr(Clock, "now", lambda self: clock.now)
     monkeypatch.setattr(Recorder, "_seconds", lambda self, moment: moment)
 
     def slow_down(owner, name, seconds):

@@ -33,19 +33,23 @@ def test_everything_public_says_what_its_arguments_are():
                 assert f"{name}:" in function.__doc__.partition("Args:")[2], (function, name)
 
 
-@on_ranks(2)
-def test_a_steady_step_crosses_at_most_30_files_besides_its_transports():
-    model, files = shard(Net(), mesh_of("cpu")), set()
+def calls_in_a_steady_step(depth):
+    model, files = shard(Net(depth=depth), mesh_of("cpu")), []
     optimizer = sgd(model)
     for step in range(3):
         files.clear()
-        sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+        sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code))
         squares(model, step, 0).backward()
         optimizer.step()
         optimizer.zero_grad()
         sys.setprofile(None)
-    transports = {PACKAGE / "comm/direct.py", *PACKAGE.glob("comm/shared/*.py")}
-    assert 10 < sum(PACKAGE in file.parents for file in files - transports) < 31
+    return sum(code.co_filename.startswith(f"{PACKAGE}/sharding/") for code in files)
+
+
+@on_ranks(2)
+def test_a_unit_adds_a_bounded_number_of_calls_to_a_step():
+    shallow, deep, deeper = map(calls_in_a_steady_step, (2, 4, 6))
+    assert 100 < (deeper - deep) / 2 <= (deep - shallow) / 2 < 480
 
 
 @on_ranks(1)

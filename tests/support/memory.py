@@ -3,7 +3,7 @@
 import torch
 
 from hyper_parallel.device import memory
-from hyper_parallel.sharding.runtime.budget import budget_of
+from hyper_parallel.sharding.runtime.keeping.budget import budget_of
 
 _restart_peak = memory.restart_peak
 

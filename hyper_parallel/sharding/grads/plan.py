@@ -152,7 +152,7 @@ class GradientPlan:
         for bucket in self.layout.buckets:
             if bucket.in_place:
                 whole = self._dense(
-                    bucket.members[0], grads, None if sending.casts_beside else dtype
+                    bucket.members[0], grads, None if sending.wide_copies else dtype
                 )
                 whole = whole.reshape(-1)
                 if pad and (short := bucket.size * self._world - whole.numel()):

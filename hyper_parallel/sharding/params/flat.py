@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from operator import is_
+from typing import Any, cast
 
 import torch
 
@@ -115,7 +116,7 @@ class Shards:
     def untouched(self) -> bool:
         """Whether the shards have the same local tensors as when packed, on the same memory."""
         # Looking past a guard is a call for each shard, so it comes last.
-        ways = (map(look, self.sharded) for look in (local_slot, peek))
+        ways = (map(look, cast(Any, self.sharded)) for look in (local_slot, peek))
         return (
             self.flat is not None
             and not self._packed_in_haste

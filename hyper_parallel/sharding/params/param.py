@@ -363,10 +363,10 @@ class HSDPParamV2:
             unsharded.__dict__ = vars(self.sharded_param)
 
     def user_hooks(self, *, after: bool) -> list[Any]:
-        hooks = (
-            (accumulation_hooks if after else gradient_hooks)(self.sharded_param) or {}
-        ).values()
-        return [h.hook if type(h) is UserHook else h for h in hooks if not isinstance(h, OwnHook)]
+        """The user's gradient hooks: those that run `after` accumulation, or those before it."""
+        table = (accumulation_hooks if after else gradient_hooks)(self.sharded_param) or {}
+        hooks = (hook for hook in table.values() if not isinstance(hook, OwnHook))
+        return [hook.hook if type(hook) is UserHook else hook for hook in hooks]
 
     def move_to(self, local: torch.Tensor) -> None:
         """Put the shard on `local`. Whoever holds the old memory, as a state dict may, keeps it."""

@@ -235,8 +235,8 @@ class Reduction:
             self._scatter, transport, op, plan.scratch(size) if size else None
         )
         output = self._output() if self._output_lasts else None
-        if self.sending.casts_beside:
-            self._widening = Widening(self.group.mesh_info.device, plan.dtype)
+        if copies := self.sending.wide_copies:
+            self._widening = Widening(self.group.mesh_info.device, plan.dtype, copies)
         return [
             Launch(functools.partial(scatter, part, inputs[part]), (inputs[part], output))
             for part in self.sending.launches

@@ -21,9 +21,9 @@ from hyper_parallel.sharding.runtime.backward import Backward
 from hyper_parallel.sharding.runtime.experts import ExpertSlices, find_experts
 from hyper_parallel.sharding.runtime.exposure import Exposure
 from hyper_parallel.sharding.runtime.forward import Forward, Successors, hook_nodes
+from hyper_parallel.sharding.runtime.keeping.reuse import Reuse
 from hyper_parallel.sharding.runtime.passes import FINALIZING, FORWARD_FAILED, Passes
 from hyper_parallel.sharding.runtime.reduction import ReduceQueue
-from hyper_parallel.sharding.runtime.reuse import Reuse
 from hyper_parallel.sharding.runtime.tape import Call, Graph, Tape, Tapes, Ticket, thread_token
 from hyper_parallel.sharding.runtime.unit import Unit, groups_of
 from hyper_parallel.torch_internals import autograd

@@ -15,7 +15,7 @@ from hyper_parallel.device.storages import copies_on
 from hyper_parallel.host.shards import Away
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.flat import Flat
-from hyper_parallel.sharding.runtime.budget import budget_of
+from hyper_parallel.sharding.runtime.keeping.budget import budget_of
 from hyper_parallel.sharding.unit.state import HSDPStateV2
 from hyper_parallel.sharding.unit.tree import groups_in
 from hyper_parallel.torch_internals import dtensor

@@ -22,7 +22,7 @@ from tests.support.oracle import Net, Twins, mesh_of, shard, squares, whole
 OPTIMIZERS = [
     functools.partial(kind, lr=0.01, weight_decay=0.1, **options, **kernel)
     for kind, options in (
-        (torch.optim.AdamW, {"amsgrad": True}),
+        (torch.optim.Adam, {"amsgrad": True}),
         (torch.optim.SGD, {"momentum": 0.9, "nesterov": True}),
     )
     for kernel in ({"foreach": False}, {"foreach": True}, {"fused": True})

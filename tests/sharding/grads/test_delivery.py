@@ -1,56 +1,91 @@
-"""A gradient from outside its unit leaves by the same door as the unit's own."""
+"""What the user finds in `grad` and `main_grad`, and what hooks and `GradScaler` see."""
 
 import pytest
 import torch
+from torch import nn
 
 import hyper_parallel as hp
 from tests.ranks import ALL_DEVICES, on_ranks
-from tests.support.oracle import Twins, batch, mesh_of, squares, whole
-from tests.support.record import no_races
+from tests.sharding.common import OFFLOADS
+from tests.support.oracle import DIM, Twins, batch, mesh_of, sgd, squares, whole
 
 
-def penalty(net):
-    return 0.1 * net.blocks[1][0].weight.square().sum()
+@on_ranks(2, devices=ALL_DEVICES)
+def test_a_kept_gradient_never_changes(device):
+    for offload in OFFLOADS:
+        twins = Twins().sharded(mesh_of(device), offload_policy=offload)
+        twins.backward()
+        kept = twins.both(lambda net: net.blocks[1][0].weight.grad)
+        twins.step()
+        twins.train(steps=2)
+        twins.close("kept", *kept)
 
 
-def penalty_after(net, step, rank):
-    return squares(net, step, rank) + penalty(net)
+@on_ranks(2, devices=ALL_DEVICES)
+def test_grad_scaler_skips_on_all_ranks_together(device):
+    for offload in OFFLOADS:
+        twins = Twins()
+        model = twins.model
+        twins.sharded(mesh_of(device), offload_policy=offload, replicate_params={model.stem.weight})
+        optimizer, scaler = sgd(model), torch.amp.GradScaler(device, init_scale=8)
+        scaler.scale(squares(model, 0, twins.rank)).backward()
+        if twins.rank == 1:
+            model.head.weight.grad.to_local().fill_(float("inf"))
+        scaler.step(optimizer)
+        scaler.update()
+        assert scaler.get_scale() == 4
+        twins.check_weights()
+
+        optimizer.zero_grad()
+        scaler.scale(squares(model, 0, twins.rank)).backward()
+        scaler.step(optimizer)
+        (sum(squares(twins.plain, 0, rank) for rank in range(2)) / 2).backward()
+        sgd(twins.plain).step()
+        twins.check_weights()
 
 
-def penalty_before(net, step, rank):
-    return penalty(net) + squares(net, step, rank)
+@on_ranks(2, devices=ALL_DEVICES)
+def test_main_grad(device):
+    policy = hp.MixedPrecisionPolicy(torch.bfloat16, apply_grad_on_fp32_main_grad=True)
+    for dtype in torch.float32, torch.bfloat16:
+        for offload in OFFLOADS:
+            layer = nn.Linear(DIM, 3, bias=False, dtype=dtype)
+            hp.fully_shard(layer, mesh_of(device), mp_policy=policy, offload_policy=offload)
+            optimizer = sgd(layer)
+            for value in 256.0, 0.5, 0.25:  # bfloat16 would round the sum to 256
+                layer(torch.full((1, DIM), value, device=device)).sum().backward()
+            assert layer.weight.main_grad is layer.weight.grad
+            assert torch.equal(whole(layer.weight.main_grad), torch.full((3, DIM), 256.75))
+            if dtype == torch.bfloat16:
+                with pytest.raises(RuntimeError, match="main_grad, which SGD does not know"):
+                    optimizer.step()
+            optimizer.zero_grad()
+            assert layer.weight.main_grad is None
 
 
-def read_without_a_call(net, step, rank):
-    return (batch(step, rank, net) @ net.blocks[1][0].weight.t()).square().mean()
-
-
-@pytest.mark.parametrize("shape", [(4,), (2, 2)])
-@on_ranks(4, devices=ALL_DEVICES)
-def test_every_hook_sees_the_sum_once(device, shape):
-    for loss in penalty_after, penalty_before, read_without_a_call:
-        offload = hp.CPUOffloadPolicy() if loss is penalty_before else hp.OffloadPolicy()
-        twins, calls = Twins().sharded(mesh_of(device, shape), offload_policy=offload), []
-        block = twins.model.blocks[1]
-        block.set_all_reduce_hook(lambda flat, calls=calls: calls.append(flat.mul_(0.5) is flat))
-        for param in twins.plain.blocks[1].parameters():
-            param.register_hook(lambda grad: grad * 0.5)
-        twins.both(lambda net: net.blocks[1][0].weight.register_hook(lambda g: g.clamp(max=0.01)))
-        block[0].weight.register_post_accumulate_grad_hook(lambda _, c=calls: c.append("after"))
-        with no_races(device):
-            twins.train(loss, steps=2)
-        assert calls == [True, "after"] * 2
+@on_ranks(2, devices=ALL_DEVICES)
+def test_hooks_on_parameters_see_reduced_gradients(device):
+    twins, seen = Twins(), []
+    twins.both(lambda net: net.stem.bias.register_hook(lambda grad: 3 * grad))
+    twins.sharded(mesh_of(device))
+    twins.model.head.bias.register_post_accumulate_grad_hook(lambda p: seen.append(whole(p.grad)))
+    twins.backward()
+    twins.check_gradients()
+    twins.close("head.bias", *seen, twins.plain.head.bias.grad)
 
 
 @on_ranks(2)
-def test_it_accumulates_without_sync_and_in_main_grad():
-    twins = Twins().sharded(mesh_of("cpu"))
-    twins.train(lambda net, *_: penalty(net), steps=1)  # before any forward
-    sync = twins.model.set_requires_gradient_sync
-    twins.train(penalty_before, steps=2, micro_batches=3, before_micro_batch=sync)
+def test_float16_headroom_leaves_flowing_gradients_alone():
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(torch.randn(4 * DIM))
 
-    policy = hp.MixedPrecisionPolicy(apply_grad_on_fp32_main_grad=True)
-    layer = hp.fully_shard(torch.nn.Linear(3, 3).bfloat16(), mesh_of("cpu"), mp_policy=policy)
-    for size in 1.0, *[2.0**-10] * 8:  # each later term would be lost in a bf16 sum
-        (layer.weight @ torch.full((3,), size, dtype=torch.bfloat16)).sum().backward()
-    assert whole(layer.weight.main_grad).equal(torch.full((3, 3), 1 + 2.0**-7))
+        def forward(self, x):
+            return x * 1 + self.table.view(4, DIM)
+
+    twins = Twins(lambda: nn.Sequential(*(Positions() for _ in range(3))).half(), tolerance=0.02)
+    for module in *twins.model, twins.model:
+        hp.fully_shard(module, mesh_of("cpu"), comm_fusion=False)
+    twins.backward(lambda n, s, r: n(batch(s, r, n).half()).float().square().sum())
+    twins.check_gradients()

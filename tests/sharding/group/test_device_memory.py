@@ -1,6 +1,7 @@
 """Launches, syncs, bytes and memory on the simulated accelerator."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.distributed import fsdp
 
 import hyper_parallel as hp
 from hyper_parallel.comm.whole import mover
-from hyper_parallel.device import capabilities
+from hyper_parallel.device import capabilities, pinned
 from tests import simdevice
 from tests.ranks import on_ranks
 from tests.support.oracle import mesh_of
@@ -124,17 +125,18 @@ def test_offload_moves_little_and_holds_nothing(cast_on_device, most):
 
 
 @on_ranks(2, devices=SIM)
-def test_pinned_memory_wastes_little():
+def test_pinned_memory_wastes_little(monkeypatch):
+    monkeypatch.setattr(pinned, "_pinned_block", blocks := mock.Mock(wraps=pinned._pinned_block))
     for width, depth, bf16 in (53, 7, False), (75, 4, True), (106, 11, True):
         gc.collect()
-        before, allocations = torch.sim.pinned_bytes(), torch.sim.pinned_allocations()
+        before, allocations = torch.sim.pinned_bytes(), blocks.call_count
         model, _ = build(hp, mesh_of("sim"), width, depth, offload=True, bf16=bf16)
         model(torch.zeros(2, dtype=torch.long, device="sim")).backward()
         params = list(model.parameters())
         assert all(p.to_local().is_pinned() and p.grad.to_local().is_pinned() for p in params)
         needed = sum(p.numel() for p in params) / 2 * (10 if bf16 else 8)
         assert torch.sim.pinned_bytes() - before < 1.1 * needed
-        assert torch.sim.pinned_allocations() - allocations <= depth + 1
+        assert 0 < blocks.call_count - allocations <= depth + 1
         del model, params, _
 
 

@@ -6,11 +6,13 @@ CI samples the calls. `HP_INTERRUPT_EVERY=1` takes each one.
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
 
 import hyper_parallel as hp
+from hyper_parallel.sharding.runtime.keeping import advice
 from tests.ranks import ACCELERATORS, on_ranks
 from tests.support.oracle import Net, Twins, mesh_of, sgd, squares
 
@@ -70,6 +72,7 @@ def interrupted_step(twins, accumulation, interrupter):
     optimizer.zero_grad()
 
 
+@mock.patch.object(advice, "FIRST_FORWARD", 0)  # which would give the first rank more calls
 def sweep(mesh, accumulation=None, **options):
     twins = Twins(lambda: Net(depth=2)).sharded(mesh, **options)
     twins.idle_optimizer = sgd(twins.model)

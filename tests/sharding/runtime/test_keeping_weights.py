@@ -134,7 +134,9 @@ def test_a_small_budget_keeps_a_nodes_copy(device, monkeypatch):
     groups = hp.get_hsdp_state(twins.model).scheduler.groups()
     room = sum(group.bytes_on(2) for group in groups) + groups[1].bytes_on(2)
     room += 10**6 * dist.get_rank()
-    monkeypatch.setattr("hyper_parallel.sharding.runtime.reuse.Reuse._room", lambda *_: room)
+    monkeypatch.setattr(
+        "hyper_parallel.sharding.runtime.keeping.reuse.Reuse._room", lambda *_: room
+    )
     with no_races(device):
         twins.train(micro_batches=2)
         assert sorted(group.kept_on for group in groups) == [1, 2, 2, 2]
@@ -281,4 +283,6 @@ def test_an_unedited_job_shares_one_budget():
         for unit in *twins.model.blocks, twins.model:
             fsdp.fully_shard(unit, mesh=mesh_of("cpu"))
         twins.train(steps=2)
-        assert len(gathers(lambda twins=twins: twins.train(steps=1))) == 4
+        twins.backward()  # since checking the weights has read them, and so might have changed them
+        assert gathers(twins.backward) == []
+        twins.step()

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import hyper_parallel as hp
+from hyper_parallel.comm import direct
 from hyper_parallel.comm import mesh as meshes
 from hyper_parallel.comm.ranks import RankSet
 from tests.ranks import ALL_DEVICES, on_ranks
@@ -30,6 +31,8 @@ class CountingStore:
 def store_requests(device, depth, *, root=True, micro_batches=1, **options):
     requests, real = [], RankSet.new_store
     group = dist.new_group()  # with no history
+    if device == "cpu":
+        direct.connect(group)  # gloo takes only a real store
     mesh = dist.DeviceMesh.from_group(group, device)
     model = nn.Sequential(*(nn.Linear(DIM, DIM) for _ in range(depth)))
     sharded = [hp.fully_shard(each, mesh, **options) for each in (*model, model)[: depth + root]]

@@ -21,8 +21,8 @@ import torch.distributed as dist
 
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.containers import collect_tensors
-from hyper_parallel.sharding.runtime import advice
-from hyper_parallel.sharding.runtime.budget import Budget, budget_of
+from hyper_parallel.sharding.runtime.keeping import advice
+from hyper_parallel.sharding.runtime.keeping.budget import Budget, budget_of
 from hyper_parallel.sharding.runtime.unit import Unit, groups_of
 from hyper_parallel.torch_internals.tensors import no_torch_function, version_of
 
@@ -125,8 +125,9 @@ class Reuse:
         """Which groups all ranks have kept alike and unchanged, the least room, a node's size."""
         mine = [self._node_size, *(group.unchanged_form() for group in groups)]
         numbers = [room, *mine, *(-number for number in mine)]
-        for order in dict.fromkeys(each.mesh_info.order for each in (root, *groups)):
-            order.announce(f"runs {root.name}, which may have kept weights\0{root.label.serial}")
+        action = f"runs {root.name}{'' if torch.is_grad_enabled() else ' without gradients'}"
+        for order in dict.fromkeys([root.mesh_info.order, *(g.mesh_info.order for g in groups)]):
+            order.announce(f"{action}, and compares kept weights\0{root.label.serial}")
             numbers = order.least(numbers)
         room, *least = numbers
         node_size, *forms = (a * (a == -b) for a, b in zip(least, least[len(mine) :], strict=False))

@@ -1,0 +1,1 @@
+"""Keeping gathered weights for later forwards. See Note [Keeping weights]."""
