@@ -153,8 +153,8 @@ class SideStreams:
     """One stream for each kind of transfer, so that they overlap each other too."""
 
     def __init__(self, device: torch.device) -> None:
-        self.gather, self.widen = SideStream(device), SideStream(device)
-        self.reduce, self.all_reduce = SideStream(device), SideStream(device)
+        self.fill, self.gather = SideStream(device), SideStream(device)
+        self.widen, self.reduce, self.all_reduce = (SideStream(device) for _ in range(3))
         self.agreement, self.activations = SideStream(device), SideStream(device)
 
 

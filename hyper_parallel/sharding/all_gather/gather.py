@@ -8,8 +8,9 @@ import torch
 
 from hyper_parallel.comm.pool import Buffer
 from hyper_parallel.comm.transport import Issue, Read, Transport
-from hyper_parallel.device.streams import SideStream, Waitable, Work
+from hyper_parallel.device.streams import SideStream, Waitable, Work, streams_of
 from hyper_parallel.diagnostics import traced
+from hyper_parallel.layout import sending
 from hyper_parallel.layout.buckets import PIECE_ALIGNMENT, Bucket, FlatLayout, round_up
 from hyper_parallel.sharding.params.flat import Flat, Pairs, matching_parts, shards_in_wholes
 from hyper_parallel.sharding.params.param import HSDPParamV2
@@ -25,6 +26,8 @@ class Gather:
 
     storage: int | None = None
     """Identifies the memory that `release` frees."""
+    fills_ahead = False
+    """Whether shards are copied in on another stream, while the link carries the last gather."""
 
     def __init__(self, params: Sequence[HSDPParamV2]) -> None:
         self._params = params
@@ -124,6 +127,9 @@ class FlatGather(Gather):
         self._exchange: Issue = list
         self._share: tuple[Transport, torch.Tensor] | None = None
         self._copy_out_due = False
+        in_place = sum(bucket.size for bucket in buckets if bucket.in_place)
+        is_large = in_place * world * dtype.itemsize >= sending.LEAST_LAUNCH_BYTES
+        self.fills_ahead = is_large and world > 1 and self._device.type != "cpu"
 
     def _plan_copy_out(self, bucket: Bucket, rows: torch.Tensor, discard: torch.Tensor) -> None:
         """Make the views by which `finish` copies a fused bucket into its parameters.
@@ -171,7 +177,11 @@ class FlatGather(Gather):
         if transport is not self._transport and transport is not None and self._outputs:
             self._transport, self._exchange = transport, transport.plan_gather(self._outputs)
         self._copy_out_due = True
-        return stream.run(self._issue, hold=source)
+        if not self.fills_ahead:
+            return stream.run(self._fill_and_exchange, hold=source)
+        filling = streams_of(self._device).fill.run(self._fill_own_pieces)
+        stream.stream.wait_event(filling.event)
+        return stream.run(self._exchange, hold=source)
 
     def _read_peers(self, source: Flat, transport: Transport) -> bool:
         """Copy, and cast, each rank's shards straight to their places. That needs no bucket."""
@@ -186,19 +196,21 @@ class FlatGather(Gather):
         if self._receives_in_place:
             self._unsharded.acquire()
 
-    def _issue(self) -> Sequence[Waitable]:
-        """Copy this rank's shards into its piece of each bucket, and start the exchange."""
+    def _fill_and_exchange(self) -> Sequence[Waitable]:
+        self._fill_own_pieces()
+        return self._exchange()
+
+    def _fill_own_pieces(self) -> None:
+        """Copy this rank's shards into its piece of each bucket."""
         targets, sources = self._fill
         if sources and sources[0].device == self._device:
-            copy_each(targets, sources)
-            return self._exchange()
+            return copy_each(targets, sources)
         with traced("upload", self._params[0]):
             for target, source in zip(targets, sources, strict=True):
                 if source.dtype == target.dtype:
                     target.copy_(source, non_blocking=True)
                 else:  # an upload is direct only between equal dtypes
                     target.copy_(source.to(self._device, non_blocking=True))
-        return self._exchange()
 
     def finish(self) -> None:
         if not self._copy_out_due:

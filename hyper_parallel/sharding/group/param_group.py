@@ -167,6 +167,11 @@ class HSDPParamGroup:
         return not (is_wanted and self._residency.state is UNSHARDED)
 
     @property
+    def fills_ahead(self) -> bool:
+        """Whether a prefetch gains by starting before the wait for the gather ahead of it."""
+        return self._residency.gather is not None and self._residency.gather.fills_ahead
+
+    @property
     def storage(self) -> int | None:
         """Identifies the memory that resharding frees."""
         gather = self._residency.gather

@@ -134,10 +134,13 @@ class Forward:
         for group in stale:
             if group not in trailing:
                 group.request(self._id, order)
+        if is_early := self._prefetched and self._prefetched[0].fills_ahead:
+            self._prefetch(self._prefetched, order)
         for group in call.groups:
             if group not in trailing:
                 group.acquire(call)
-        self._prefetch(self._prefetched, order)
+        if not is_early:  # it can have the memory that the wait has freed
+            self._prefetch(self._prefetched, order)
         for other, prefetch in (unit.forward_prefetch or {}).items():
             if other in self._listener.units:
                 self._prefetch(other.groups_to_gather())
