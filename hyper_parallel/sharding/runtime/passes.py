@@ -15,6 +15,7 @@ from hyper_parallel.device.streams import join_streams
 from hyper_parallel.diagnostics import transition
 from hyper_parallel.sharding.runtime.backward import Backward
 from hyper_parallel.sharding.runtime.forward import Forward
+from hyper_parallel.sharding.runtime.keeping.reuse import Reuse
 from hyper_parallel.sharding.runtime.reduction import ReduceQueue
 from hyper_parallel.sharding.runtime.tape import Call, Tapes
 from hyper_parallel.sharding.runtime.unit import Unit, groups_of
@@ -47,8 +48,10 @@ _TRANSITIONS = {
 class Passes:
     """Owns the phase, and the forward, backward and calls that are running."""
 
-    def __init__(self, units: Collection[Unit], tapes: Tapes, queue: ReduceQueue) -> None:
-        self._units, self._tapes, self._queue = units, tapes, queue
+    def __init__(
+        self, units: Collection[Unit], tapes: Tapes, queue: ReduceQueue, reuse: Reuse
+    ) -> None:
+        self._units, self._tapes, self._queue, self._reuse = units, tapes, queue, reuse
         self.phase = IDLE
         self.forward: Forward | None = None
         self.backward: Backward | None = None
@@ -151,6 +154,7 @@ class Passes:
         self._keep_only_running_calls()
         if self.phase is BACKWARD_FAILED:
             self._queue.abandon()
+            self._reuse.abandon_backward()
         for group in groups_of(self._units):
             if self.phase is BACKWARD_FAILED:
                 group.gradients.drop()

@@ -90,8 +90,8 @@ class Scheduler:
         self.experts: Sequence[ExpertSlices] = ()
         self.forward_id = 0
         """Changes whenever the user's code may have run, and changed a shard unseen."""
-        self.tapes, self.queue = Tapes(), ReduceQueue()
-        self.passes = Passes(self.units, self.tapes, self.queue)
+        self.tapes, self.queue, self._reuse = Tapes(), ReduceQueue(), Reuse()
+        self.passes = Passes(self.units, self.tapes, self.queue, self._reuse)
         self.finalization: object = None
         """Identifies the latest call of `finalize_backward`."""
         self.leaf_storages: set[object] | None = None
@@ -105,7 +105,7 @@ class Scheduler:
         """The order of calls in the last outermost forward of each module."""
         self._expected: Sequence[Tape] = ()
         """The tapes that the coming backward reaches."""
-        self._exposure, self._reuse = Exposure(), Reuse()
+        self._exposure = Exposure()
         self._stream_id = -1
         """The stream that the last outermost forward began on."""
 

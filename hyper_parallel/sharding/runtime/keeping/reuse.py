@@ -168,6 +168,12 @@ class Reuse:
             stepped = (p for p in params if p.sharded_param.requires_grad and not p.policy.offload)
             return _OPTIMIZER_COPIES * sum(p.split.slot * max(4, p.dtype.itemsize) for p in stepped)
 
+    def abandon_backward(self) -> None:
+        """Keep nothing more for a backward that has failed: on other ranks it may have ended."""
+        for group in self._until_backward:
+            group.keep_weights(group.kept_on)
+        self._until_backward, self._awaits_backward = {}, False
+
     def end_pass(self, *, awaits_backward: bool, is_backward: bool = False) -> None:
         """Note the end of an outermost forward, or of a backward."""
         if is_backward or awaits_backward:
