@@ -19,7 +19,7 @@ import torch
 
 from hyper_parallel.device.streams import OnStream
 from hyper_parallel.torch_internals.autograd import NO_CONTEXT
-from hyper_parallel.torch_internals.streams import current_stream_id
+from hyper_parallel.torch_internals.tensors import current_stream_id
 
 
 class ComputeStreams:

@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 import torch
 
-from hyper_parallel.torch_internals.streams import current_stream_id
+from hyper_parallel.torch_internals.tensors import current_stream_id
 
 _streams: set[Any] = set()
 """Every side stream, and the compute stream that it first followed."""

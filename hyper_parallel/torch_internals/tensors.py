@@ -1,4 +1,4 @@
-"""Plain tensors and their storage."""
+"""Tensors, their storages, and the stream that they are made on."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -118,3 +118,8 @@ def _share_slice(share_whole: Callable[[], Any], start: int, nbytes: int) -> tup
     if start and nbytes:
         size, offset = nbytes, offset + start
     return device, handle, size, offset, *rest
+
+
+def current_stream_id(device: torch.device) -> int:
+    """Identifies an accelerator's current stream, in a tenth of `current_stream`'s time."""
+    return torch._C._accelerator_getStream(device.index).stream_id

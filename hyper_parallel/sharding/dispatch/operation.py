@@ -95,13 +95,18 @@ class Operation:
             return Operation(self._func, self._name, *current).run()
         if LOCAL_ONLY.get():
             return self._with(_own_part_as_whole)
-        for param in {
-            param.edits: param for param in self._params.values()
-        }.values():  # one a group
-            if (group := group_of(param)) is not None:
-                group.registration.trainable()
-                group.keep_edits(on_all_ranks=False)
-                group.gradients.is_read_outside |= torch.is_grad_enabled()
+        one_a_group = {param.edits: param for param in self._params.values()}
+        groups = list(filter(None, map(group_of, one_a_group.values())))
+        for group in groups:
+            group.registration.trainable()
+            group.keep_edits(on_all_ranks=False)
+        result = self._route()
+        if torch.is_grad_enabled() and any(t.grad_fn for t in collect_tensors(result, [])):
+            for group in groups:
+                group.gradients.is_read_outside = True
+        return result
+
+    def _route(self) -> Any:
         if self._name.startswith("_foreach_") and self._targets:
             with contextlib.suppress(NotImplementedError):  # DTensor lacks some, such as copy_
                 if not self._needs_care():

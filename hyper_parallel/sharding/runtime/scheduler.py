@@ -28,8 +28,7 @@ from hyper_parallel.sharding.runtime.tape import Call, Graph, Tape, Tapes, Ticke
 from hyper_parallel.sharding.runtime.unit import Unit, groups_of
 from hyper_parallel.torch_internals import autograd
 from hyper_parallel.torch_internals.modules import compiler_is_on, frame_not_compiled
-from hyper_parallel.torch_internals.streams import current_stream_id
-from hyper_parallel.torch_internals.tensors import storage_key
+from hyper_parallel.torch_internals.tensors import current_stream_id, storage_key
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 

@@ -29,6 +29,8 @@ class Interrupter:
 
     def __call__(self, frame, event, argument):
         code = frame.f_code
+        if code.co_name == "_await_verdict":  # which the last rank to arrive does not call
+            return
         # Python swallows what a finalizer raises, or a generator that it is closing.
         if code.co_filename.startswith(PACKAGE) and not (
             code.co_flags & GENERATOR or self._in_finalizer(frame)

@@ -286,3 +286,18 @@ def test_an_unedited_job_shares_one_budget():
         twins.backward()  # since checking the weights has read them, and so might have changed them
         assert gathers(twins.backward) == []
         twins.step()
+
+
+@on_ranks(2)
+def test_initialising_shards_and_reading_gradients_cost_no_gathers():
+    model = shard(Net(), mesh_of("cpu"))
+    model.set_memory_budget("1TB")
+    for param in model.parameters():
+        torch.nn.init.normal_(param, std=0.1)
+
+    def micro_batch():
+        squares(model, 0, dist.get_rank()).backward()
+        assert model.stem.weight.grad.norm().full_tensor() > 0
+
+    micro_batch(), micro_batch()
+    assert gathers(micro_batch) == []
