@@ -15,7 +15,7 @@ from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sizes import RESERVE
 from hyper_parallel.torch_internals.tensors import no_torch_function, version_of
 
-FIRST_FORWARD, LAST_FORWARD = 16, 32
+FIRST_FORWARD, LAST_FORWARD = 16, 24
 """The forwards that are timed: past the job's warm-up, and few enough to cost nothing."""
 _WORTH_TELLING = 1.2
 _TIMED = ("gather", "wait for gather")
@@ -40,14 +40,15 @@ class Advice:
         observe = weakref.WeakMethod(self._observe)  # the model may go before the timing ends
 
         def observer(action: str, label: object, context: Any) -> Any:
-            return method(action, label, context) if (method := observe()) else context
+            method = observe() if action in _TIMED else None
+            return context if method is None else method(action, label, context)
 
         diagnostics.observers.append(observer)
         self._stop = weakref.finalize(self, diagnostics.observers.remove, observer)
 
     @contextlib.contextmanager
     def _observe(self, action: str, label: object, context: Any) -> Iterator[None]:
-        shards = self._shards.get(id(label)) if action in _TIMED else None
+        shards = self._shards.get(id(label))
         if shards and action == "gather":
             with no_torch_function():
                 versions = {id(shard): version_of(shard) for shard, _ in shards}
