@@ -13,8 +13,8 @@ LAUNCHES = 4
 """A large unit's inputs are let go of in this many parts, so a wait for one stalls no link."""
 NARROW_LAUNCHES = 2
 """The narrow wire holds half the bytes, and is done in half the time, so fewer parts will do."""
-MOST_CUTS = 8
-"""Of a gradient as large as a model's head, so that only a quarter is widened at a time."""
+MOST_CUTS = 16
+"""Of a gradient as large as a model's head, so that only an eighth is widened at a time."""
 LEAST_LAUNCH_BYTES = 32 << 20
 """At 150 GB/s this takes four times a collective's latency."""
 
