@@ -25,7 +25,10 @@ def transport_for(group: dist.ProcessGroup, device: torch.device) -> Transport:
 class MeshInfo:
     """Shards along `shard_dim` of `mesh`, if there is one, and replicates along the others."""
 
-    def __init__(self, mesh: DeviceMesh, shard_dim: int | None) -> None:
+    def __init__(
+        self, mesh: DeviceMesh, shard_dim: int | None, replicas: dist.ProcessGroup | None = None
+    ) -> None:
+        """`replicas` spans all the other dimensions, so that one all-reduce serves for them."""
         self.mesh, self.shard_dim = mesh, shard_dim
         self.device = claim_device(mesh.device_type)
         self.ranks = RankSet.of_mesh(mesh)
@@ -40,6 +43,9 @@ class MeshInfo:
         """`None` where each rank's shard is the whole."""
         self.replicas = list(reversed(wide.values()))
         """The fastest link first."""
+        if replicas is not None and len(self.replicas) > 1:
+            self.replicas = [transport_for(replicas, self.device)]
+            self.order.add_group(replicas)
         self.shard_rank = self.shards.rank if self.shards else 0
         self.shard_count = self.shards.size if self.shards else 1
         self.key = (self.order, shard_dim)

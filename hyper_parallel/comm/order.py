@@ -58,6 +58,7 @@ _WRONG_GUESSES = 5
 """Each stack of blocks ends unexpectedly, once in the first forward and once in its backward."""
 _LONGEST_PERIOD = 16
 _AGREED = "agreed"
+_GIVES_UP = "ran out of memory as it"
 
 
 def _conflict(first: tuple[object, str], second: tuple[object, str]) -> str:
@@ -65,11 +66,15 @@ def _conflict(first: tuple[object, str], second: tuple[object, str]) -> str:
     texts = [action.partition("\0")[0] for _, action in (first, second)]
     if texts[0] == texts[1]:
         texts[1] += " (of another model)"
+    advice = "If some ranks may skip a unit, shard it with conditional=True."
+    if any(text.startswith(_GIVES_UP) for text in texts):
+        advice = "One rank cannot skip a batch alone. Use less memory, and restart."
+    elif sum(text.startswith("starts the backward") for text in texts) == 1:
+        advice = "To skip a backward, agree on it first, so that all ranks skip it."
     return (
         f"Ranks disagree on what comes next: rank {first[0]} {texts[0]}, but rank {second[0]} "
         f"{texts[1]}. All ranks must run the same units in the same order, with the same "
-        "settings. If some ranks may skip a unit, shard it with conditional=True."
-        f"{join_hint(*texts)}"
+        f"settings. {advice}{join_hint(*texts)}"
     )
 
 
@@ -212,6 +217,16 @@ class Order:
         else:
             self._announce(action, follows_user=True)
         self.end_pass(ends_cycle=True)
+
+    def give_up(self) -> None:
+        """Say that this rank lacks the memory to send what it has announced. Raises unless all do.
+
+        The others would wait in that collective, and see no departure from what they have done.
+        """
+        if self._store is not None and self._failure is None and not self.is_suspended:
+            self._position -= 1
+            self._depart(self._store, f"{_GIVES_UP} {self._last}", self._last, self._timeout)
+            self._position += 1
 
     def _announce(self, action: str, follows_user: bool = False) -> None:
         if self._store is None:

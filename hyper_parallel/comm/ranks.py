@@ -361,3 +361,12 @@ def _connected_orders() -> list[Any]:
 
 def _digest(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:7], "little")
+
+
+def digest_of(tensor: torch.Tensor) -> int:
+    """A number that is equal only for the same bits in the same order. It waits for the device."""
+    digest, values = hashlib.sha256(), tensor.detach().to_dense().reshape(-1)
+    for part in values.split(1 << 22) if values.numel() else ():
+        torch.frombuffer(staged := bytearray(part.nbytes), dtype=part.dtype).copy_(part)
+        digest.update(staged)
+    return _digest(digest.digest())

@@ -29,6 +29,7 @@ _WAITING = [
         "comm/shared",
         "comm/whole",
         "device",
+        "optim/norm.py",
         "sharding/grads",
         "sharding/dispatch",
     )
@@ -51,8 +52,8 @@ def _waits_in_library(frame: FrameType | None) -> bool:
     """Whether the innermost code that is not torch's is one of our waits."""
     while frame is not None and _TORCH in Path(frame.f_code.co_filename).parents:
         frame = frame.f_back
-    folder = None if frame is None else Path(frame.f_code.co_filename).parent
-    return folder in _WAITING
+    file = Path("" if frame is None else frame.f_code.co_filename)
+    return file in _WAITING or file.parent in _WAITING
 
 
 def _is_waiting() -> bool:

@@ -42,20 +42,21 @@ def total_norm(grads: FlatGradients, order: float, pp_mesh: DeviceMesh | None = 
     dims, dtype = _exchange(spec_key(params))
     groups = [spec_of(params[index]).mesh.get_group(dim) for index, dim in dims]
     stages = [] if pp_mesh is None else _stage_groups(pp_mesh, groups)
-    RankSet([*groups, *stages]).announce("clips gradients")
+    callers = RankSet([*groups, *stages]).announce("clips gradients")
     devices = [kind.device for kind in grads.runs]
     if not (devices or grads.offloaded):
         devices = [local_or_self(param).device for param in params[:1]]
     device = next((device for device in devices if device != HOST), HOST)
     if not groups and any(kind.dtype in (torch.float64, torch.complex128) for kind in grads.runs):
         dtype = torch.float64
-    if order == 0:
-        total = _count_nonzero(grads, groups, device).to(dtype)
-    else:
-        ranks = math.prod(group.size() for group in groups)
-        total = _local_norm(terms, order, ranks, device, dtype, on_worker=bool(grads.offloaded))
-        total = _combine(total, order, groups)
-    total = _combine_stages(total, order or 1, stages)
+    with callers.explaining_divergence():
+        if order == 0:
+            total = _count_nonzero(grads, groups, device).to(dtype)
+        else:
+            ranks, on_worker = math.prod(group.size() for group in groups), bool(grads.offloaded)
+            total = _local_norm(terms, order, ranks, device, dtype, on_worker=on_worker)
+            total = _combine(total, order, groups)
+        total = _combine_stages(total, order or 1, stages)
     if order < 0 and not (grads.local or grads.offloaded):
         total = total.masked_fill(total.isinf(), 0)  # torch's norm of no gradients
     return total

@@ -7,6 +7,7 @@ A `Make` builds the throwaway. `first_step` then tells which state it creates, a
 import contextlib
 import copy
 import inspect
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -28,11 +29,13 @@ Gradients = Iterable[Sequence[Tensor | None]]
 """For each step, a gradient for each parameter."""
 
 _TINY_SIZE = 4
+_LARGER_SIZES = (256, math.inf)
+"""For an optimizer that cannot step tiny tensors, as quantized ones cannot."""
 _STEPS = 4
 
 
 class TrialFailed(Exception):
-    """The optimizer raised on tiny host parameters. It may need its own device or shapes."""
+    """The optimizer raised on these stand-ins. It may need its own device or shapes."""
 
 
 @contextlib.contextmanager
@@ -89,6 +92,25 @@ def tiny_pairs(params: Sequence[Tensor]) -> list[nn.Parameter]:
     """Two tiny stand-ins for each number of dimensions among `params`. Call it in a `sandbox`."""
     one_of_each = {param.ndim: param for param in params}.values()
     return [tiny_stand_in(param) for param in one_of_each for _ in range(2)]
+
+
+def try_until_it_runs(
+    trial: Callable[[Sequence[Tensor]], bool], tiny: Sequence[Tensor], params: Sequence[Tensor]
+) -> bool:
+    """The verdict of `trial` on `tiny` or, while that fails, on stand-ins more like `params`.
+
+    Those have their device and dtype, and in the end the shapes of the smallest. Call it in a
+    `sandbox`. Raises `TrialFailed` if none will do.
+    """
+    smallest = {p.ndim: p for p in sorted(params, key=lambda param: -param.numel())}.values()
+    for most in _LARGER_SIZES:
+        with contextlib.suppress(TrialFailed):
+            return trial(tiny)
+        tiny = [
+            stand_in(p, torch.randn([int(min(n, most)) for n in p.shape]).to(p.device, p.dtype))
+            for p in [*smallest] * 2
+        ]
+    return trial(tiny)
 
 
 def trial_settings(group: Mapping[str, Any]) -> Settings:
@@ -175,7 +197,8 @@ def couples_parameters(
     def gradients() -> Gradients:
         for step in range(_STEPS):
             torch.default_generator.manual_seed(step)
-            grads = [torch.randn_like(param) * 100 ** (n % 2) for n, param in enumerate(tiny)]
+            drawn = (torch.randn_like(param, device=HOST).to(param.device) for param in tiny)
+            grads = [grad * 100 ** (n % 2) for n, grad in enumerate(drawn)]
             yield [None, *grads[1:]] if skips_one and step == 1 else grads
 
     together, apart = ([stand_in(p, p.detach().clone()) for p in tiny] for _ in range(2))

@@ -224,6 +224,7 @@ class Settings:
     """`None` is the number of ranks."""
     scaling_factor: float = 1.0
     force_sum: bool = False
+    zeros_for_unused: bool = False
     reduces_in_flight: int = 1
     separate_reduce_group: bool = False
     custom_all_gather: Any = None

@@ -35,7 +35,7 @@ def fsdp_mesh_info(mesh: DeviceMesh) -> FSDPMeshInfo:
     """FSDP2's description of a 1D or a `(replicate, shard)` mesh."""
     if mesh.ndim == 1:
         return FSDPMeshInfo(mesh, shard_mesh_dim=0)
-    return HSDPMeshInfo(mesh, shard_mesh_dim=1, replicate_mesh_dim=0)
+    return HSDPMeshInfo(mesh, shard_mesh_dim=mesh.ndim - 1, replicate_mesh_dim=0)
 
 
 def has_own_grad_dtype(param: torch.Tensor) -> bool:

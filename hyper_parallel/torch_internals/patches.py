@@ -85,6 +85,19 @@ def on_dtensor_data(
     _patch("DTensor.data", DTensor, "data", lambda _: property(get, assign))
 
 
+def on_new_parameter(convert: Callable[[Any], Any]) -> None:
+    """Pass the data of each new `nn.Parameter` through `convert`."""
+
+    def make(original: Any) -> Any:
+        @wraps(original)
+        def new(cls: type, data: Any = None, requires_grad: bool = True) -> Any:
+            return original(cls, convert(data), requires_grad)
+
+        return staticmethod(new)
+
+    _patch("Parameter.__new__", torch.nn.Parameter, "__new__", make)
+
+
 def let_views_be_pickled(is_ours: Callable[[DTensor], bool]) -> None:
     """torch knows a wrapper by its null `data_ptr`, which a local tensor's offset spoils."""
 
@@ -174,27 +187,35 @@ def on_stream_entered(device_type: str, callback: Callable[[], None]) -> None:
 
 def on_backward(
     prepare: Callable[[Sequence[Any], bool], bool],
-    translate: Callable[[Sequence[Any], bool], Sequence[Any]],
+    run_for: Callable[[Callable[..., Any], Sequence[Any], bool, bool], Any],
     explain: Callable[[BaseException], None],
 ) -> None:
     """Step in wherever `backward` and `autograd.grad` start the engine.
 
     `prepare` gets the roots and `create_graph`, and says whether all nodes must run on this
-    thread. `translate` gets the `inputs`, and whether they are to be accumulated into. `explain`
-    sees any error first, and may raise a better one.
+    thread. If there are `inputs`, `run_for` gets the engine, them, whether they are to be
+    accumulated into, and whether some may be unused. `explain` sees any error first, and may raise
+    a better one.
     """
 
     def make(original: Any) -> Any:
         @frame_not_compiled
         def run(
-            roots: Any, grads: Any, retain: bool, create: bool, inputs: Any, *rest: Any, **more: Any
+            roots: Any,
+            grads: Any,
+            retain: bool,
+            create: bool,
+            inputs: Any,
+            allow_unreachable: bool,
+            **more: Any,
         ) -> Any:
             threads = not prepare(roots, create) and torch._C._is_multithreading_enabled()
-            if inputs:
-                inputs = tuple(translate(inputs, more.get("accumulate_grad", False)))
+            engine = partial(original, roots, grads, retain, create, **more)
             try:
                 with torch.autograd.set_multithreading_enabled(threads):
-                    return original(roots, grads, retain, create, inputs, *rest, **more)
+                    if not inputs:
+                        return engine(inputs, allow_unreachable)
+                    return run_for(engine, inputs, more["accumulate_grad"], allow_unreachable)
             except RuntimeError as error:
                 explain(error)
                 raise

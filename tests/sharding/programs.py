@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import warnings
 from dataclasses import dataclass
 
 import torch
@@ -265,7 +264,9 @@ class Runner:
         elif kind == "zero_grad":
             self.optimizer.zero_grad()
         elif rank == 0 and param.requires_grad:
-            param.register_hook(lambda grad: [grad.reshape(-1).abs().sum().item()].clear())
+            kinds = {event[1] for step in self.program.steps for event in step}
+            if kinds.isdisjoint(("read for loss", "penalty")):  # which such a hook refuses
+                param.register_hook(lambda grad: [grad.reshape(-1).abs().sum().item()].clear())
 
     def accumulate(self, is_last):
         if self.is_sharded and self.program.accumulation != "none":
@@ -319,9 +320,7 @@ def run(program, mesh):
         except RuntimeError as error:
             assert "inplace" in str(error) or isinstance(error, CheckpointError), error
             return False
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Not every rank has this hook")
-            ours.compute_gradients(events, seed)
+        ours.compute_gradients(events, seed)
         for index, (got, want) in enumerate(zip(ours.seen, plain.seen, strict=True)):
             twins.close(f"result {index}", got, want)
         if program.overlap:  # nothing looks at the tensors, which would wait for the update

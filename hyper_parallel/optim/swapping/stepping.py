@@ -60,8 +60,8 @@ def full_size_state(
     return {key: v.dtype for key, v in entry.items() if type(v) is Tensor and v.shape == shape}
 
 
-def _differs_in_batches(optimizer: Optimizer, group: dict[str, Any], param: Tensor) -> bool:
-    """Whether stepping two parameters like `param` in turn was seen to change the result."""
+def _differs_in_batches(optimizer: Optimizer, group: dict[str, Any], ndim: int) -> bool:
+    """Whether stepping two such parameters of the group in turn changes the result."""
     make = trial.copying(optimizer, group)
 
     @torch.no_grad()
@@ -75,13 +75,21 @@ def _differs_in_batches(optimizer: Optimizer, group: dict[str, Any], param: Tens
             latest = batches[-1]
         return params
 
+    def couples(stand_ins: Sequence[Tensor]) -> bool:
+        return trial.couples_parameters(make, settings, stand_ins, train_in_turn, skips_one=False)
+
     try:
         with trial.sandbox():
             settings = trial.trial_settings(group)
-            tiny = [torch.randn(trial.telling_shape(max(param.ndim, 1))) for _ in range(2)]
-            return trial.couples_parameters(make, settings, tiny, train_in_turn, skips_one=False)
-    except Exception:  # an optimizer that cannot be tried is taken on trust
-        return False
+            tiny = [torch.randn(trial.telling_shape(max(ndim, 1))) for _ in range(2)]
+            params = [param for param in group["params"] if param.ndim == ndim]
+            return trial.try_until_it_runs(couples, tiny, params)
+    except trial.TrialFailed as error:
+        raise ValueError(
+            f"{type(optimizer).__name__} cannot be swapped: it cannot be tried, even on copies of "
+            f"its parameters ({error}), so its update of one may depend on the others. Use it "
+            "unwrapped, with CPUOffloadPolicy if its state must be on the host."
+        ) from error
 
 
 def refuse_unless_swappable(optimizer: Optimizer) -> None:
@@ -109,9 +117,9 @@ def refuse_unless_swappable(optimizer: Optimizer) -> None:
     if is_element_wise(optimizer):
         return
     if isinstance(optimizer, optim.LBFGS) or any(
-        _differs_in_batches(optimizer, group, param)
+        _differs_in_batches(optimizer, group, ndim)
         for group in optimizer.param_groups
-        for param in {param.ndim: param for param in group["params"]}.values()
+        for ndim in {param.ndim for param in group["params"]}
     ):
         raise ValueError(
             f"{name} cannot be swapped: its update of one parameter depends on the others, so "

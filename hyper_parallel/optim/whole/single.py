@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -140,19 +139,16 @@ def try_out(make: OptimizerFactory, params: Sequence[Tensor]) -> Optimizer:
             raise ValueError(_refusal(make, "its step needs a closure"))
         settings = trial.trial_settings(sample.param_groups[0])
         apart = functools.partial(_train_apart, make, settings)
+        couples = functools.partial(
+            trial.couples_parameters, make, settings, train_apart=apart, skips_one=True
+        )
         try:
-            if trial.couples_parameters(make, settings, tiny, apart, skips_one=True):
+            if trial.try_until_it_runs(couples, tiny, params):
                 reason = "tensors stepped apart and together came to differ"
                 raise ValueError(_refusal(make, reason))
-            return sample
         except trial.TrialFailed as error:
-            failure = str(error)
-    warnings.warn(
-        f"{make.name} could not be tried on small host tensors ({failure}), so it is not known "
-        "whether its update of one parameter depends on the others. If it does, "
-        "WholeTensorOptimizer trains differently.",
-        stacklevel=1,
-    )
+            reason = f"it cannot be tried, even on copies of its parameters ({error})"
+            raise ValueError(_refusal(make, reason)) from error
     return sample
 
 

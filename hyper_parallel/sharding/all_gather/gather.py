@@ -1,12 +1,12 @@
 """From a group's shards to its unsharded parameters, and back for in-place changes."""
 
 import functools
-import warnings
 from collections.abc import Sequence
 
 import torch
 
 from hyper_parallel.comm.pool import Buffer
+from hyper_parallel.comm.ranks import digest_of
 from hyper_parallel.comm.transport import Issue, Read, Transport
 from hyper_parallel.device.streams import SideStream, Waitable, Work, streams_of
 from hyper_parallel.diagnostics import traced
@@ -257,24 +257,22 @@ def write_back(edited: Sequence[HSDPParamV2], *, check: bool) -> None:
     for param in edited:
         assert param.unsharded is not None
         whole = local_or_self(param.unsharded).detach()
+        if whole.dtype != param.dtype and whole.itemsize <= param.dtype.itemsize:
+            raise RuntimeError(
+                f"{param.name} was changed in place while it was gathered in {whole.dtype}, which "
+                f"would round its {param.dtype} shard. Change the shard, before the forward or "
+                "after the backward, or put its module in a unit with no param_dtype."
+            )
         if check:
             _check_all_agree(param, whole)
         part, local = param.own_part(whole).to(param.local.device), param.local
-        if check and part.dtype.itemsize < local.dtype.itemsize:
-            warnings.warn(
-                f"{param.name} was changed in place while it was gathered in {part.dtype}, so the "
-                f"changed elements are rounded to that. To keep {local.dtype}, make the change "
-                "before the forward or after the backward.",
-                stacklevel=1,
-            )
         # Elements that were left alone keep the precision that the unsharded form lacks.
         local.copy_(torch.where(part == local.to(part.dtype), local, part.to(local.dtype)))
 
 
 def _check_all_agree(param: HSDPParamV2, whole: torch.Tensor) -> None:
-    fingerprint = (whole.reshape(-1).view(torch.uint8).sum().item(), repr(whole.sum().item()))
     param.mesh_info.order.announce(f"changes {param.name} in place")
-    if len(set(param.mesh_info.ranks.gather_objects(fingerprint))) > 1:
+    if param.mesh_info.ranks.compare([str(digest_of(whole))]) is not None:
         raise RuntimeError(
             f"{param.name} was changed in place while it was gathered, and differently on "
             "different ranks, as nn.Embedding's max_norm does. Make the change on the sharded "

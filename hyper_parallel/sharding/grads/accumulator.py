@@ -1,7 +1,7 @@
 """From a reduced flat buffer to the parameters' `grad`."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import cast
 
@@ -17,7 +17,11 @@ from hyper_parallel.diagnostics import OUTSIDE_UNITS, traced
 from hyper_parallel.host.guards import guard, guard_of
 from hyper_parallel.host.norm import host_norm
 from hyper_parallel.host.worker import on_host_after
-from hyper_parallel.sharding.grads.hooks import run_accumulation_hooks, run_gradient_hooks
+from hyper_parallel.sharding.grads.hooks import (
+    OwnGradients,
+    run_accumulation_hooks,
+    run_gradient_hooks,
+)
 from hyper_parallel.sharding.grads.plan import GradientPlan
 from hyper_parallel.sharding.params.flat import Flat
 from hyper_parallel.sharding.params.param import HSDPParamV2
@@ -77,7 +81,10 @@ class GradientAccumulator:
     """Adds one module tree's reduced gradients to each `grad`. `finish` ends a backward."""
 
     def __init__(self) -> None:
-        self._hooked: dict[GradientPlan, int] = {}
+        self.sent: list[GradientPlan] = []
+        """Those of the reductions that this backward has started."""
+        self.hooked: dict[GradientPlan, int] = {}
+        """Those whose accumulation hooks have yet to run, each with its unit's serial."""
         self._unconfirmed: dict[HSDPParamV2, list[tuple[torch.Tensor, int]]] = {}
         self._downloaded_from: torch.device | None = None
         self._staging: deque[tuple[torch.Tensor, Future[None]]] = deque()
@@ -89,17 +96,19 @@ class GradientAccumulator:
         missing: set[int],
         host: HostLoan | None,
         hooked_as: int | None,
+        own: OwnGradients,
         with_norms: bool,
     ) -> None:
         """Add the reduced buffer `flat` to each `grad`. Call it on the stream that reduced it.
 
         `missing` has the indices of the gradients that this rank lacked, and `host` the memory for
-        offloaded ones. `hooked_as` is the unit's serial if the user has hooks to run. `with_norms`
-        spares clipping a pass over offloaded gradients: see Note [Guarded tensors].
+        offloaded ones. `hooked_as` is the unit's serial if the user has hooks to run, some of
+        which may need `own`. `with_norms` spares clipping a pass over offloaded gradients: see Note
+        [Guarded tensors].
         """
         grads = list(map(get_grad, plan.sharded))
         if hooked_as is not None:
-            self._hooked[plan] = hooked_as
+            self.hooked[plan] = hooked_as
         if missing or self._unconfirmed:
             self._note_use(plan, flat, missing, grads)
         first = all(grad is None for grad in grads)
@@ -108,10 +117,7 @@ class GradientAccumulator:
             prefer_huge_pages(converted.untyped_storage())
             flat = converted.copy_(flat)
         if hooked_as is not None:
-            views = Flat([(0, flat)]).views(plan.layout, plan.params)
-            for index, (param, view) in enumerate(zip(plan.params, views, strict=True)):
-                if index not in missing or flat[plan.layout.flags_start + index].item():
-                    run_gradient_hooks(param, view, hooked_as)
+            self._run_gradient_hooks(plan, flat, missing, hooked_as, own)
         reduced = Flat([(0, flat)])
         norms: Sequence[torch.Tensor] = ()
         if host is not None:
@@ -134,6 +140,28 @@ class GradientAccumulator:
             _add(plan, grads, views)
         if norms:
             _note_norms(plan, norms)
+
+    def _run_gradient_hooks(
+        self,
+        plan: GradientPlan,
+        flat: torch.Tensor,
+        missing: set[int],
+        serial: int,
+        own: OwnGradients,
+    ) -> None:
+        if not any(param.user_hooks(after=False) for param in plan.params):
+            return
+        sent = [p for each in self.sent for p in each.params if p.sharded_param.requires_grad]
+        views = Flat([(0, flat)]).views(plan.layout, plan.params)
+        for index, (param, view) in enumerate(zip(plan.params, views, strict=True)):
+            if index not in missing or flat[plan.layout.flags_start + index].item():
+                run_gradient_hooks(param, view, serial, own)
+        if frozen := [param.name for param in sent if not param.sharded_param.requires_grad]:
+            raise RuntimeError(
+                f"A parameter's gradient hook has frozen {frozen[0]}, whose gradient was sent "
+                "already: such hooks run after their unit's backward. Freeze it before or after "
+                "the backward, or from a hook on an activation."
+            )
 
     def _note_use(
         self,
@@ -211,19 +239,26 @@ class GradientAccumulator:
         Returns whether the host has waited for the device.
         """
         waited = self.wait_for_host()
-        unconfirmed, hooked = self._unconfirmed, self._hooked
+        self._complete(list(self._unconfirmed), list(self.hooked))
         self.forget()
-        if unconfirmed:
+        return waited
+
+    def finish_early(self, is_complete: Callable[[GradientPlan], bool]) -> None:
+        """As `finish`, for the plans with hooks to which this backward will add no more."""
+        plans = list(filter(is_complete, self.hooked))
+        self._complete([p for plan in plans for p in plan.params if p in self._unconfirmed], plans)
+
+    def _complete(self, params: Sequence[HSDPParamV2], plans: Sequence[GradientPlan]) -> None:
+        if unconfirmed := {param: self._unconfirmed.pop(param) for param in params}:
             flags = [used[index] for uses in unconfirmed.values() for used, index in uses]
             verdicts = iter(torch.stack(flags).tolist())
             for param, uses in unconfirmed.items():
                 if not sum(next(verdicts) for _ in uses):
                     param.clear_reduced_gradient()
-        for plan, serial in hooked.items():
+        for plan, serial in [(plan, self.hooked.pop(plan)) for plan in plans]:
             for param in plan.params:
                 run_accumulation_hooks(param, serial)
-        return waited
 
     def forget(self) -> None:
         """Drop what `finish` would have done, as after a failed backward."""
-        self._unconfirmed, self._hooked = {}, {}
+        self._unconfirmed, self.hooked, self.sent = {}, {}, []

@@ -214,7 +214,11 @@ class HSDPParamGroup:
                 mentioned_on.announce()
             else:
                 self.announce(f"gathers {self.label.name}")
-            self._start_gather(forward_id)
+            try:
+                self._start_gather(forward_id)
+            except torch.OutOfMemoryError:
+                self.mesh_info.order.give_up()
+                raise
         if self.registration.is_unsharded and not for_backward:
             self.show_shards()  # the gather would undo an edit
         return True

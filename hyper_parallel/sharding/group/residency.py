@@ -234,7 +234,7 @@ class Residency:
         if edited := self._edits.edited():
             if on_all_ranks:
                 self._edits.start(self._registration.unsharded)
-            was_current = self.is_current()
+            was_current, self._versions = self.is_current(), None  # the edit may be refused
             with self._streams.at_home(after_current=True):
                 write_back([self._params[index] for index in edited], check=on_all_ranks)
             self._streams.join()

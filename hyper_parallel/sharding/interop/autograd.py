@@ -1,14 +1,19 @@
 """Prepares the schedulers for each backward, and lets its `inputs` name shards."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from hyper_parallel.comm.mesh import MeshInfo
+from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.interop.owners import groups_and_schedulers
-from hyper_parallel.sharding.params.param import param_of
+from hyper_parallel.sharding.params.origin import derived
+from hyper_parallel.sharding.params.param import HSDPParamV2, param_of
 from hyper_parallel.sharding.runtime.scheduler import Scheduler
 from hyper_parallel.sharding.runtime.tape import Graph
+from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.tensors import storage_key
 
 
@@ -21,28 +26,61 @@ def hook_entry_nodes(roots: Sequence[Any], builds_graph: bool) -> bool:
     return any([each.expect(graph, tapes, builds_graph) for each, tapes in in_reach.items()])
 
 
-def trains_beside_a_unit(tensor: torch.Tensor) -> bool:
-    """Whether it was a leaf in the first backward through some model that spans ranks."""
-    return any(storage_key(tensor) in (each.leaf_storages or ()) for each in Scheduler.in_use)
+def meshes_trained_with(tensor: torch.Tensor) -> list[MeshInfo]:
+    """The meshes of the models that span ranks, and had it as a leaf in their first backward."""
+    key = storage_key(tensor)
+    models = [each for each in Scheduler.in_use if key in (each.leaf_storages or ())]
+    return [unit.mesh_info for each in models for unit in each.units]
 
 
-def with_unsharded_forms(inputs: Sequence[Any], accumulates: bool) -> Sequence[Any]:
-    """Add to a backward's `inputs` the unsharded form of each parameter of ours among them.
+def run_with_unsharded_forms(
+    engine: Callable[..., Any], inputs: Sequence[Any], accumulates: bool, may_lack: bool
+) -> Any:
+    """Run a backward for `inputs`, and for the unsharded form of each parameter among them.
 
     The graph holds those, so naming the shards alone would compute nothing. `accumulates` is false
-    for `torch.autograd.grad`, which cannot return a shard's gradient.
+    for `torch.autograd.grad`. `engine` takes the inputs, and whether the graph `may_lack` some.
     """
-    found = [param_of(each) for each in inputs if isinstance(each, torch.Tensor)]
-    params = [param for param in found if param is not None and param.unsharded is not None]
+    found = {i: param_of(each) for i, each in enumerate(inputs) if isinstance(each, torch.Tensor)}
+    params = {i: p for i, p in found.items() if p is not None and p.unsharded is not None}
     if accumulates:
-        for scheduler in groups_and_schedulers(params)[1]:
+        for scheduler in groups_and_schedulers(list(params.values()))[1]:
             scheduler.inputs_selected = True
-        return [*inputs, *(param.unsharded for param in params)]
-    given = set(map(id, inputs))
-    for param in params:
-        if id(param.sharded_param) in given:
-            raise RuntimeError(
-                f"torch.autograd.grad cannot return the gradient of {param.name}, which is "
-                "sharded. Call backward(inputs=...) and read its grad."
-            )
-    return inputs
+        return engine((*inputs, *(param.unsharded for param in params.values())), may_lack)
+    if not (params := {i: p for i, p in params.items() if inputs[i] is p.sharded_param}):
+        return engine(inputs, may_lack)
+    grads = engine((*inputs, *(param.unsharded for param in params.values())), True)
+    results = list(grads[: len(inputs)])
+    for (index, param), whole in zip(params.items(), grads[len(inputs) :], strict=True):
+        results[index] = _shard_gradient(param, whole, results[index])
+    if not may_lack and any(each is None for each in results):
+        raise RuntimeError(
+            "One of the differentiated Tensors appears to not have been used in the graph. Set "
+            "allow_unused=True if this is the desired behavior."
+        )
+    return tuple(results)
+
+
+def _shard_gradient(param: HSDPParamV2, whole: torch.Tensor | None, outside: Any) -> Any:
+    """The ranks' mean of `whole` as a shard, plus what came from `outside` its unit. Collective."""
+    mesh_info, group = param.mesh_info, group_of(param)
+    assert group is not None
+    has_graph = any(each is not None and each.requires_grad for each in (whole, outside))
+    if has_graph or param.sharding_spec.mesh.ndim > mesh_info.mesh.ndim:
+        raise RuntimeError(
+            f"torch.autograd.grad cannot return the gradient of {param.name} with create_graph, or "
+            "under tensor or expert parallelism. Call backward(inputs=...) and read its grad."
+        )
+    wide = torch.promote_types(param.dtype, torch.float32)
+    total = torch.zeros(param.split.numel + 1, dtype=wide, device=mesh_info.device)
+    if whole is not None:  # the last element says whether any rank has used it
+        total[:-1].copy_(local_or_self(whole).to_dense().reshape(-1))
+        total[-1].fill_(1)
+    group.announce(f"averages a gradient of {param.name} for torch.autograd.grad")
+    for process_group in mesh_info.ranks.groups:
+        dist.all_reduce(total, group=process_group)
+    if whole is None and not total[-1].item():
+        return outside
+    mean = total[:-1].mul_(group.gradient_factor).view(param.split.shape).to(param.dtype)
+    shard = derived(param.shard_of(mean), param.sharded_param)
+    return shard if outside is None else shard + outside

@@ -7,10 +7,15 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.sharding.dispatch.tensor import assign_data
 from hyper_parallel.sharding.interop import pipelines
-from hyper_parallel.sharding.interop.autograd import hook_entry_nodes, with_unsharded_forms
+from hyper_parallel.sharding.interop.autograd import hook_entry_nodes, run_with_unsharded_forms
 from hyper_parallel.sharding.interop.grad_scaler import unscaling
 from hyper_parallel.sharding.interop.optimizers import before_optimizer_zero_grad, watch_steps
-from hyper_parallel.sharding.params.param import assign_unsharded_data, param_of, unsharded_data
+from hyper_parallel.sharding.params.param import (
+    assign_unsharded_data,
+    param_of,
+    plain_if_unsharded,
+    unsharded_data,
+)
 from hyper_parallel.sharding.params.spec import is_on_our_mesh
 from hyper_parallel.sharding.unit.state import explain_use_of_shard
 from hyper_parallel.torch_internals import patches
@@ -29,8 +34,9 @@ def install_hooks() -> None:
     patches.let_views_be_pickled(is_on_our_mesh)
     patches.on_zero_grad(before_optimizer_zero_grad)
     patches.on_dtensor_data(unsharded_data, _assign_dtensor_data)
+    patches.on_new_parameter(plain_if_unsharded)
     prepare = torch.compiler.disable(hook_entry_nodes)
-    patches.on_backward(prepare, with_unsharded_forms, explain_use_of_shard)
+    patches.on_backward(prepare, run_with_unsharded_forms, explain_use_of_shard)
     patches.on_unscale(is_on_our_mesh, unscaling)
     patches.apply_once_imported(STAGE_MODULE, pipelines.install)
     watch_steps()

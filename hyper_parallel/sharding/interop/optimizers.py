@@ -15,9 +15,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from hyper_parallel.comm.mesh import MeshInfo
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.sharding.group.param_group import group_of
-from hyper_parallel.sharding.interop.autograd import trains_beside_a_unit
+from hyper_parallel.sharding.interop.autograd import meshes_trained_with
 from hyper_parallel.sharding.interop.owners import groups_and_schedulers
 from hyper_parallel.sharding.interop.step_log import steps
 from hyper_parallel.sharding.params.param import (
@@ -25,7 +26,7 @@ from hyper_parallel.sharding.params.param import (
     param_of,
 )
 from hyper_parallel.sharding.runtime.scheduler import Scheduler
-from hyper_parallel.sharding.unit.averaging import warn_of_unaveraged
+from hyper_parallel.sharding.unit.averaging import check_gradients_agree, unaveraged
 from hyper_parallel.sharding.unit.offload import move_tensors
 from hyper_parallel.sharding.unit.state import state_of
 from hyper_parallel.torch_internals.tensors import no_torch_function
@@ -44,21 +45,30 @@ class _Stepped:
         self.any_offloaded = any(param.policy.offload for param in self.params)
         self.times_moved = 0
         self.unchecked = [t for t, p in found if p is None and not isinstance(t, DTensor)]
-        """Those of no unit, until they are first stepped."""
+        """Those of no unit, until a step finds them trainable."""
+        self._unaveraged: dict[MeshInfo, list[tuple[str, torch.Tensor]]] = {}
         self.is_new = True
 
     def check_averaging(self, schedulers: Sequence[Scheduler]) -> None:
-        """Raise or warn if the step would train a parameter whose gradient nothing averages."""
+        """Raise if the step would train a parameter of no unit differently on different ranks."""
         if self.is_new:
             self.is_new = False
             for unit in (unit for scheduler in schedulers for unit in scheduler.units):
                 for listing in state_of(unit).members.listings:
                     if (problem := listing.problem(unit.name, after_backward=True)) is not None:
                         raise RuntimeError(problem)
-        if stepping := [tensor for tensor in self.unchecked if tensor.grad is not None]:
-            self.unchecked = [tensor for tensor in self.unchecked if tensor.grad is None]
-            spans_ranks = any(param.mesh_info.size > 1 for param in self.params)
-            warn_of_unaveraged([t for t in stepping if spans_ranks or trains_beside_a_unit(t)])
+        if trained := [tensor for tensor in self.unchecked if tensor.requires_grad]:
+            self.unchecked = [tensor for tensor in self.unchecked if not tensor.requires_grad]
+            meshes = {}
+            for tensor in trained:
+                beside = [p.mesh_info for p in self.params] or meshes_trained_with(tensor)
+                widest = max(beside, key=lambda each: each.size, default=None)
+                if widest is not None and widest.size > 1:
+                    meshes[tensor] = widest
+            for name, tensor in unaveraged(list(meshes)):
+                self._unaveraged.setdefault(meshes[tensor], []).append((name, tensor))
+        for mesh_info, named in self._unaveraged.items():
+            check_gradients_agree(named, mesh_info.ranks)
 
 
 _stepped: weakref.WeakKeyDictionary[Optimizer, _Stepped] = weakref.WeakKeyDictionary()
@@ -160,8 +170,10 @@ def _check_step(optimizer: Optimizer, stepped: _Stepped, args: Any, kwargs: Any)
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     steps.note_ended(optimizer)
     if _has_closure(args, kwargs):  # which has gathered the old values again
-        for group in groups_and_schedulers(_stepped_by(optimizer).params)[0]:
+        stepped = _stepped_by(optimizer)
+        for group in groups_and_schedulers(stepped.params)[0]:
             group.before_shards_change()
+        stepped.check_averaging(())  # the gradients were not there before
 
 
 def before_zero_grad(params: Sequence[HSDPParamV2], set_to_none: bool) -> None:

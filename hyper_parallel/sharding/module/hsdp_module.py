@@ -10,7 +10,7 @@ from torch.distributed import fsdp
 
 from hyper_parallel.device.streams import streams_of
 from hyper_parallel.host.shards import Away
-from hyper_parallel.sharding.module.overrides import ModuleOverrides
+from hyper_parallel.sharding.module.overrides import CONVERTS_IN_HOOK, ModuleOverrides
 from hyper_parallel.sharding.module.settings import SettingMethods
 from hyper_parallel.sharding.runtime.finalization import Finalization
 from hyper_parallel.sharding.unit import offload
@@ -67,7 +67,8 @@ class HSDPModule(SettingMethods, ModuleOverrides):
     @frame_not_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = super().__call__  # type: ignore[misc]
-        return self.__dict__[STATE].run(self, call, args, kwargs)
+        own = self.__dict__
+        return own[STATE].run(self, call, args, kwargs, False, CONVERTS_IN_HOOK in own)
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Gather this unit's parameters, and register them on its modules until `reshard`.

@@ -23,10 +23,22 @@ from hyper_parallel.sharding.unit.tree import (
 )
 from hyper_parallel.torch_internals.tensors import no_torch_function
 
+CONVERTS_IN_HOOK = "_hsdp_converts_in_hook"
+"""The attribute that marks a module which has the hook `_convert_inputs`."""
+
 
 def _plain(module: "ModuleOverrides") -> Any:
     """The user's class, past torch's `FSDPModule`, whose methods reach into FSDP2."""
     return super(fsdp.FSDPModule, module)
+
+
+@torch.compiler.disable
+def _convert_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """A forward pre-hook that casts and moves the inputs, after those that were put before it."""
+    calls = state_of_module(module).scheduler.passes.calls
+    if calls and calls[-1].converts_in_hook and calls[-1].conversion is not None:
+        return calls[-1].conversion.in_hook(args, kwargs)
+    return None
 
 
 class ModuleOverrides(fsdp.FSDPModule):
@@ -85,6 +97,20 @@ class ModuleOverrides(fsdp.FSDPModule):
             if whole and param is not None and value.shape == param.split.shape:  # type: ignore[union-attr]
                 state_dict[prefix + name] = param.shard_of(value)  # type: ignore[arg-type]
         _plain(self)._load_from_state_dict(state_dict, prefix, *rest)
+
+    def register_forward_pre_hook(self, hook: Any, *, prepend: bool = False, **options: Any) -> Any:
+        """As for any module. One that is prepended sees the inputs before they are cast or moved.
+
+        Args:
+            hook: As for `nn.Module.register_forward_pre_hook`.
+            prepend: Whether it runs before the hooks that the module has already.
+            **options: As for `nn.Module.register_forward_pre_hook`.
+        """
+        register = _plain(self).register_forward_pre_hook
+        if prepend and CONVERTS_IN_HOOK not in vars(self):
+            vars(self)[CONVERTS_IN_HOOK] = True
+            register(_convert_inputs, prepend=True, with_kwargs=True)
+        return register(hook, prepend=prepend, **options)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As for any module. It also drops the gradients that have not been reduced.

@@ -304,12 +304,13 @@ class SettingMethods(fsdp.FSDPModule):
     def set_reduce_scatter_unused_params(
         self, reduce_scatter_unused_params: bool, *, recurse: bool = True
     ) -> None:
-        """Has no effect: ranks may always use different parameters.
+        """Choose what a parameter that no rank has used gets. Ranks may always use different ones.
 
         Args:
-            reduce_scatter_unused_params: Ignored.
-            recurse: Ignored.
+            reduce_scatter_unused_params: With `True` a gradient of zeros, or else none.
+            recurse: Whether it applies to the units inside this one too.
         """
+        _set(self, recurse, zeros_for_unused=reduce_scatter_unused_params)
 
     def _set_unshard_async_op(self, async_op: bool) -> None:
         """Has no effect: gathered memory always comes from the compute stream."""

@@ -112,6 +112,12 @@ class Conversion:
     def of_arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         return list(map(self._convert, args)), {k: self._convert(v) for k, v in kwargs.items()}
 
+    def in_hook(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """As `of_arguments`, after `begin`. Every container then counts as kept by the call."""
+        args, kwargs = self.of_arguments(args, kwargs)
+        self._holders = [0] * len(self._containers)
+        return tuple(args), kwargs
+
     def _convert(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return self._convert_tensor(value)

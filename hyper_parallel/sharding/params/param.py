@@ -143,6 +143,12 @@ def _unsharded_class(own: type) -> type:
     return type(own)(own.__name__, (own,), namespace)
 
 
+def plain_if_unsharded(data: Any) -> Any:
+    """For `nn.Parameter(data)`, which refuses a subclass that `detach()` does not keep."""
+    is_ours = getattr(getattr(type(data), "data", None), "fget", None) is unsharded_data
+    return data.detach() if is_ours and not is_wrapper(type(data)) else data
+
+
 def is_override(entry: object) -> bool:
     """Whether it stands in for a parameter during one call, as `functional_call` arranges."""
     return isinstance(entry, torch.Tensor) and not isinstance(entry, nn.Parameter | DTensor)

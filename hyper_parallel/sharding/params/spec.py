@@ -74,13 +74,15 @@ def mesh_info_for(mesh: DeviceMesh, dims: Any = None) -> MeshInfo:
             f"dp_mesh_dims names {names}, but must name distinct dimensions of the mesh, "
             f"whose mesh_dim_names are {mesh.mesh_dim_names}."
         )
-    parts = [
-        mesh[part[0]] if len(part) == 1 else flatten_mesh(mesh[part], "_".join(part))
-        for part in (dims.replicate_names, dims.shard_names)
-        if part
-    ]
+
+    def as_one(part: tuple[str, ...]) -> DeviceMesh:
+        return mesh[part[0]] if len(part) == 1 else flatten_mesh(mesh[part], "_".join(part))
+
+    parts = [mesh[name] for name in dims.replicate_names]
+    replicas = as_one(dims.replicate_names).get_group() if len(parts) > 1 else None
+    parts += [as_one(dims.shard_names)] if dims.shard_names else []
     joined = parts[0] if len(parts) == 1 else concatenate_meshes(parts)
-    return MeshInfo(joined, joined.ndim - 1 if dims.shard_names else None)
+    return MeshInfo(joined, joined.ndim - 1 if dims.shard_names else None, replicas)
 
 
 def _chosen(name: str, ndim: int, choice: Any, default: MeshInfo) -> tuple[MeshInfo, int]:

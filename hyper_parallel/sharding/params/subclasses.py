@@ -40,4 +40,7 @@ def copy_of(tensor: Any) -> torch.Tensor:
     names, context = tensor.__tensor_flatten__()
     parts = {name: copy_of(getattr(tensor, name)) for name in names}
     strides = contiguous_strides(tensor.shape)
-    return type(tensor).__tensor_unflatten__(parts, context, tensor.shape, strides)
+    try:
+        return type(tensor).__tensor_unflatten__(parts, context, tensor.shape, strides)
+    except NotImplementedError:  # FSDP2 never calls it, so a subclass may leave it unfinished
+        return tensor.clone(memory_format=torch.contiguous_format)

@@ -65,6 +65,8 @@ class Backward:
         self._used_earlier: set[HSDPParamGroup] = set()
         self._touched: dict[HSDPParamGroup, None] = {}
         self._reduced_early: list[HSDPParamGroup] = []
+        self._complete: list[HSDPParamGroup] = []
+        """The groups whose first call on some tape it has left."""
         self._has_gathered = False
 
     @property
@@ -197,6 +199,14 @@ class Backward:
         if self.reduces:
             earlier = () if call.is_reentrant else self._used_earlier
             self._reduce([group for group in due if group not in earlier])
+            self._complete += () if call.is_reentrant or self.recomputed else complete
+            if due and self._queue.has_hooks_to_run:
+                self._queue.run_hooks(set(filter(self._is_done_with, self._complete)))
+
+    def _is_done_with(self, group: HSDPParamGroup) -> bool:
+        """Whether a hook may step the group now. An offloaded one's gradients arrive at the end."""
+        is_owed = group in self._postponed or group in self.with_gradients
+        return not (is_owed or group in self._used_earlier or group.is_offloaded or group.is_kept())
 
     def _reduce(self, groups: Sequence[HSDPParamGroup], *, at_end: bool = False) -> None:
         """Push `groups` into the queue. Those that await more are reduced again at the end."""

@@ -19,11 +19,11 @@ from hyper_parallel.layout.buckets import PIECE_ALIGNMENT, round_up
 from hyper_parallel.layout.sending import Sending
 from hyper_parallel.sharding.grads import narrow_wire
 from hyper_parallel.sharding.grads.accumulator import GradientAccumulator
-from hyper_parallel.sharding.grads.hooks import vote_for_hooks
+from hyper_parallel.sharding.grads.hooks import OwnGradients, needs_own_gradient, vote_for_hooks
 from hyper_parallel.sharding.grads.plan import GradientPlan
 from hyper_parallel.sharding.grads.widening import Widening
 from hyper_parallel.sharding.group.gradient_state import Pending, Scattered
-from hyper_parallel.sharding.group.param_group import HSDPParamGroup
+from hyper_parallel.sharding.group.param_group import HSDPParamGroup, group_of
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.tensors import no_torch_function
 
@@ -117,6 +117,8 @@ class Reduction:
             if has_hooks := plan.has_user_hooks():
                 vote_for_hooks(plan.params, group.label.serial)
         self._hooked_as = group.label.serial if has_hooks else None
+        self._own: OwnGradients = {}
+        accumulator.sent.append(plan)
         self._transport = group.reduce_transport()
         self._flat: torch.Tensor | None = None
         # An output that becomes the gradient comes from the compute stream's pool. One that is
@@ -158,7 +160,11 @@ class Reduction:
 
         self._stage_name = stage.name
         with traced(stage.name, self.group.label), self.group.streams.at_home():
-            launches = stage.before()
+            try:
+                launches = stage.before()
+            except torch.OutOfMemoryError:
+                self.group.mesh_info.order.give_up()
+                raise
             self.group.streams.wait_for_home()  # packing has freed gradients that they made
             for launch in launches:
                 then = after if launch is launches[-1] else None
@@ -224,6 +230,12 @@ class Reduction:
         grads = self.group.gradients.take_local(plan)
         missing = [index for index, grad in enumerate(grads) if grad is None]
         self._missing = set(missing)
+        if self._hooked_as is not None:
+            self._own = {
+                param: grad.to(plan.grad_dtype, copy=True)
+                for param, grad in zip(plan.params, grads, strict=True)
+                if grad is not None and needs_own_gradient(param)
+            } | dict.fromkeys(self._outside)
         if transport is None:
             rows = self._output()[: plan.layout.numel].view(1, -1)
             plan.fuse(plan.layout.buckets[0], grads, missing, rows)
@@ -310,12 +322,14 @@ class Reduction:
                 start = self._plan.layout.offsets[index]
                 flat.narrow(0, start, part.numel()).add_(part.reshape(-1).to(flat.device))
                 self._missing.discard(index)
+        if self.group.settings.zeros_for_unused:
+            self._missing.clear()
         if (hook := self.group.settings.all_reduce_hook) is not None:
             hook(flat[: self._plan.layout.flags_start])
         host, with_norms = self.group.gradients.host_loan, self.group.gradients.is_clipped
         with no_torch_function():
             self._accumulator.accumulate(
-                self._plan, flat, self._missing, host, self._hooked_as, with_norms
+                self._plan, flat, self._missing, host, self._hooked_as, self._own, with_norms
             )
 
 
@@ -414,6 +428,21 @@ class ReduceQueue:
     def _join_streams(self) -> None:
         for streams in self._streams:
             streams.join()
+
+    @property
+    def has_hooks_to_run(self) -> bool:
+        return bool(self._accumulator.hooked)
+
+    def run_hooks(self, complete: set[HSDPParamGroup]) -> None:
+        """Run the accumulation hooks of those `complete` groups whose gradients have arrived.
+
+        Call it just after `push`, where all ranks have joined the same reductions.
+        """
+        units = (*self._scattering, self._scattered, *self._all_reducing)
+        arrived = complete.difference(each.group for unit in units for each in unit)
+        self._join_streams()
+        with no_torch_function():
+            self._accumulator.finish_early(lambda plan: group_of(plan.params[0]) in arrived)
 
     def issue_all(self) -> None:
         """Start every stage that is left, so that `drain` has only to wait."""

@@ -164,7 +164,8 @@ class Scheduler:
         dtype = policy.param_dtype if policy.cast_forward_inputs else None
         if moves or dtype is not None:
             call.conversion = Conversion(device if moves else None, dtype)
-            args, kwargs = call.conversion.of_arguments(args, kwargs)
+            if not call.converts_in_hook:
+                args, kwargs = call.conversion.of_arguments(args, kwargs)
         with autograd.outside_transforms():
             if unit.is_carried():
                 call.is_passive = True

@@ -50,6 +50,8 @@ class Call:
     is_reentrant = False
     """It ran inside a reentrant checkpoint, whose own backward will finish its gradients."""
     conversion: Conversion | None = None
+    converts_in_hook = False
+    """A forward pre-hook converts its inputs, after those that the user has prepended."""
     is_compiled = False
     in_user_code = has_failed = False
     """Set where no exception can come between, so recovery can always trust them."""

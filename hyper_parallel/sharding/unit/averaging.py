@@ -2,7 +2,6 @@
 
 import gc
 import re
-import warnings
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.comm.ranks import Difference, RankSet
+from hyper_parallel.comm.ranks import Difference, RankSet, digest_of
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.modules import own_parameters
 
@@ -81,14 +80,11 @@ class Listing:
         )
 
 
-def warn_of_unaveraged(tensors: Sequence[torch.Tensor]) -> None:
-    """Warn of those of `tensors` that are neither ignored nor under DDP.
-
-    They are about to be stepped, and no unit has them.
-    """
+def unaveraged(tensors: Sequence[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+    """Those of `tensors`, which no unit has, that are neither ignored nor under DDP, with names."""
     undeclared = {id(t) for t in tensors if not any(each.declares(t) for each in _listings)}
     if not undeclared:
-        return
+        return []
     names: dict[int, str] = {}
     for module in _live_modules():
         if isinstance(module, nn.parallel.DistributedDataParallel):
@@ -97,21 +93,26 @@ def warn_of_unaveraged(tensors: Sequence[torch.Tensor]) -> None:
             for name, tensor in module.named_parameters():
                 if id(tensor) in undeclared and len(name) > len(names.get(id(tensor), "")):
                     names[id(tensor)] = name
-    if listed := [
-        names.get(id(t), f"one of shape {tuple(t.shape)}") for t in tensors if id(t) in undeclared
-    ]:
-        warnings.warn(
-            f"These parameters train beside a sharded model, but nothing averages their gradients, "
-            f"so the ranks will drift apart: {', '.join(listed[:8])}. Call fully_shard on their "
-            "module, or on one around it. If you average them yourself, or they are meant to "
-            "differ, list them in ignored_params.",
-            stacklevel=2,
+    return [
+        (names.get(id(tensor), f"A tensor of shape {tuple(tensor.shape)}"), tensor)
+        for tensor in tensors
+        if id(tensor) in undeclared
+    ]
+
+
+def check_gradients_agree(named: Sequence[tuple[str, torch.Tensor]], ranks: RankSet) -> None:
+    """Raise unless all ranks have the same gradient for each of these tensors. Collective."""
+    ranks.announce("steps a parameter that is in no unit, and not in ignored_params")
+    facts = [f"{at} {t.grad is not None and digest_of(t.grad)}" for at, (_, t) in enumerate(named)]
+    with ranks.explaining_divergence():
+        found = ranks.compare(facts)
+    if isinstance(found, Difference):
+        index = min(int((found.fact or found.other_fact or "").split()[0]), len(named) - 1)
+        raise RuntimeError(
+            f"{named[index][0]} trains beside a sharded model, but nothing averages its gradient, "
+            f"which differs between ranks {found.rank} and {found.other_rank}. Call fully_shard on "
+            "its module, or on one around it. If it is meant to differ, list it in ignored_params."
         )
-
-
-def _checksum(local: torch.Tensor) -> str:
-    values = local.detach().reshape(-1)
-    return str(values.view(torch.uint8).sum(dtype=torch.int64).item()) if values.numel() else ""
 
 
 def has_unaveraged_dims(param: HSDPParamV2) -> bool:
@@ -138,7 +139,7 @@ def replica_problem(params: Sequence[HSDPParamV2]) -> str | None:
                 by_dim.setdefault((mesh, dim), []).append(param)
     problem = None
     for (mesh, dim), copies in by_dim.items():
-        facts = [f"{param.name}\0{_checksum(param.local)}" for param in copies]
+        facts = [f"{param.name}\0{digest_of(param.local)}" for param in copies]
         found = RankSet([mesh.get_group(dim)]).compare(facts) if mesh.size(dim) > 1 else None
         if isinstance(found, Difference) and problem is None:
             name = (found.fact or found.other_fact or "").partition("\0")[0]

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -22,6 +23,7 @@ from hyper_parallel.torch_internals.modules import (
     own_buffers,
     own_modules,
     own_parameters,
+    running_statistics,
 )
 
 STATE = "_hsdp_state"
@@ -164,6 +166,7 @@ class Membership:
             sharers = {other: None for p in affected for other in owners_of(p) if other is not self}
             self._move_slots(slots)
             self._update_owners(affected)
+            self._follow_statistics()
             self._trailing = _trailing_params(scan, self.params)
             for members in (self, *sharers):
                 members._regroup(listener)
@@ -225,6 +228,15 @@ class Membership:
             watch(param.sharded_param)
             if not self.unmanaged:
                 param.register_sharded()
+
+    def _follow_statistics(self) -> None:
+        """Have a norm's weights computed in its running statistics' dtype, if that has changed."""
+        wanted = self.unit.settings.policy.param_dtype
+        for (module, _), param in self._slots.items() if wanted is not None else ():
+            statistics = running_statistics(module)
+            if statistics is not None and statistics.dtype in (wanted, param.dtype):
+                dtype = None if statistics.dtype == param.dtype else wanted
+                param.policy = replace(param.policy, param_dtype=dtype)
 
     def _group_key(self, param: HSDPParamV2) -> Any:
         """A key that is equal for parameters that can share a group. A tied one shares none."""

@@ -308,9 +308,11 @@ class HSDPStateV2:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         via_submodule: bool = False,
+        converts_in_hook: bool = False,
     ) -> Any:
         """Call `function`, a method of `module`, with the parameters gathered."""
         call = Call(self.unit, via_submodule)
+        call.converts_in_hook = converts_in_hook
         try:
             call.is_compiled = bool(self.unit.children) and compiler_is_on()
             args, kwargs = self._enter(call, module, args, kwargs)

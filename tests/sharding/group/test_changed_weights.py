@@ -96,3 +96,20 @@ def test_a_forwards_change_does_not_undo_a_later_one():
         nn.init.constant_(net.stem.weight, 0.05)
         squares(net, 0, 0).item()
     twins.check_weights()
+
+
+@on_ranks(2)
+def test_an_edit_that_no_shard_can_hold_is_refused():
+    def permuted(norm, args):
+        norm.weight.data[dist.get_rank()] = 0
+
+    def shrunk(norm, args):
+        norm.weight.data.mul_(0.99)
+
+    for edit, dtype, message in (permuted, None, "differently"), (shrunk, torch.bfloat16, "round"):
+        policy = hp.MixedPrecisionPolicy(dtype)
+        norm = hp.fully_shard(nn.LayerNorm(DIM), mesh_of("cpu"), mp_policy=policy)
+        with norm.register_forward_pre_hook(edit), pytest.raises(RuntimeError, match=message):
+            norm(torch.ones(DIM))
+        norm.unshard()
+        assert nn.Parameter(norm.weight).tolist() == [1] * DIM

@@ -176,8 +176,28 @@ def test_backward_for_chosen_inputs():
         chosen = list(net.blocks[1].parameters())
         net(x).sum().backward(inputs=chosen)
     twins.check_gradients()
-    with pytest.raises(RuntimeError, match=r"cannot return the gradient of blocks\.1\.0\.weight"):
-        torch.autograd.grad(twins.model(x).sum(), list(twins.model.blocks[1].parameters()))
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_autograd_grad_returns_the_gradients_of_shards(device):
+    twins = Twins().sharded(mesh_of(device))
+    twins.both(lambda net: net.blocks[0].register_forward_hook(lambda *_: 0))  # cuts it out
+    chosen = twins.both(lambda n: [n.head.weight, n.blocks[1][0].bias, n.blocks[0][0].bias])
+
+    def loss(net, rank):
+        bias = chosen[net is twins.plain][1]
+        return squares(net, 0, rank) + bias.square().sum()
+
+    mine, mean = loss(twins.model, twins.rank), (loss(twins.plain, 0) + loss(twins.plain, 1)) / 2
+    *got, unused = torch.autograd.grad(mine, chosen[0], retain_graph=True, allow_unused=True)
+    assert unused is None and chosen[0][0].grad is None
+    for pair in zip(got, torch.autograd.grad(mean, chosen[1][:2], retain_graph=True), strict=True):
+        twins.close("gradient", *pair)
+    with pytest.raises(RuntimeError, match="allow_unused"):
+        torch.autograd.grad(mine, chosen[0], retain_graph=True)
+    mine.backward()
+    mean.backward()
+    twins.step()
 
 
 @on_ranks(2)
@@ -265,17 +285,63 @@ def test_torch_func(name):
 
 
 @on_ranks(2, devices=ALL_DEVICES)
-def test_hooks_on_one_rank_cause_no_collective(device):
-    twins, seen = Twins().sharded(mesh_of(device)), []
-    if dist.get_rank() == 0:
-        for param in twins.model.parameters():
-            param.register_hook(lambda grad: seen.append(grad.reshape(-1).max().item()))
-            param.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.std().item()))
-        with pytest.warns(UserWarning, match="Not every rank has this hook"):
-            twins.train()
-        assert len(seen) == 3 * 2 * len(list(twins.plain.parameters()))
-    else:
-        twins.train()
+def test_a_hook_on_one_rank_sees_the_whole_gradient_of_its_batch(device):
+    twins, seen = Twins().sharded(mesh_of(device)), {}
+    for name, param in twins.model.named_parameters() if twins.rank == 0 else ():
+        param.register_hook(lambda grad, name=name: seen.update({name: grad.cpu()}))
+    for step in range(2):
+        plain = dict(twins.plain.named_parameters())
+        own = torch.autograd.grad(squares(twins.plain, step, 0), list(plain.values()))
+        twins.backward(step=step)
+        twins.step()
+        for name, want in zip(plain, own, strict=True) if twins.rank == 0 else ():
+            twins.close(name, seen.pop(name), want)
+
+
+@on_ranks(2)
+def test_hooks_that_cannot_be_honoured_raise():
+    def fails(add_hook, message):
+        model = Twins().sharded(mesh_of("cpu")).model
+        add_hook(model)
+        with pytest.raises(RuntimeError, match=message):
+            squares(model, 0, 0).backward()
+
+    def hook(tensor):
+        return tensor * 2
+
+    hook.__qualname__ = f"hook of rank {dist.get_rank()}"
+    fails(lambda net: net.head.bias.register_hook(hook), "cannot change the gradient")
+    fails(lambda net: net.head.bias.register_post_accumulate_grad_hook(hook), "Not every rank")
+
+    def freeze_from_hook(net):
+        net.head.weight.register_hook(lambda _: [net.blocks[0].requires_grad_(False)].clear())
+
+    fails(freeze_from_hook, r"has frozen blocks\.0\.0\.weight")
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 1)])
+@on_ranks(2, devices=ALL_DEVICES)
+def test_stepping_in_a_hook_frees_gradients_unit_by_unit(device, shape):
+    twins, alive = Twins(lambda: Net(depth=6)).sharded(mesh_of(device, shape)), []
+    own = {param: torch.optim.SGD([param], 0.1, 0.9) for param in twins.model.parameters()}
+    optimizer = torch.optim.SGD(twins.plain.parameters(), 0.1, 0.9)
+
+    def step_now(param):
+        alive.append(sum(each.grad is not None for each in own))
+        own[param].step()
+        own[param].zero_grad()
+
+    def twice(net, step, rank):
+        return squares(net, step, rank) + squares(net, 9, rank)
+
+    for param in own:
+        param.register_post_accumulate_grad_hook(step_now)
+    for step, loss in enumerate([squares, twice, squares]):
+        twins.backward(loss, step)
+        optimizer.step()
+        optimizer.zero_grad()
+        twins.check_weights()
+    assert len(alive) == 3 * len(own) and max(alive) <= 3 * 4  # of 7 units, with 4 each
 
 
 @on_ranks(2, devices=("sim",))

@@ -1,9 +1,12 @@
 """Ranks that run different units, or in another order, all get an error and none hangs."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
+from hyper_parallel.comm.pool import Buffer
 from tests.ranks import ALL_DEVICES, on_ranks
 from tests.support.oracle import Net, Twins, batch, mesh_of, squares
 
@@ -64,3 +67,24 @@ def test_ranks_may_change_the_order_together():
         return net(batch(step, rank, net), order).square().mean()
 
     Twins(Wayward).sharded(mesh_of("cpu")).train(loss, steps=5)
+
+
+@on_ranks(2)
+def test_a_rank_that_skips_its_backward_is_not_told_of_conditional_units():
+    model = Twins().sharded(mesh_of("cpu")).model
+    loss = squares(model, 0, 0)
+    with pytest.raises(RuntimeError, match="To skip a backward, agree on it first"):
+        squares(model, 0, 0) if dist.get_rank() else loss.backward()
+
+
+@on_ranks(2, isolated=True)
+def test_ranks_that_run_out_of_memory_in_a_gather_go_on_only_together():
+    twins = Twins().sharded(mesh_of("cpu")).train(steps=2)
+    full = mock.patch.object(Buffer, "acquire", side_effect=torch.OutOfMemoryError)
+    with full, pytest.raises(torch.OutOfMemoryError):
+        squares(twins.model, 0, 0)
+    twins.train(steps=2)
+    if dist.get_rank() == 1:
+        full.start()
+    with pytest.raises(RuntimeError, match="rank 1 ran out of memory as it runs Net"):
+        squares(twins.model, 0, 0)

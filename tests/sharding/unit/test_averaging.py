@@ -1,7 +1,5 @@
 """Whatever is stepped is averaged once, or was declared as not to be."""
 
-import warnings
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,18 +14,24 @@ from tests.support.oracle import Net, Twins, mesh_of, sgd, shard, squares
 
 @pytest.mark.parametrize("shares_optimizer", [True, False])
 @on_ranks(2)
-def test_a_head_outside_every_unit_is_named_until_it_is_declared(shares_optimizer):
-    def step(declared):
+def test_a_head_outside_every_unit_is_refused_once_its_gradients_differ(shares_optimizer):
+    for is_declared in False, True:
+        torch.manual_seed(0)
         model = nn.Sequential(Net(), nn.Linear(2, 2))
-        shard(model[0], mesh_of("cpu"), ignored_params=set(model[1].parameters()) & declared(model))
-        squares(model, 0, dist.get_rank()).backward()
-        sgd(model if shares_optimizer else model[1]).step()
-
-    with pytest.warns(UserWarning, match=r"1\.weight, 1\.bias.*ignored_params"):
-        step(lambda model: set())
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        step(lambda model: set(model.parameters()))
+        ignored = set(model[1].parameters()) if is_declared else None
+        shard(model[0], mesh_of("cpu"), ignored_params=ignored)
+        optimizer = sgd(model if shares_optimizer else model[1])
+        for _ in range(2):
+            squares(model, 0, 0).backward()
+            optimizer.step()
+        model[1].bias.grad.copy_(torch.eye(2)[dist.get_rank()])  # their sums are equal
+        if is_declared:
+            optimizer.step()
+        else:
+            before = model[1].bias.clone()
+            with pytest.raises(RuntimeError, match=r"1\.bias trains beside.*ignored_params"):
+                optimizer.step()
+            assert model[1].bias.equal(before)
 
 
 @on_ranks(2)
