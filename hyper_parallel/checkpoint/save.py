@@ -8,6 +8,7 @@ from hyper_parallel.checkpoint.format.retention import Lineage
 from hyper_parallel.checkpoint.model.changes import not_reentrant
 from hyper_parallel.checkpoint.model.stages import LIST_HINT, Models, Optimizers, Stages, listed
 from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
+from hyper_parallel.checkpoint.warning import warn_loudly
 from hyper_parallel.checkpoint.writing.snapshot import Snapshot
 from hyper_parallel.checkpoint.writing.writer import Writer
 from hyper_parallel.comm.ranks import RankSet, SideWorld
@@ -69,7 +70,7 @@ def save_checkpoint(
         optimizer: One or a list, whose state is saved too.
         extra: This rank's own values, which `load_checkpoint` returns.
         blocking: With `False`, return once the state has been copied to the host, and write it in
-            the background. A failure is then raised by the future, and again by the next save.
+            the background. The future raises a failure, and the next save then blocks.
         keep: If given, delete all but this many of this run's newest saves afterwards.
 
     Returns:
@@ -78,7 +79,7 @@ def save_checkpoint(
     with not_reentrant(), on_rank_device():
         world = RankSet.world().announce("saves a checkpoint")
         with world.raising_together():
-            background.raise_failure()
+            earlier_failure = background.wait()
             stages, optimizers = Stages.of(model), listed(optimizer)
             lineage = Lineage(locate(path), stages.modules)
             if keep is not None and (
@@ -92,8 +93,16 @@ def save_checkpoint(
         if not stages.is_part:
             hint = f"All ranks must save the same model. {LIST_HINT}"
             world.check_same(snapshot.facts(), hint=hint)
+        result: Any
         if blocking:
-            return Writer(lineage, snapshot, keep, world).run()
-        with world.raising_together():
-            side = SideWorld("saves")
-        return background.start(Writer(lineage, snapshot, keep, side).run)
+            result = Writer(lineage, snapshot, keep, world).run()
+            background.forget()
+        else:
+            with world.raising_together():
+                side = SideWorld("saves")
+            result = background.start(Writer(lineage, snapshot, keep, side).run)
+        if earlier_failure is not None:
+            if not blocking:
+                result.result()  # or a job whose saves all fail would train on for ever
+            warn_loudly(f"This save is stored, but the one before it failed: {earlier_failure}")
+        return result

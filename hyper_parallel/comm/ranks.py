@@ -330,8 +330,8 @@ class SideWorld(RankSet):
         self.ranks = range(size := world_size())
         made = state_of(dist.group.WORLD).side_groups
         if size > 1 and purpose not in made:
-            store = RankSet.world().new_store()
-            made[purpose] = dist.ProcessGroupGloo(store, self.rank, size, dist.default_pg_timeout)
+            world = RankSet.world()
+            made[purpose] = dist.ProcessGroupGloo(world.new_store(), self.rank, size, world.timeout)
         self._gloo = made.get(purpose)
 
     def start_max(self, values: Sequence[int]) -> Callable[[], list[int]]:

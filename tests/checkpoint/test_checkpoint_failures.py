@@ -54,11 +54,13 @@ def test_failed_saves(device, tmp_path, monkeypatch):
         assert caught.value.errno == errno.ENOSPC
         with pytest.raises(OSError, match="No space left"):
             hp.save_checkpoint(path, model, optimizer, keep=1, blocking=False).result()
-    with pytest.raises(OSError, match=r"previous, non-blocking save failed.*No space left"):
-        hp.save_checkpoint(path, model, optimizer)
+        with pytest.raises(OSError, match="No space left"):  # after a failure, it blocks
+            hp.save_checkpoint(path, model, optimizer, keep=1, blocking=False)
     assert os.listdir(path) == ["save-000001"]
-    assert hp.load_checkpoint(path, model, optimizer) == "good"
-    assert hp.save_checkpoint(path, model, optimizer).name == "save-000002"
+    with pytest.warns(RuntimeWarning, match="last non-blocking save failed"):
+        assert hp.load_checkpoint(path, model, optimizer) == "good"
+    with pytest.warns(RuntimeWarning, match="the one before it failed.*No space left"):
+        assert hp.save_checkpoint(path, model, optimizer).name == "save-000002"
 
 
 @on_ranks(2)
@@ -132,6 +134,27 @@ hp.save_checkpoint(sys.argv[1], torch.nn.Linear(2, 2), extra="last", blocking=Fa
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=120)
     assert hp.load_checkpoint(tmp_path, nn.Linear(2, 2)) == "last"
+
+
+def test_a_child_exits_during_a_save_and_a_failed_last_save_fails_the_job(tmp_path):
+    script = """
+import atexit, multiprocessing, sys, threading
+atexit.register(print, "handlers ran")
+import torch, hyper_parallel as hp
+from hyper_parallel.checkpoint.format import version_2
+go = threading.Event()
+version_2.seal = lambda *arguments: go.wait() and 1 / 0
+hp.save_checkpoint(sys.argv[1], torch.nn.Linear(2, 2), blocking=False)
+(child := multiprocessing.get_context("fork").Process(target=int)).start()
+child.join(30)
+print("child:", child.exitcode)
+child.kill()
+go.set()
+"""
+    command = [sys.executable, "-c", script, tmp_path]
+    job = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (job.returncode, job.stdout) == (1, "child: 0\nhandlers ran\n"), job.stderr
+    assert "the last save failed" in job.stderr
 
 
 @pytest.mark.parametrize("store", [False, True], ids=["folder", "s3"])

@@ -318,7 +318,7 @@ def test_an_error_of_the_disk_names_the_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match=r"Input/output error.*unfinished-000002"):
         save(tmp_path, 2)
     monkeypatch.setattr(local, "open", fail, raising=False)
-    with pytest.raises(RuntimeError, match=r"checkpoint\.json cannot be read: Input/output error"):
+    with pytest.raises(OSError, match=r"Input/output error.*checkpoint\.json"):
         load(tmp_path)
 
 

@@ -20,6 +20,7 @@ from tests.checkpoint.state_twins import (
     two_groups,
 )
 from tests.checkpoint.test_checkpoint_folder import load, save
+from tests.checkpoint.test_store_faults import check_a_run
 from tests.ranks import on_ranks
 from tests.support.object_store import SECRET, object_store
 
@@ -82,7 +83,7 @@ def test_a_run_saves_resumes_and_exports(environment, monkeypatch):
 @on_ranks(2)
 def test_a_rank_fetches_only_its_own_part(environment, monkeypatch):
     def counting(path, start, end):
-        fetched.append(end - start)
+        fetched.append(end - (start or 0))
         return store.read_bytes(path, start=start, end=end)
 
     store, fetched, url = connect(environment, monkeypatch), [], "s3://bucket/ranges"
@@ -108,6 +109,13 @@ def test_urls_as_people_type_them(store):
     with pytest.raises(OSError, match="s3://mistyped/run"):
         save("s3://mistyped/run", 1)
     assert not store.exists("mistyped")
+
+
+def test_a_run_and_a_mistyped_bucket(store):
+    check_a_run("s3://bucket/driver/run")
+    with pytest.raises(OSError, match="bucket's name") as caught:
+        load("s3://mistyped/run")
+    assert type(caught.value) is OSError
 
 
 def test_credentials_are_in_no_message(store):

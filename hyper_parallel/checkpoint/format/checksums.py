@@ -93,14 +93,28 @@ class CheckedReader:
 
 
 @contextlib.contextmanager
+def missing_as_damage(file: Location) -> Iterator[None]:
+    """Around reading a file of a save. "Not found" is damage if the folder's listing agrees.
+
+    It never stays a `FileNotFoundError`, which a script would take for "nothing saved yet".
+    """
+    try:
+        yield
+    except FileNotFoundError:
+        with contextlib.suppress(FileNotFoundError):
+            if file.name not in file.parent.contents() or file.name not in file.parent.sizes():
+                raise DamagedFileError(f"{file} is missing") from None
+        if not file.parent.contents():  # it was being deleted
+            raise DamagedFileError(f"{file} is missing") from None
+        raise OSError(f"{file} is listed, but was not found when it was read. Try again.") from None
+
+
+@contextlib.contextmanager
 def as_damage(file: Location) -> Iterator[None]:
     """Around reading a file of a save, and taking apart what it holds."""
     try:
-        yield
-    except FileNotFoundError:  # which a script would take for "nothing saved yet"
-        raise DamagedFileError(f"{file} is missing") from None
-    except PermissionError as error:
-        raise DamagedFileError(f"{file} cannot be read: {error.strerror or error}") from None
+        with missing_as_damage(file):
+            yield
     except (
         ArithmeticError,
         AttributeError,

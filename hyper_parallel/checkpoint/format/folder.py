@@ -6,21 +6,28 @@ that goes on, an empty file beside the folder marks it as unfinished. Without a 
 marked folder is no save, and an unmarked one is a damaged save. Deletion is the mirror image: the
 mark, then the manifest, then the rest. The number of a killed save is never used again, because
 ranks that outlived the kill may still be writing there.
+
+A killed save cannot be told from one that another job is writing, as the old self of a requeued job
+may be. So each side first writes and then looks. Whoever clears a save adds a mark of their own, and
+then looks for the manifest. The writer writes the manifest, and then looks for such a mark. At least
+one sees the other, so a save is either spared or never acknowledged. Numbers are claimed likewise.
 """
 
 import contextlib
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from hyper_parallel.checkpoint.format.foreign import refuse_foreign
 from hyper_parallel.checkpoint.format.names import INDEX, MANIFEST, is_our_file, record_file
 from hyper_parallel.checkpoint.format.opening import NewerFormatError, open_save
-from hyper_parallel.checkpoint.storage.location import DamagedFileError, Location
+from hyper_parallel.checkpoint.storage.location import DamagedFileError, Location, attempts
 
 _SAVE = re.compile(r"save-([0-9]{6,})")
 _MARK = re.compile(r"\.unfinished-([0-9]{6,})-[0-9a-f]{16}")
 _LEFT_BY_FORMAT_1 = re.compile(r"\.(?:saving|deleting)-[0-9a-f]{16}")
+_ANOTHER_JOB = "Another job is saving to this folder, and only one at a time may"
 
 
 @dataclass(frozen=True)
@@ -57,14 +64,24 @@ def number_of(save: Location) -> int | None:
     return int(match[1]) if match else None
 
 
+def _number_in(name: str) -> int:
+    """Of a save or a mark. Anything else has -1."""
+    match = _SAVE.fullmatch(name) or _MARK.fullmatch(name)
+    return int(match[1]) if match else -1
+
+
 def is_save(path: Location) -> bool:
     """Whether `path` is one save, whole or not, under whatever name."""
-    return (path / record_file(0)).is_file() or (
-        (path / MANIFEST).is_file() and (path / INDEX).is_file()
-    )
+    return _has_files_of_a_save(lambda name: (path / name).is_file())
+
+
+def _has_files_of_a_save(has: Callable[[str], bool]) -> bool:
+    return has(record_file(0)) or (has(MANIFEST) and has(INDEX))
 
 
 def _has_manifest(path: Location) -> bool:
+    if MANIFEST not in path.contents():
+        return False
     try:
         open_save(path)
     except NewerFormatError:
@@ -74,56 +91,50 @@ def _has_manifest(path: Location) -> bool:
     return True
 
 
-def saves_under(root: Location) -> Iterator[Location]:
+def saves_under(root: Location, names: list[str] | None = None) -> Iterator[Location]:
     """Newest first, damaged ones included. Each is looked at only when its turn comes."""
-    names = root.names()
-    marked = {f"save-{match[1]}" for match in map(_MARK.fullmatch, names) if match}
-    for name in sorted(filter(_SAVE.fullmatch, names), key=lambda n: int(n[5:]), reverse=True):
-        if _has_manifest(root / name) if name in marked else _was_a_save(root / name):
+    names = root.contents() if names is None else names
+    marked = set(map(_number_in, filter(_MARK.fullmatch, names)))
+    for name in sorted(filter(_SAVE.fullmatch, names), key=_number_in, reverse=True):
+        if _has_manifest(root / name) if _number_in(name) in marked else _was_a_save(root / name):
             yield root / name
 
 
 def _was_a_save(path: Location) -> bool:
     """What pruning left to its owner is not one."""
     try:
-        if (path / MANIFEST).is_file():
-            return True
-        names = path.names()
+        names = path.contents()
     except NotADirectoryError:
         return False
-    except (DamagedFileError, OSError):  # opening it will say what is wrong
-        return True
     is_renamed = all(any(n.startswith(ours) for n in names) for ours in (MANIFEST, INDEX))  # gzip
     return not names or is_renamed or any(map(is_our_file, names))
 
 
 def find_saves(path: Location) -> Iterator[Location]:
-    """The one save that `path` names, or those under it, newest first. There is at least one."""
-    if is_save(path):
-        yield path
-        return
+    """The one save that `path` names, or those under it, newest first. There is at least one.
+
+    Raises:
+        FileNotFoundError: Listings prove that there is none, and nobody else's checkpoint either.
+    """
     try:
-        saves = saves_under(path)
-        newest = next(saves, None)
-        names = path.names() if newest is None else []
-    except FileNotFoundError:
-        raise FileNotFoundError(f"There is no checkpoint at {path}: it does not exist.") from None
+        names, earlier = path.contents(), None
     except NotADirectoryError:
         raise NotADirectoryError(f"{path} is a file. Pass the folder that was saved to.") from None
-    if newest is not None:
-        yield newest
-        yield from saves
-    elif _SAVE.fullmatch(path.name) and any(map(is_our_file, names)):
+    if _has_files_of_a_save(names.__contains__) or (
+        _SAVE.fullmatch(path.name) and any(map(is_our_file, names))
+    ):
         yield path
-    elif ".metadata" in names:
-        raise ValueError(
-            f"{path} was written by torch.distributed.checkpoint. Load it with get_state_dict, "
-            "dcp.load and set_state_dict."
-        )
-    elif "model.safetensors" in names or "model.safetensors.index.json" in names:
-        raise ValueError(f"{path} holds a model in Hugging Face's layout. Use load_pretrained.")
-    else:
-        raise FileNotFoundError(f"There is no complete save under {path}.")
+        return
+    # A writer may have replaced the listed saves by the time that we look at them.
+    while (ours := {name for name in names if _number_in(name) >= 0}) != earlier:
+        saves = saves_under(path, names)
+        if (newest := next(saves, None)) is not None:
+            yield newest
+            yield from saves
+            return
+        names, earlier = path.contents() if ours else names, ours
+    refuse_foreign(path, names)
+    raise FileNotFoundError(f"There is no complete save under {path}.")
 
 
 def begin(root: Location) -> Draft:
@@ -134,16 +145,33 @@ def begin(root: Location) -> Draft:
     names = []
     with contextlib.suppress(FileNotFoundError):  # a bucket has no empty folders
         names = root.names()
-    numbers = (_SAVE.fullmatch(name) or _MARK.fullmatch(name) for name in names)
-    last = max((int(match[1]) for match in numbers if match), default=0)
-    _clear_leftovers(root, names, marks_too=False)
-    return Draft.marked(root, f"save-{last + 1:06d}")
+    for _ in attempts():
+        number = max([0, *map(_number_in, names)]) + 1
+        draft = Draft.marked(root, f"save-{number:06d}")
+        names = [name for name in root.names() if name != draft.mark.name]
+        if all(_number_in(name) < number for name in names):
+            _clear_leftovers(root, names, marks_too=False)
+            return draft
+        draft.mark.remove()
+    raise OSError(_ANOTHER_JOB)
 
 
-def unmark(draft: Draft) -> None:
-    """After the manifest is written. The marks of killed saves have kept their numbers till now."""
+def confirm(draft: Draft) -> list[str]:
+    """After the manifest is written, raise unless the save will stay. Returns the older names."""
+    names, number = draft.root.names(), _number_in(draft.name)
+    if {name for name in names if _number_in(name) == number} - {draft.name, draft.mark.name}:
+        raise OSError(_ANOTHER_JOB)
+    try:
+        open_save(draft.folder).check_sizes()
+    except DamagedFileError as error:
+        raise OSError(f"{error}. {_ANOTHER_JOB}") from None
+    return [name for name in names if _number_in(name) < number]
+
+
+def unmark(draft: Draft, older: list[str]) -> None:
+    """Once it is confirmed. The marks of killed saves have kept their numbers till now."""
     draft.mark.remove()
-    _clear_leftovers(draft.root, draft.root.names(), marks_too=True)
+    _clear_leftovers(draft.root, older, marks_too=True)
     draft.root.sync()
 
 
@@ -153,10 +181,19 @@ def _clear_leftovers(root: Location, names: list[str], *, marks_too: bool) -> No
             if _LEFT_BY_FORMAT_1.fullmatch(name):
                 _empty(root / name)
             elif match := _MARK.fullmatch(name):
-                if not _has_manifest(folder := root / f"save-{match[1]}"):
-                    _empty(folder)
+                if (folder := root / f"save-{match[1]}").name in names:
+                    _clear_if_unfinished(folder)
                 if marks_too:
                     (root / name).remove()
+
+
+def _clear_if_unfinished(folder: Location) -> None:
+    if not _has_manifest(folder):
+        claim = Draft.marked(folder.parent, folder.name)
+        if _has_manifest(folder):
+            claim.mark.remove()
+        else:
+            claim.discard()
 
 
 def delete(save: Location) -> None:
@@ -168,8 +205,8 @@ def _empty(folder: Location) -> None:
     """Remove our files, and the folder if that empties it. Links are left alone."""
     if folder.is_link():
         return
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        names = list(filter(is_our_file, folder.names()))
+    with contextlib.suppress(NotADirectoryError):
+        names = list(filter(is_our_file, folder.contents()))
         if MANIFEST in names:
             (folder / MANIFEST).remove()
             folder.sync()

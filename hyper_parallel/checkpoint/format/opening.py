@@ -51,7 +51,15 @@ def first_undamaged(paths: Iterable[Location], use: Callable[[Location], T]) -> 
         except DamagedFileError as error:
             faults.append(str(error))
             continue
-        if faults:
-            warn_loudly(f"DAMAGED CHECKPOINT: {'; '.join(faults)}. Using the earlier save {path}.")
+        warn_of_damage(faults, path)
         return result
-    raise DamagedFileError(f"No save is undamaged: {'; '.join(faults)}")
+    raise all_damaged(faults)
+
+
+def warn_of_damage(faults: list[str], used: Location) -> None:
+    if faults:
+        warn_loudly(f"DAMAGED CHECKPOINT: {'; '.join(faults)}. Using the earlier save {used}.")
+
+
+def all_damaged(faults: Iterable[str]) -> DamagedFileError:
+    return DamagedFileError(f"No save is undamaged: {'; '.join(faults)}")

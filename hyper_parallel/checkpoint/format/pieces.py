@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hyper_parallel.checkpoint.format.checksums import CheckedReader, Checksums
-from hyper_parallel.checkpoint.storage.location import DamagedFileError, Location, ReadInto, Span
+from hyper_parallel.checkpoint.format.checksums import CheckedReader, Checksums, missing_as_damage
+from hyper_parallel.checkpoint.storage.location import Location, ReadInto, Span
 from hyper_parallel.checkpoint.tensors import subclasses
 from hyper_parallel.comm.regions import Region
 from hyper_parallel.device.discovery import HOST
@@ -160,16 +160,12 @@ class Reads:
         while self._parts:
             file, parts = self._parts.popitem()
             parts.sort(key=lambda part: part.piece.offset)
-            try:
-                with file.reading([part.span() for part in parts]) as read_into:
-                    reader = CheckedReader(file, read_into)
-                    for piece, dtype, start, target in parts:
-                        read = partial(reader.read_into, piece.checksums)
-                        _read_box(read, dtype, piece.offset, piece.box.sizes, start, target)
-            except FileNotFoundError:  # which a script would take for "nothing saved yet"
-                raise DamagedFileError(f"{file} vanished while it was being read") from None
-            except PermissionError as error:
-                raise DamagedFileError(f"{file} cannot be read: {error}") from None
+            spans = [part.span() for part in parts]
+            with missing_as_damage(file), file.reading(spans) as read_into:
+                reader = CheckedReader(file, read_into)
+                for piece, dtype, start, target in parts:
+                    read = partial(reader.read_into, piece.checksums)
+                    _read_box(read, dtype, piece.offset, piece.box.sizes, start, target)
 
 
 def _read_box(

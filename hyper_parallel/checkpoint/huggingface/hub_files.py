@@ -21,8 +21,9 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MAX_FILE_BYTES = 5 * 10**9
 
-_NUMBERED_FILE = re.compile(r"model-[0-9]{5}-of-[0-9]{5}\.safetensors")
+_NUMBERED_FILE = re.compile(r"model-[0-9]{5}-of-[0-9]{5}(-[0-9a-f]{8})?\.safetensors")
 _DRAFT = re.compile(r"\.exporting-[0-9a-f]{16}")
+_PLACEHOLDER = ".placeholder"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -146,14 +147,21 @@ def plan_files(tensors: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 class WeightsWriter:
-    """Writes weights in a hidden folder, `draft`, whose files `publish` then moves into place."""
+    """Writes weights beside an earlier export, which stays whole until `publish` replaces it.
+
+    A store moves a file by copying it. So numbered files are written in their final place, under
+    names that are free. Only the rest, such as the index, waits in the hidden folder `draft`.
+    """
 
     def __init__(self, path: Location) -> None:
         self._path, self.draft = path, path / f".exporting-{secrets.token_hex(8)}"
         self.draft.make_folder()
-        with contextlib.suppress(FileNotFoundError):  # a bucket has no empty folders
-            for name in set(filter(_DRAFT.fullmatch, path.names())) - {self.draft.name}:
-                _remove(path / name)  # what a killed export left
+        (self.draft / _PLACEHOLDER).write(b"")  # a bucket has no empty folders to list
+        names = path.names()
+        for name in set(filter(_DRAFT.fullmatch, names)) - {self.draft.name}:
+            _remove(path / name)  # what a killed export left
+        self._suffix = f"-{self.draft.name[-8:]}" * any(map(_NUMBERED_FILE.fullmatch, names))
+        self._unpublished: list[Location] = []
         self._file: Sink | None = None
         self._names: list[str] = []
         self._weight_map: dict[str, str] = {}
@@ -162,7 +170,11 @@ class WeightsWriter:
     def begin_file(self, name: str, tensors: Mapping[str, Any]) -> None:
         if self._file is not None:
             self._file.finish()
-        self._file = (self.draft / name).create()
+        file = self.draft / name
+        if name != SINGLE_FILE:
+            name = name.replace(".", f"{self._suffix}.")
+            self._unpublished.append(file := self._path / name)
+        self._file = file.create()
         self._file.write(tensor_files.make_header(tensors))
         self._names.append(name)
         self._weight_map.update(dict.fromkeys(tensors, name))
@@ -174,7 +186,7 @@ class WeightsWriter:
         self._total_size += tensor.nbytes
 
     def publish(self) -> None:
-        """Readers start at one file. It goes first and comes last, so they never see a mixture."""
+        """Readers start at one file. It is replaced in one step, so they see either export."""
         assert self._file is not None
         self._file.finish()
         path, entry = self._path, SINGLE_FILE
@@ -182,18 +194,23 @@ class WeightsWriter:
             entry = INDEX_FILE
             index = {"metadata": {"total_size": self._total_size}, "weight_map": self._weight_map}
             (self.draft / entry).write(f"{json.dumps(index, indent=2)}\n".encode())
-            (path / SINGLE_FILE).remove()
-        (path / INDEX_FILE).remove()
-        names = sorted(self.draft.names(), key=lambda name: name == entry)
-        for name in names:
+        path.sync()
+        for name in set(self.draft.names()) - {entry, _PLACEHOLDER}:
             (self.draft / name).move_to(path / name)
-        for name in set(filter(_NUMBERED_FILE.fullmatch, path.names())) - set(names):
+        self._unpublished = []  # a move that raises may have happened all the same
+        (self.draft / entry).move_to(path / entry)
+        path.sync()
+        (path / (INDEX_FILE if entry == SINGLE_FILE else SINGLE_FILE)).remove()
+        for name in set(filter(_NUMBERED_FILE.fullmatch, path.names())) - set(self._names):
             (path / name).remove()
         path.sync()
 
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
+        for file in self._unpublished:
+            with contextlib.suppress(OSError):
+                file.remove()
         _remove(self.draft)
 
 

@@ -1,59 +1,78 @@
 """Finds the save that all ranks will load. What only some of them see is an error."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TypeVar
 
 from torch import nn
 
 from hyper_parallel.checkpoint.format import folder, retention
-from hyper_parallel.checkpoint.format.opening import first_undamaged, open_save
+from hyper_parallel.checkpoint.format.opening import all_damaged, open_save, warn_of_damage
 from hyper_parallel.checkpoint.format.store import Save
 from hyper_parallel.checkpoint.storage.location import DamagedFileError, Location, attempts
 from hyper_parallel.comm.ranks import RankSet
 
 T = TypeVar("T")
 
+_MOST_OVERTAKEN = 10
+
 
 def use_newest(
     path: Location, models: Sequence[nn.Module], rank_set: RankSet, use: Callable[[Save], T]
 ) -> T:
-    """What `use` makes of the newest undamaged save. It must raise on all ranks or on none."""
-    tried = []
+    """What `use` makes of the newest undamaged save. It must raise on all ranks or on none.
 
-    def attempt(candidate: Location) -> tuple[Save, T]:
-        tried.append(candidate)
-        save = _open(candidate, rank_set)
-        return save, use(save)
+    After each failure it lists the folder again: a save that another job has pruned meanwhile was
+    not damaged, and has a successor.
+    """
+    faults: dict[Location, str] = {}
+    while True:
+        saves = _down_to_untried(path, faults, rank_set)
+        if saves[-1] in faults:
+            raise all_damaged(faults[each] for each in saves)
+        *damaged, candidate = saves
+        if len(faults) - len(damaged) >= _MOST_OVERTAKEN:
+            raise OSError(f"The saves in {path} are deleted faster than they load. Raise keep=.")
+        try:
+            save = _open(candidate, rank_set)
+            result = use(save)
+        except DamagedFileError as error:
+            faults[candidate] = str(error)
+            continue
+        warn_of_damage([faults[each] for each in damaged], candidate)
+        retention.note_resumed(save, damaged, models)
+        return result
 
-    save, result = first_undamaged(_candidates(path, rank_set), attempt)
-    retention.note_resumed(save, tried[:-1], models)
-    return result
 
-
-def _candidates(path: Location, rank_set: RankSet) -> Iterator[Location]:
-    mine: list[Location] = []
+def _down_to_untried(
+    path: Location, tried: Container[Location], rank_set: RankSet
+) -> list[Location]:
+    """The saves from the newest to the first that is not in `tried`. Older ones cost nothing."""
     absent: list[FileNotFoundError] = []
 
     def look() -> list[str]:
+        names = []
         try:
-            mine[:] = folder.find_saves(path)
+            for save in folder.find_saves(path):
+                names.append(save.name if save != path else "")
+                if save not in tried:
+                    break
         except FileNotFoundError as error:
-            mine.clear()
             absent.append(error)
-        return [save.name if save != path else "" for save in mine]
+        return names
 
     for _ in attempts():
         views = rank_set.run(look)
         if len(views) == 1:
             break
     if not any(view.value for view in views):
-        raise absent[-1]
+        raise DamagedFileError(f"{path} vanished while it was being read") if tried else absent[-1]
     seeing = next(view for view in views if view.value)
     if blind := [view for view in views if not view.value]:
         raise _unshared(path, seeing.ranks[0], blind[0].ranks[0])
     # Another job may be saving there, so that no two listings are alike.
-    names = {name for view in views for name in view.value}
-    return (path / n if n else path for n in sorted(names, key=lambda n: (len(n), n), reverse=True))
+    names = sorted({name for view in views for name in view.value}, key=lambda n: (len(n), n))
+    saves = [path / name if name else path for name in reversed(names)]
+    return saves[: next((n for n, save in enumerate(saves, 1) if save not in tried), None)]
 
 
 def _open(path: Location, rank_set: RankSet) -> Save:

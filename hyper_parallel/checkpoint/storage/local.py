@@ -15,8 +15,8 @@ from hyper_parallel.checkpoint.storage.location import DamagedFileError, Locatio
 
 T = TypeVar("T")
 
-_UNREADABLE = (errno.EIO, errno.EBADMSG, errno.ELOOP, getattr(errno, "EUCLEAN", errno.EIO))
-"""How a bad sector, or a file system's own failed check, is reported."""
+_CORRUPT = (errno.EBADMSG, errno.ELOOP, getattr(errno, "EUCLEAN", errno.EBADMSG))
+"""A file system's own check has failed. Not `EIO`, which is also how NFS reports a timeout."""
 _NOT_IMPLEMENTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
@@ -26,7 +26,7 @@ def _naming(path: Path, *, reading: bool = False) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if reading and error.errno in _UNREADABLE:
+        if reading and error.errno in _CORRUPT:
             raise DamagedFileError(f"{path} cannot be read: {error.strerror}") from None
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
 

@@ -1,5 +1,6 @@
 """What checkpoints ask of storage. An object store can do all of it: nothing renames a folder."""
 
+import contextlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ ReadInto = Callable[[int, memoryview], None]
 
 
 class DamagedFileError(RuntimeError):
-    """A file is missing or is not what was written."""
+    """Proof that a file is missing or is not what was written. A failure to read it is none."""
 
 
 _PAUSES = (0, 0.1, 0.4, 1.5)
@@ -110,6 +111,29 @@ class Location(ABC):
     def identity(self) -> str:
         """The same for all spellings of this place, whatever their protocol's name."""
         return str(self.resolved())
+
+    def contents(self) -> list[str]:
+        """`names`, or none if the folder is proved absent. It never raises `FileNotFoundError`.
+
+        Storage also says "not found" of a mistyped bucket, of a link to a disk that is not mounted,
+        and now and then of what exists. So the listing of the folder above has to agree.
+        """
+        with contextlib.suppress(FileNotFoundError):
+            return self.names()
+        try:
+            above = self.parent
+        except ValueError:
+            raise OSError(f"{self} does not exist. Check the bucket's name.") from None
+        is_listed = False
+        with contextlib.suppress(PermissionError):  # a policy may allow this prefix alone
+            is_listed = above != self and self.name in above.contents()
+        with contextlib.suppress(FileNotFoundError):
+            return self.names()
+        if is_listed and self.name in above.contents():
+            raise OSError(
+                f"{self} is listed but cannot be opened. Is it a link that leads nowhere?"
+            )
+        return []
 
     def is_file(self) -> bool:
         try:

@@ -97,18 +97,25 @@ class Url(Location):
                 if not first <= offset < first + len(held):
                     end = min(ends[bisect.bisect_right(ends, offset)], offset + _REQUEST_BYTES)
                     held = memoryview(b"")  # the old goes before the new comes
-                    with self._asking():
-                        held, first = (
-                            memoryview(self.fs.cat_file(self.path, start=offset, end=end)),
-                            offset,
-                        )
-                    if len(held) != end - offset:
-                        raise DamagedFileError(f"{self} ends early")
+                    held, first = self._fetch(offset, end), offset
                 part = held[offset - first :][: len(rest)]
                 rest[: len(part)] = part
                 offset, rest = offset + len(part), rest[len(part) :]
 
         yield read_into
+
+    def _fetch(self, start: int, end: int) -> memoryview:
+        from fsspec.implementations.arrow import ArrowFSWrapper
+
+        # For a read from the start, the driver of hdfs:// opens a stream, and then seeks in it.
+        options = {"seekable": True} if isinstance(self.fs, ArrowFSWrapper) else {}
+        with self._asking():
+            data = memoryview(self.fs.cat_file(self.path, start=start or None, end=end, **options))
+        if len(data) == end - start:
+            return data
+        if self.size() < end:
+            raise DamagedFileError(f"{self} ends early")
+        raise OSError(f"{self}: the store sent {len(data)} bytes in place of {end - start}")
 
     def create(self) -> "_Upload":
         return _Upload(self)
@@ -131,10 +138,13 @@ class Url(Location):
                 self.fs.makedirs(self.path, exist_ok=True)
 
     def remove_folder(self) -> None:
-        with contextlib.suppress(OSError), self._asking():  # in a bucket, it went with its files
-            self.fs.rmdir(self.path)
-        with contextlib.suppress(OSError), self._asking():  # unless a mount or a console marked it
-            self.fs.rm_file(f"{self.path}/")
+        with contextlib.suppress(OSError):  # in a bucket, it went with its files
+            if self.names():  # some drivers would remove those too
+                return
+            with contextlib.suppress(OSError), self._asking():
+                self.fs.rmdir(self.path)
+            with self._asking():  # the object by which a mount or a console marks a folder
+                self.fs.rm_file(f"{self.path}/")
 
     def sync(self) -> None:
         pass

@@ -60,9 +60,10 @@ class Writer:
         """Returns what to warn of: once the save exists, nothing makes it fail."""
         self._lineage.note_written(draft.id)
         version_2.seal(draft.folder, draft.id, self._lineage.run, division.index(), written)
+        older = folder.confirm(draft)
         self._draft = None
         try:
-            folder.unmark(draft)
+            folder.unmark(draft, older)
             return [] if self._keep is None else self._lineage.prune(draft.folder, self._keep)
         except OSError as error:
             return [f"{draft.folder} is complete, but tidying up after it failed: {error}"]
