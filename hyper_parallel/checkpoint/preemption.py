@@ -4,11 +4,13 @@ import os
 import signal
 import traceback
 from collections.abc import Callable, Iterable
+from functools import partial
 from inspect import currentframe
 from types import FrameType
 from typing import Any
 
 from hyper_parallel.comm.ranks import RankSet, SideWorld
+from hyper_parallel.torch_internals.patches import on_loader_workers
 
 
 def _signals(*names: str) -> tuple[int, ...]:
@@ -17,10 +19,20 @@ def _signals(*names: str) -> tuple[int, ...]:
 
 
 _WARNINGS = _signals("SIGTERM", "SIGUSR1")
+_noted: set[int] = set()
+"""The signals of every `Preemption` in this process."""
+
+
+def _start_worker(signals: set[int], then: Callable[[int], None] | None, worker: int) -> None:
+    """A loader worker's death would end its rank before the save. It exits once its rank has."""
+    for number in signals:
+        signal.signal(number, lambda *_: None)  # its own children would inherit SIG_IGN
+    if then is not None:
+        then(worker)
 
 
 def _shelter_loader_worker() -> None:
-    """Its death would end the rank before the save. It exits by itself once its rank has."""
+    """Leave the process group, all of which torchrun signals. This serves torchdata's too."""
     modules = (
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(currentframe())
     )
@@ -32,7 +44,7 @@ class Preemption:
     """Notes signals in place of ending the process. Each rank makes one, on its main thread.
 
     A Python handler that was there before is still called. Forked children get the old handlers,
-    and a data loader's workers leave the process group, all of which torchrun signals.
+    and the `DataLoader` workers that start from now on ignore the signals.
 
     Args:
         signals: Those by which the cluster warns that it will end the job. By default, SIGTERM
@@ -51,6 +63,8 @@ class Preemption:
         self._earlier: dict[int, Any] = {}
         for number in set(numbers):
             self._earlier[number] = signal.signal(number, self._note)
+        _noted.update(numbers)
+        on_loader_workers(lambda own: partial(_start_worker, _noted, own))
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._restore)
             os.register_at_fork(after_in_child=_shelter_loader_worker)
@@ -84,6 +98,8 @@ class Preemption:
             world.announce("calls Preemption.requested, which all ranks must do")
         else:
             self._is_requested = bool(self._last_vote()[0])
-        if not self._is_requested:
+        if self._is_requested:
+            SideWorld("signals").stop_announcing_if_store_is_lost()
+        else:
             self._last_vote = SideWorld("signals").start_max([self._was_signalled])
         return self._is_requested

@@ -334,6 +334,15 @@ class SideWorld(RankSet):
             made[purpose] = dist.ProcessGroupGloo(world.new_store(), self.rank, size, world.timeout)
         self._gloo = made.get(purpose)
 
+    def stop_announcing_if_store_is_lost(self) -> None:
+        """Let the ranks make a last save, though a signal has ended torchrun and so the store."""
+        is_lost = True
+        with contextlib.suppress(dist.DistError):
+            default_store().add("hyper_parallel/alive", 0)
+            is_lost = False
+        if self.max([is_lost])[0]:
+            state_of(dist.group.WORLD).connected_orders.clear()
+
     def start_max(self, values: Sequence[int]) -> Callable[[], list[int]]:
         """Start `max`, and return the call that waits for its result."""
         tensor, options = (

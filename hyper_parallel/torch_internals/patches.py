@@ -4,6 +4,7 @@ docs/patches.md lists them, with the rule that they follow.
 """
 
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.utils.data import dataloader
 
 from hyper_parallel.torch_internals.modules import frame_not_compiled
 from hyper_parallel.torch_internals.optim import without_hooks
@@ -183,6 +185,34 @@ def on_stream_entered(device_type: str, callback: Callable[[], None]) -> None:
         owner = getattr(torch.get_device_module(device_type), name, None)
         if hasattr(owner, "__enter__") and owner is not torch.Stream:
             _patch(f"{device_type}.{name}.__enter__", owner, "__enter__", make)
+
+
+def on_loader_workers(wrap: Callable[[Any], Callable[[int], None]]) -> None:
+    """Start every `DataLoader`'s workers with `wrap(worker_init_fn)`, which may ignore SIGTERM.
+
+    So where torch or Python's exit would end a worker by that signal, they kill it.
+    """
+
+    def kill(iterator_ref: Any, process_ref: Any) -> None:
+        if (iterator := iterator_ref()) is not None and iterator._worker_pids_set:
+            iterator._worker_pids_set = False  # or torch would report the death as a failure
+            torch._C._remove_worker_pids(id(iterator))
+        process_ref().kill()
+
+    def make(original: Any) -> Any:
+        def start(self: Any, loader: Any) -> None:
+            own = loader.worker_init_fn
+            loader.worker_init_fn = wrap(own)
+            try:
+                original(self, loader)
+            finally:
+                loader.worker_init_fn = own
+            for process in (worker._popen for worker in self._workers):
+                process.terminate = partial(kill, weakref.ref(self), weakref.ref(process))
+
+        return start
+
+    _patch("DataLoader's iterator", dataloader._MultiProcessingDataLoaderIter, "__init__", make)
 
 
 def on_backward(

@@ -56,9 +56,9 @@ def test_failed_saves(device, tmp_path, monkeypatch):
             hp.save_checkpoint(path, model, optimizer, keep=1, blocking=False).result()
         with pytest.raises(OSError, match="No space left"):  # after a failure, it blocks
             hp.save_checkpoint(path, model, optimizer, keep=1, blocking=False)
-    assert os.listdir(path) == ["save-000001"]
     with pytest.warns(RuntimeWarning, match="last non-blocking save failed"):
         assert hp.load_checkpoint(path, model, optimizer) == "good"
+    assert os.listdir(path) == ["save-000001"]
     with pytest.warns(RuntimeWarning, match="the one before it failed.*No space left"):
         assert hp.save_checkpoint(path, model, optimizer).name == "save-000002"
 

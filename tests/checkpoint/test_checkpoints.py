@@ -72,12 +72,15 @@ def check_resumes(tmp_path, name, square, row, column):
 
 @on_ranks(4, devices=ALL_DEVICES)
 def test_a_run_saved_in_each_format_resumes_on_another_mesh(device):
-    for version, shape in itertools.product((1, 2), [(4,), (2, 2)]):
+    for version, shape in itertools.product((1, 2, "2_released"), [(4,), (2, 2)]):
         check_fixture(device, version, shape)
 
 
 def check_fixture(device, version, shape):
-    """The fixtures are `trained` on two ranks. Never write them again."""
+    """The fixtures are `trained` on two ranks. Never write them again.
+
+    c42a7e7 wrote `2_released`, and an earlier commit `2`.
+    """
     plain = plain_net()
     reference = OPTIMIZERS["adamw"](two_groups(plain))
     train(plain, reference)

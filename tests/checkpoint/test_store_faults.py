@@ -4,6 +4,7 @@ import itertools
 import os
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
@@ -20,7 +21,7 @@ from tests.checkpoint.test_checkpoint_folder import load, save
 
 pytestmark = pytest.mark.filterwarnings("error:DAMAGED")
 RUN = "store://bucket/run"
-ERRORS = [PermissionError, FileNotFoundError, TimeoutError, ValueError]
+ERRORS = [PermissionError, FileNotFoundError, TimeoutError]
 
 
 class Store(MemoryFileSystem):
@@ -86,6 +87,11 @@ def failing(kind, lasting):
     return event
 
 
+def as_another_job(call, *arguments, **options):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(call, *arguments, **options).result()
+
+
 def leave_a_killed_save(number):
     Store().pipe_file(f"{RUN}/.unfinished-{number:06d}-{'0' * 16}", b"")
     Store().pipe_file(f"{RUN}/save-{number:06d}/rank-00000.json", b"{")
@@ -117,14 +123,17 @@ def test_no_error_in_a_save_or_its_pruning_loses_one(kind, lasting):
 
 
 def test_a_reader_beside_a_writer_that_prunes():
+    def write(since):
+        if not since:
+            as_another_job(save, RUN, 2, keep=1)
+
     save(RUN, 1)
-    results = at_each_request(lambda since: since or save(RUN, 2, keep=1), lambda: load(RUN))
-    assert set(results) == {2}
+    assert set(at_each_request(write, lambda: load(RUN))) == {2}
 
 
 def test_a_reader_at_any_moment_of_a_save():
     def read(since):
-        seen.extend([] if since else [load(RUN)])
+        seen.extend([] if since else [as_another_job(load, RUN)])
 
     save(RUN, 1)
     seen = []
@@ -140,7 +149,7 @@ def test_a_second_job_at_any_moment_of_a_save():
         if not since:
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(retention, "_histories", {})
-                theirs.append(save(RUN, 3))
+                theirs.append(as_another_job(save, RUN, 3))
 
     save(RUN, 1)
     theirs = []

@@ -104,7 +104,7 @@ def missing_as_damage(file: Location) -> Iterator[None]:
         with contextlib.suppress(FileNotFoundError):
             if file.name not in file.parent.contents() or file.name not in file.parent.sizes():
                 raise DamagedFileError(f"{file} is missing") from None
-        if not file.parent.contents():  # it was being deleted
+        if file.name not in file.parent.contents():  # it was being deleted
             raise DamagedFileError(f"{file} is missing") from None
         raise OSError(f"{file} is listed, but was not found when it was read. Try again.") from None
 

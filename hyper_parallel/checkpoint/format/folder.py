@@ -8,9 +8,9 @@ mark, then the manifest, then the rest. The number of a killed save is never use
 ranks that outlived the kill may still be writing there.
 
 A killed save cannot be told from one that another job is writing, as the old self of a requeued job
-may be. So each side first writes and then looks. Whoever clears a save adds a mark of their own, and
-then looks for the manifest. The writer writes the manifest, and then looks for such a mark. At least
-one sees the other, so a save is either spared or never acknowledged. Numbers are claimed likewise.
+may be. So each side first writes and then looks. Whoever clears a save adds a mark of their own,
+and then looks for the manifest. The writer writes the manifest, and then looks for such a mark. At
+least one sees the other, so a save is spared or never acknowledged. Numbers are claimed likewise.
 """
 
 import contextlib

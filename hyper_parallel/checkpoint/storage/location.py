@@ -130,9 +130,7 @@ class Location(ABC):
         with contextlib.suppress(FileNotFoundError):
             return self.names()
         if is_listed and self.name in above.contents():
-            raise OSError(
-                f"{self} is listed but cannot be opened. Is it a link that leads nowhere?"
-            )
+            raise OSError(f"{self} is listed but not found. Is it a link that leads nowhere?")
         return []
 
     def is_file(self) -> bool:
