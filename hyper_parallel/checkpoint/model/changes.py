@@ -6,11 +6,13 @@ in the marks which it left.
 """
 
 import contextlib
+import gc
 import sys
 import threading
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -93,8 +95,8 @@ class ChangeWatch:
     def _check_stacks(self) -> set[int]:
         """Returns the ids of the optimizers that are running their step's hooks."""
         in_their_hooks = set()
-        for top in sys._current_frames().values():
-            for frame, _ in traceback.walk_stack(top):
+        for stack in _stacks():
+            for frame in stack:
                 method = frame.f_code.co_name
                 if method == "wrapper":  # torch's, which runs the hooks on either side of `step`
                     in_their_hooks.add(id(frame.f_locals.get("self")))
@@ -103,7 +105,25 @@ class ChangeWatch:
                     is_user_method = method == "step" and not isinstance(changer, Optimizer)
                     if not is_user_method and self._is_touched_by(changer):
                         self._refuse(f"{type(changer).__name__}.{method}() is running")
+            stack.clear()  # it may hold this frame, and that cycle would keep the caller's tensors
         return in_their_hooks
 
     def _refuse(self, cause: str) -> None:
         raise RuntimeError(f"The model is half changed: {cause}. {_REMEDY}")
+
+
+def _stacks() -> list[list[FrameType]]:
+    """Every thread's frames.
+
+    In Python 3.11, a collection inside `f_back` can let that thread run on and free the frame.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return [
+            [frame for frame, _ in traceback.walk_stack(top)]
+            for top in sys._current_frames().values()
+        ]
+    finally:
+        if was_collecting:
+            gc.enable()
