@@ -17,6 +17,7 @@ from torch import Tensor
 from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.optim.runs import Layout, Pattern, TensorRun, find_runs, layout_of, views
+from hyper_parallel.sharding import derived
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.optim import local_tensors
 
@@ -162,7 +163,7 @@ def _arrange_moments(operands: Operands, layouts: Sequence[Layout], flatten: boo
             for index, before, after in zip(members, old, new, strict=True):
                 if before is not None:
                     after.copy_(before)
-                states[index][key] = sharded_like(params[index], after)
+                states[index][key] = derived(sharded_like(params[index], after), params[index])
 
 
 def _is_one_run(tensors: Sequence[Any], device: torch.device, dtype: torch.dtype) -> bool:

@@ -89,7 +89,8 @@ def sharded_dim(placement: Placement) -> int | None:
 
 def as_replica(local: torch.Tensor, mesh: DeviceMesh) -> DTensor:
     """`local` as a whole that every rank has, so that no operation on it communicates."""
-    return wrap(local, make_spec(mesh, [Replicate()] * mesh.ndim, local.shape, local.dtype))
+    meta = TensorMeta(local.shape, local.stride(), local.dtype)
+    return wrap(local, DTensorSpec(mesh, (Replicate(),) * mesh.ndim, tensor_meta=meta))
 
 
 def spec_of_norm(spec: Any) -> Spec | None:

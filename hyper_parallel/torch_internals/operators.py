@@ -1,5 +1,6 @@
 """What the schemas and tags of torch's operators say of them."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 _UNTAGGED_ELEMENT_WISE = frozenset({"copy", "fill", "zero"})
 
 
+@functools.cache
 def _overloads(name: str) -> list[Any]:
     """Those of `aten::name` that take tensors and have no `out`."""
     packet = getattr(torch.ops.aten, name, None) if name[:2] != "__" else None
@@ -19,6 +21,7 @@ def _overloads(name: str) -> list[Any]:
     ]
 
 
+@functools.cache
 def is_element_wise(name: str) -> bool:
     """Whether it returns one new tensor, each element of which follows from those in its place."""
     overloads = _overloads(name)
@@ -31,6 +34,17 @@ def is_element_wise(name: str) -> bool:
             for each in overloads
         )
     )
+
+
+@functools.cache
+def returns_tensors(name: str) -> bool:
+    """Whether there is an operator of this name that makes tensors from tensors."""
+    return any("Tensor" in str(r.type) for each in _overloads(name) for r in each._schema.returns)
+
+
+def changes_only_shape(name: str) -> bool:
+    """Whether it changes in place how a tensor views its memory, as `squeeze_` does."""
+    return any(torch.Tag.inplace_view in each.tags for each in _overloads(name))
 
 
 def lists_written_by_fused_optimizer(name: str) -> int:

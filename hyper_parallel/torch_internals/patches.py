@@ -169,6 +169,16 @@ def on_clip_grad_norm(ours: Callable[..., Any]) -> None:
             _patch("clip_grad_norm_", cell, "cell_contents", partial(_unless_compiling, ours=ours))
 
 
+def around_adafactor(context: Callable[[], Any]) -> None:
+    """Run the arithmetic of torch's Adafactor, but not its closure or hooks, in `context`."""
+
+    def make(original: Any) -> Any:
+        within = context()(original)
+        return _unless_compiling(original, lambda _, *args, **kwargs: within(*args, **kwargs))
+
+    _patch("adafactor", sys.modules["torch.optim._adafactor"], "adafactor", make)
+
+
 def on_stream_entered(device_type: str, callback: Callable[[], None]) -> None:
     """Call `callback` as a `with` block makes a stream of this type of device the current one."""
 

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.host.guards import PLAIN_CLASSES, give_class, release
 from hyper_parallel.sharding.group.param_group import group_of
-from hyper_parallel.sharding.params.origin import Origin, param_behind, share_memory
+from hyper_parallel.sharding.params.origin import Origin, count_write, param_behind, share_memory
 from hyper_parallel.sharding.params.param import ORIGIN, HSDPParamV2, param_of
 from hyper_parallel.torch_internals import dtensor, operators
 from hyper_parallel.torch_internals.dtensor import spec_of
@@ -203,5 +203,7 @@ def _write(
     for param, version in written:
         if version is None or version_of(param.sharded_param) != version:  # unlike through `.data`
             param.note_changed()
+        else:
+            count_write(param)
     for group, param in groups.items():
         group.after_shard_write(param, breaks_graph=False)

@@ -4,15 +4,15 @@ import contextlib
 import functools
 import operator
 import re
-import sys
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from hyper_parallel.host.guards import give_class
-from hyper_parallel.sharding.dispatch import reads, writes
+from hyper_parallel.sharding.dispatch import reads, routes, writes
+from hyper_parallel.sharding.dispatch.routes import names
 from hyper_parallel.sharding.grads.hooks import LOCAL_ONLY
 from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.params.containers import collect_tensors, map_tensors
@@ -29,22 +29,9 @@ from hyper_parallel.sharding.params.origin import (
 )
 from hyper_parallel.sharding.params.param import HSDPParamV2, param_aliased_by, param_of
 from hyper_parallel.sharding.params.spec import is_on_our_mesh
-from hyper_parallel.torch_internals import autograd, dtensor, patches
+from hyper_parallel.torch_internals import autograd, dtensor, operators, patches
 from hyper_parallel.torch_internals.tensors import base_of
 
-
-def names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_IN_PLACE_OPERATORS = names(
-    "__iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__ "
-    "__iand__ __ior__ __ixor__ __setitem__"
-)
-_ELEMENT_WISE = (_IN_PLACE_OPERATORS - {"__setitem__"}) | names(
-    "copy_ add_ sub_ mul_ div_ lerp_ addcmul_ addcdiv_ masked_fill_ clamp_ clamp_min_ clamp_max_ "
-    "fill_ zero_ constant_ neg_ abs_"
-)
 _RANDOM_WRITES = names(
     "uniform_ normal_ random_ bernoulli_ exponential_ cauchy_ log_normal_ geometric_ "
     "kaiming_uniform_ dropout"
@@ -55,9 +42,13 @@ _BY_POSITION = names(
     "fill_diagonal_ masked_scatter_ tril_ triu_ eye"
 )
 """Writes that depend on where in the whole an element is, but not on the other elements."""
-_BY_INDEX = names("__getitem__ select narrow index_select split chunk unbind roll")
-_NUMBERS = names("item __float__ __int__ __bool__ __index__ __complex__")
-_FACTORIES = names("zeros_like ones_like empty_like full_like new_zeros new_ones new_empty")
+_NUMBERS = names("item __float__ __int__ __bool__ __index__ __complex__ is_nonzero")
+_ARITHMETIC = names("add_ sub_ mul_ div_ __iadd__ __isub__ __imul__ __idiv__")
+_IN_PLACE = re.compile(
+    r".*[^_]_|__(setitem|i(add|sub|mul|(true|floor)?div|mod|pow|and|x?or|[lr]shift))__"
+)
+_HERE = torch.empty(0, device="meta")
+"""Marks an argument's place in a call that is to be made again."""
 
 
 class Operation:
@@ -67,6 +58,7 @@ class Operation:
         self._func, self._name, self._arguments = func, name, (args, kwargs)
         self._tensors = collect_tensors(self._arguments, [])
         self._plain = [each for each in self._tensors if not isinstance(each, DTensor)]
+        self._dtensors = [each for each in self._tensors if isinstance(each, DTensor)]
         self._params = {
             id(each): param
             for each in self._tensors
@@ -75,7 +67,7 @@ class Operation:
         self._targets: list[torch.Tensor] = []
         if kwargs.get("out") is not None:
             self._targets = collect_tensors(kwargs["out"], [])
-        elif kwargs.get("inplace") or name in _IN_PLACE_OPERATORS or re.search("[^_]_$", name):
+        elif kwargs.get("inplace") or _IN_PLACE.fullmatch(name):
             self._targets = collect_tensors(args[0] if args else self._tensors[0], [])
 
     def _with(self, change: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Any:
@@ -86,6 +78,8 @@ class Operation:
     def run(self) -> Any:
         """Make the call so that it acts on the whole tensors, and return its result."""
         if not self._params:  # their model is gone
+            if self._name in _NUMBERS:
+                return reads.number(self._func, self._dtensors[0], None)
             result = self._with()
             if self._name == "detach":  # or `nn.Parameter` would refuse it
                 give_class(result, type(self._tensors[0]))  # type: ignore[arg-type]
@@ -100,6 +94,9 @@ class Operation:
         for group in groups:
             group.registration.trainable()
             group.keep_edits(on_all_ranks=False)
+        for each in self._dtensors:
+            if not any(each is target for target in self._targets):
+                writes.refresh(each)
         result = self._route()
         if torch.is_grad_enabled() and any(t.grad_fn for t in collect_tensors(result, [])):
             for group in groups:
@@ -107,77 +104,107 @@ class Operation:
         return result
 
     def _route(self) -> Any:
-        if self._name.startswith("_foreach_") and self._targets:
-            with contextlib.suppress(NotImplementedError):  # DTensor lacks some, such as copy_
-                if not self._needs_care():
-                    return self._write()
-            return self._one_by_one()
+        name = self._name
+        if name.startswith("_foreach_") and (single := self._single_form()) is not None:
+            return self._one_by_one(single)
         if self._targets:
             is_initialiser = getattr(self._func, "__module__", "") == "torch.nn.init"
             with torch.set_grad_enabled(torch.is_grad_enabled() and not is_initialiser):
                 return self._write()
-        first = next(each for each in self._tensors if id(each) in self._params)
-        assert isinstance(first, DTensor)
-        if (special := self._special_read(first, self._params[id(first)])) is not None:
-            return special()
-        return self._or_whole(lambda: self._derived(self._as_dtensors(first), first))
-
-    def _as_dtensors(self, first: DTensor) -> Any:
-        """Call it on the DTensors, or on replicas if DTensor refuses, as to flatten uneven ones."""
-        try:
-            if not self._may_communicate_by_value(first):
-                return self._with()
-        except RuntimeError as error:
-            if "redistribut" not in str(error):
-                raise
-        param = self._params[id(first)]
-        return self._with(lambda t: reads.replicated(t, param) if isinstance(t, DTensor) else t)
-
-    def _may_communicate_by_value(self, first: DTensor) -> bool:
-        """Whether DTensor would choose its collectives by a number that may differ by rank."""
-        if not autograd.needs_graph([first]) or reads.is_replicated(first):
-            return False
-        is_norm = any(p.is_partial() and type(p) is not Partial for p in first.placements)
-        has_number = any(isinstance(each, int | float) for each in self._arguments[0])
-        return self._may_gather() and (self._name in _BY_INDEX or (is_norm and has_number))
-
-    def _needs_care(self) -> bool:
-        """Whether a `_foreach_` write has a whole operand, or a target that is a false view."""
-        return any(each.ndim for each in self._plain) or any(map(_is_false_view, self._targets))
-
-    def _one_by_one(self) -> Any:
-        """Run a `_foreach_` write as one operation for each target."""
-        args, kwargs = self._arguments
-        name = self._name.removeprefix("_foreach_")
-        for index in range(len(self._targets)):
-            each = [arg[index] if isinstance(arg, list | tuple) else arg for arg in args]
-            if name == "addcmul_" or name == "addcdiv_":
-                each, kwargs = each[:3], {"value": each[3]} if each[3:] else kwargs
-            Operation(getattr(torch.Tensor, name), name, each, kwargs).run()
-        return args[0]
-
-    def _special_read(self, first: DTensor, param: HSDPParamV2) -> Callable[[], Any] | None:
-        """How to do a read that DTensor gets wrong, or `None` if this is not one."""
-        name, local = self._name, dtensor.local_tensor(first)
-        if name in _NUMBERS and reads.is_replicated(first):
-            return lambda: self._func(local)
+        first = next(each for each in self._dtensors if id(each) in self._params)
+        param, local = self._params[id(first)], dtensor.local_tensor(first)
+        has_graph = autograd.needs_graph(self._dtensors)
         if name in _NUMBERS:
-            if _is_called_by("torch.nn.init", "torch.optim."):  # on every rank, for the whole
-                return lambda: self._func(reads.gather(first, param))
-            reads.warn_of_local_number(param, stacklevel=5)
-            if not first.ndim:  # also inside `torch.tensor([...])`, where DTensor cannot run
-                return lambda: self._func(local)
-        elif name in _RANDOM_RESULTS and local.is_cpu and _is_sharded(first):
-            if not (first.requires_grad and torch.is_grad_enabled() and name == "dropout"):
-                return lambda: derived(writes.draw_as_whole(first, self._on(first)), first)
-        elif first.requires_grad and autograd.in_custom_code():
-            if name == "contiguous" and reads.is_data_parallel_only(param):
-                return lambda: reads.whole_of(first, param, [])
-            if name in _FACTORIES and reads.is_data_parallel_only(param):
-                # It is about to collect this rank's own gradient for the whole.
+            return reads.number(self._func, first, param)
+        if name in ("any", "all") and self._arguments[0][1:] == () and not self._arguments[1]:
+            return derived(reads.truth(self._func, first, param), first)
+        if name in _RANDOM_RESULTS and local.is_cpu and _is_sharded(first):
+            if not (has_graph and name == "dropout"):
+                return derived(writes.draw_as_whole(first, self._on(first)), first)
+        elif first.requires_grad and autograd.in_custom_code() and self._may_gather():
+            if name == "contiguous":
+                return reads.whole_of(first, param, [])
+            if name in routes.FACTORIES:  # to collect this rank's own gradient for the whole
                 whole = local.new_empty((), device=param.mesh_info.device).expand(first.shape)
-                return lambda: self._on(first)(whole)
+                return self._on(first)(whole)
+        if name in ("backward", "grad"):
+            is_per_rank = name == "backward" and recipe_of(first) and self._may_gather()
+            return self._on(first)(self._whole(first)) if is_per_rank else self._with()
+        if self._meets_plain_values():
+            return self._with(self._whole if self._may_gather() else None)
+        if self._needs_wholes(first, has_graph):
+            return self._as_replicas(first, has_graph)
+        return self._derived(self._with(), first)
+
+    def _meets_plain_values(self) -> bool:
+        """Whether it computes with a plain tensor that is more than a constant number."""
+        if self._name in routes.SHAPE_OR_TYPE_ONLY:
+            return False
+        return any(each.ndim for each in self._plain) or autograd.needs_graph(self._plain)
+
+    def _needs_wholes(self, first: DTensor, has_graph: bool) -> bool:
+        """Whether DTensor would fail, be wrong, or communicate as a rank's own number says."""
+        if self._name in routes.SHAPE_OR_TYPE_ONLY and self._tensors[0] is not first:
+            return False
+        if not self._may_gather():
+            if has_graph or self._name not in routes.RESHAPES or not is_on_our_mesh(first):
+                return False
+        elif has_graph and not reads.is_replicated(first):
+            is_norm = any(p.is_partial() and type(p) is not Partial for p in first.placements)
+            if self._name in routes.INDEXING or (is_norm and self._numbers()):
+                return True
+        return not routes.dtensor_is_right(self._func, self._name, *self._arguments, self._dtensors)
+
+    def _numbers(self) -> list[float]:
+        args, kwargs = self._arguments
+        return [each for each in (*args, *kwargs.values()) if isinstance(each, int | float)]
+
+    def _as_replicas(self, first: DTensor, has_graph: bool) -> Any:
+        """Call it on whole tensors, and return its results as replicated DTensors."""
+        wholes: dict[int, torch.Tensor] = {}
+        for each in {id(each): each for each in self._dtensors}.values():
+            if has_graph:
+                wholes[id(each)] = self._whole(each)
+            elif reads.is_replicated(each):
+                wholes[id(each)] = dtensor.local_tensor(each)
+            else:
+                whole = reads.gather(each, self._param_for(each))
+                wholes[id(each)] = whole.to(dtensor.local_tensor(each).device)
+        result = self._with(lambda t: wholes.get(id(t), t))
+
+        def replica(whole: Any, index: int | None = None) -> Any:
+            if not isinstance(whole, torch.Tensor) or whole.layout is not torch.strided:
+                return whole
+            take = functools.partial(_item_of, self._on(first), index)
+            is_view = share_memory(whole, wholes[id(first)])
+            made = derived(reads.replica(whole, first), first, take if is_view else None)
+            if whole.requires_grad:
+                change_origin(made, recipe=Recipe([], lambda _: whole, True))
+            return made
+
+        if isinstance(result, list | tuple):
+            return type(result)([replica(each, index) for index, each in enumerate(result)])
+        return replica(result)
+
+    def _single_form(self) -> Any:
+        """What to call on each tensor of a `_foreach_` call, or `None` to leave it in one piece."""
+        name = self._name.removeprefix("_foreach_")
+        if self._targets or name == "max":
+            return getattr(torch.Tensor, name, None)
+        if name == "norm" and self._needs_wholes(self._dtensors[0], False):
+            return torch.linalg.vector_norm
         return None
+
+    def _one_by_one(self, single: Any) -> Any:
+        """Run a `_foreach_` call as one operation for each tensor."""
+        (args, kwargs), name, results = self._arguments, single.__name__, []
+        for index in range(len(args[0])):
+            each = [arg[index] if isinstance(arg, list | tuple) else arg for arg in args]
+            if name in ("addcmul_", "addcdiv_") and each[3:]:
+                value = each.pop()
+                kwargs = {"value": value[index] if getattr(value, "ndim", 0) else value}
+            results.append(Operation(single, name, tuple(each), kwargs).run())
+        return args[0] if self._targets else tuple(results)
 
     def _on(self, old: torch.Tensor) -> Callable[[torch.Tensor], Any]:
         """This call, with another tensor in place of `old`."""
@@ -212,9 +239,11 @@ class Operation:
         """Note how a result with a graph was computed. See Note [Reading outside a unit]."""
         if not (isinstance(result, DTensor) and result.grad_fn is not None):
             return
-        inputs: list[torch.Tensor] = [t for t in self._tensors if isinstance(t, DTensor)]
+        inputs: list[torch.Tensor] = list(self._dtensors)
         earlier = list(filter(None, map(recipe_of, inputs)))
-        is_per_rank = bool(self._plain) or self._name in _BY_INDEX
+        is_per_rank = bool(self._plain) or self._name in routes.INDEXING
+        if routes.is_element_wise(self._name) and (numbers := self._numbers()):
+            is_per_rank |= (self._name, numbers) != ("pow", [2])  # as nearly every penalty has
         is_per_rank |= any(recipe.is_likely_per_rank for recipe in earlier)
         if not result.ndim and not is_per_rank and any(each.ndim for each in inputs):
             return
@@ -227,83 +256,88 @@ class Operation:
 
         change_origin(result, recipe=Recipe(inputs, compute, is_per_rank or not result.ndim))
 
-    def _or_whole(self, as_dtensors: Callable[[], Any]) -> Any:
-        """What DTensor makes of the call or, if it cannot, what whole tensors do."""
-        if not self._may_gather():
-            return as_dtensors()
-        # DTensor would take a loss for a constant that all ranks share.
-        if not (torch.is_grad_enabled() and self._takes_loss_for_constant()):
-            try:
-                return as_dtensors()
-            except _REFUSALS as error:
-                if isinstance(error, torch.OutOfMemoryError):
-                    raise
-        return self._with(self._whole)
-
     def _may_gather(self) -> bool:
-        is_ours = all(is_on_our_mesh(t) for t in self._tensors if isinstance(t, DTensor))
-        is_arithmetic = self._name not in ("backward", "grad", "data_ptr")
         params = self._params.values()
-        return is_ours and is_arithmetic and all(map(reads.is_data_parallel_only, params))
+        is_ours = all(map(is_on_our_mesh, self._dtensors))
+        return is_ours and all(map(reads.is_data_parallel_only, params))
 
-    def _takes_loss_for_constant(self) -> bool:
-        is_arithmetic = self._name not in ("to", "type_as", "backward", "grad")
-        return is_arithmetic and any(p.requires_grad and p.numel() == 1 for p in self._plain)
+    def _param_for(self, tensor: torch.Tensor) -> HSDPParamV2:
+        return self._params.get(id(tensor)) or next(iter(self._params.values()))
 
     def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, DTensor) or not is_on_our_mesh(tensor):
             return tensor
-        param = self._params.get(id(tensor)) or next(iter(self._params.values()))
-        return reads.whole_of(tensor, param, self._plain)
+        return reads.whole_of(tensor, self._param_for(tensor), self._plain)
 
     def _write(self) -> Any:
         """Do an in-place operation, so that the whole tensor would have changed alike."""
         target = self._targets[0]
-        if len(self._targets) > 1 or not isinstance(target, DTensor):
-            return (
-                self._write_to_plain(target) if len(self._targets) == 1 else self._write_plainly()
-            )
-        param = self._params.get(id(target)) or next(iter(self._params.values()))
-        name, is_false_view = self._name, _is_false_view(target)
-        if name == "t_" and param_of(target) is None and not target.requires_grad:
-            patches.set_wrapper_data(target, cast(DTensor, target.t()))  # as `orthogonal_` needs
-            return target
-        on_host = name in _RANDOM_WRITES and dtensor.local_tensor(target).is_cpu
+        if len(self._targets) > 1 or self._name.startswith(("_foreach_", "_fused_", "_amp_")):
+            return self._write_plainly()
+        if not isinstance(target, DTensor):
+            return self._write_to_plain(target)
+        name, param, local = self._name, self._param_for(target), dtensor.local_tensor(target)
+        if operators.changes_only_shape(name):
+            return self._reshape_in_place(target)
+        is_element_wise, is_random = routes.is_element_wise(name), name in _RANDOM_WRITES
+        is_local = is_element_wise or is_random or name in _BY_POSITION
+        is_by_position = name in _BY_POSITION or (is_random and local.is_cpu)
+        has_graph = autograd.needs_graph(self._tensors)
+        if _is_partial(target) and not (has_graph or self._keeps_partial(target)):
+            whole = reads.gather(target, param).to(local.device)
+            patches.set_wrapper_data(target, dtensor.as_replica(whole, target.device_mesh))
         with writes.reaching_the_gathered(target, param):
-            if is_false_view or ((on_host or name in _BY_POSITION) and _is_sharded(target)):
-                is_local = name in _ELEMENT_WISE | _RANDOM_WRITES | _BY_POSITION
+            if view_behind(target) or (is_by_position and _is_sharded(target)):
                 self._write_as_whole(target, param, reads_other_parts=not is_local)
-            elif name in _ELEMENT_WISE and any(_is_whole(t, target) for t in self._tensors):
+            elif is_element_wise and any(_is_whole(t, target) for t in self._tensors):
                 self._with(lambda t: _as_operand(t, target) if _is_whole(t, target) else t)
-            elif any(each.ndim for each in self._plain) and name not in _UNSCALING:
-                self._write_as_whole(target, param, reads_other_parts=name not in _BY_POSITION)
-            elif torch.is_grad_enabled() and self._takes_loss_for_constant():
+            elif any(each.ndim for each in self._plain):
+                self._write_as_whole(target, param, reads_other_parts=not is_local)
+            elif autograd.needs_graph(self._plain):  # DTensor would take a loss for a constant
                 return self._out_of_place(target)
+            elif has_graph:
+                return self._write_with_graph(target)
+            elif is_element_wise or is_random:
+                return self._with()
             else:
-                return self._write_as_dtensors(target, param)
+                self._write_as_whole(target, param, reads_other_parts=True)
         return None if name == "__setitem__" else target
 
-    def _write_as_dtensors(self, target: DTensor, param: HSDPParamV2) -> Any:
-        if autograd.needs_graph(self._tensors):
-            if self._name in _ARITHMETIC and param_of(target) is None:  # as in `penalty += term`
-                name = self._name.strip("_").removeprefix("i")
-                before = Operation(torch.Tensor.clone, "clone", (target,), {}).run()
-                change_origin(before, recipe=recipe_of(target))
-                arguments = map_tensors(lambda t: before if t is target else t, self._arguments)
-                result = Operation(getattr(torch.Tensor, name), name, *arguments).run()
-                self._with()
-                change_origin(target, recipe=recipe_of(result))
-                return target
-            change_origin(target, recipe=None)
-            return self._with()
-        try:
-            return self._with()
-        except _REFUSALS as error:
-            is_partial = any(placement.is_partial() for placement in target.placements)
-            if isinstance(error, torch.OutOfMemoryError) or is_partial or not self._may_gather():
-                raise
-        self._write_as_whole(target, param, reads_other_parts=True)
+    def _keeps_partial(self, target: DTensor) -> bool:
+        """Whether each rank can do this write to its own term of a sum, or of a norm."""
+        name = self._name.strip("_").removeprefix("i")
+        if name in ("add", "sub") and len(self._dtensors) == 2:
+            is_sum = all(each in (Partial(), Replicate()) for each in target.placements)
+            return is_sum and self._dtensors[1].placements == target.placements
+        return name in ("mul", "div", "zero") and len(self._dtensors) == 1
+
+    def _reshape_in_place(self, target: DTensor) -> DTensor:
+        """Run such as `t_`, which `orthogonal_` needs, by giving `target` the view's place."""
+        view = getattr(torch.Tensor, name := self._name.removesuffix("_"), None)
+        if view is None or name == "resize" or param_of(target) or target.requires_grad:
+            raise RuntimeError(
+                f"{self._name} cannot change the shape of {self._param_for(target).name}, or of "
+                "what was computed from it. Call it on the result of full_tensor()."
+            )
+        before = derived(target.detach(), target)
+        change_origin(before, is_apart=False, view=view_behind(target))
+        result = Operation(view, name, (before, *self._arguments[0][1:]), self._arguments[1]).run()
+        patches.set_wrapper_data(target, result)
+        change_origin(target, is_apart=False, view=view_behind(result))
         return target
+
+    def _write_with_graph(self, target: DTensor) -> Any:
+        """Leave it to DTensor. As in `penalty += term`, the recipe follows where it can."""
+        recipe = None
+        if self._name in _ARITHMETIC and param_of(target) is None:
+            name = self._name.strip("_").removeprefix("i")
+            before = Operation(torch.Tensor.clone, "clone", (target,), {}).run()
+            change_origin(before, recipe=recipe_of(target))
+            arguments = map_tensors(lambda t: before if t is target else t, self._arguments)
+            recipe = recipe_of(Operation(getattr(torch.Tensor, name), name, *arguments).run())
+        result = self._with()
+        change_origin(target, recipe=recipe)
+        return result
 
     def _out_of_place(self, target: DTensor) -> Any:
         """Do `penalty += loss` on a whole copy, which stands in for `target` from then on."""
@@ -331,7 +365,7 @@ class Operation:
         aliased = param_aliased_by(target)
         if (
             aliased is None
-            or self._name not in _ELEMENT_WISE
+            or not routes.is_element_wise(self._name)
             or autograd.needs_graph(self._tensors)
         ):
             return self._with(self._whole if self._may_gather() else None)
@@ -351,25 +385,16 @@ class Operation:
             return self._with()
 
 
-_HERE = torch.empty(0, device="meta")
-"""Marks an argument's place in a call that is to be made again."""
-_REFUSALS = RuntimeError, AssertionError, TypeError
-"""How DTensor says that it cannot. If the call itself is wrong, whole tensors will say so too."""
-_ARITHMETIC = names("add_ sub_ mul_ div_ __iadd__ __isub__ __imul__ __idiv__")
-_UNSCALING = names("_amp_foreach_non_finite_check_and_unscale_")
+def _item_of(call: Callable[[torch.Tensor], Any], index: int | None, tensor: torch.Tensor) -> Any:
+    return call(tensor) if index is None else call(tensor)[index]
 
 
-def _item_of(call: Callable[[torch.Tensor], Any], index: int, tensor: torch.Tensor) -> Any:
-    return call(tensor)[index]
+def _is_partial(tensor: DTensor) -> bool:
+    return any(placement.is_partial() for placement in tensor.placements)
 
 
 def _is_sharded(tensor: DTensor) -> bool:
-    return not (reads.is_replicated(tensor) or any(p.is_partial() for p in tensor.placements))
-
-
-def _is_false_view(tensor: torch.Tensor) -> bool:
-    """Whether it stands for a view, but is a copy that DTensor had to make."""
-    return view_behind(tensor) is not None
+    return not (reads.is_replicated(tensor) or _is_partial(tensor))
 
 
 def _is_whole(operand: torch.Tensor, target: DTensor) -> bool:
@@ -393,10 +418,3 @@ def _own_part_as_whole(tensor: torch.Tensor) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     return dtensor.as_replica(dtensor.local_tensor(tensor), tensor.device_mesh)
-
-
-def _is_called_by(*modules: str) -> bool:
-    frame: Any = sys._getframe()
-    while frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    return frame.f_globals.get("__name__", "").startswith(modules)

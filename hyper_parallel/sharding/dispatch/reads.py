@@ -9,17 +9,20 @@ that read different things get an error.
 
 DTensor takes an index or a number to be the same on all ranks, but `weight[:length]` and
 `penalty / tokens` are not. So a result with a graph keeps its recipe, and to be whole is
-computed again from whole inputs. A plain reduction keeps none: a penalty gathers one number.
+computed again from whole inputs. A reduction that no such number has entered keeps none: a penalty
+gathers one number.
 """
 
+import contextlib
+import contextvars
 import functools
-import warnings
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from hyper_parallel.comm.regions import region_of
 from hyper_parallel.sharding.group.param_group import group_of
@@ -29,6 +32,7 @@ from hyper_parallel.torch_internals import autograd, dtensor
 from hyper_parallel.torch_internals.tensors import no_torch_function
 
 _ROUTED = "hyper_parallel.routed"
+_numbers_are_whole = contextvars.ContextVar("numbers_are_whole", default=False)
 
 
 def is_data_parallel_only(param: HSDPParamV2) -> bool:
@@ -40,14 +44,14 @@ def is_replicated(tensor: DTensor) -> bool:
     return all(p.is_replicate() or n == 1 for p, n in zip(tensor.placements, sizes, strict=True))
 
 
-def _announce_read(param: HSDPParamV2) -> None:
+def _announce_read(param: HSDPParamV2, shape: torch.Size) -> None:
     if param.mesh_info.order.is_suspended:
         raise RuntimeError(
             f"Inside hp.join, {param.name} is read outside its unit. Leave its module in the unit "
             "that reads it, or call unshard() on it before the block, with "
             "set_reshard_after_forward(False)."
         )
-    param.mesh_info.order.announce(f"reads {param.name} outside its unit")
+    param.mesh_info.order.announce(f"reads {param.name} outside its unit\0{shape}")
 
 
 def gather(
@@ -58,7 +62,7 @@ def gather(
     if is_replicated(tensor):
         return local.to(device, dtype or local.dtype, copy=True)
     if announces:
-        _announce_read(param)
+        _announce_read(param, tensor.shape)
     is_partial = any(placement.is_partial() for placement in tensor.placements)
     local = local.to(device, local.dtype if is_partial else dtype or local.dtype).contiguous()
     spec = dtensor.make_spec(tensor.device_mesh, tensor.placements, tensor.shape, local.dtype)
@@ -67,10 +71,22 @@ def gather(
     return whole.to(dtype or whole.dtype)
 
 
-def replicated(tensor: DTensor, param: HSDPParamV2) -> DTensor:
-    """Collective. As `gather`, but the result stays a DTensor."""
-    _announce_read(param)
-    return tensor.redistribute(placements=[Replicate()] * tensor.device_mesh.ndim)
+def replica(whole: torch.Tensor, like: DTensor) -> DTensor:
+    """`whole` as a DTensor that each rank has all of, with its strides and its graph."""
+    if whole.requires_grad:
+        return DTensor.from_local(whole, like.device_mesh, shape=whole.shape, stride=whole.stride())
+    return dtensor.as_replica(whole, like.device_mesh)
+
+
+def truth(reduce: Callable[..., Any], tensor: DTensor, param: HSDPParamV2) -> DTensor:
+    """Collective. `any` or `all` of the whole, which a program may safely reduce once more."""
+    mesh, local = tensor.device_mesh, dtensor.local_tensor(tensor)
+    if any(each.is_partial() for each in tensor.placements):
+        return dtensor.as_replica(reduce(gather(tensor, param)).to(local.device), mesh)
+    own, combined = reduce(local), Partial("max" if reduce.__name__ == "any" else "min")
+    placements = [each if each.is_replicate() else combined for each in tensor.placements]
+    flags = dtensor.wrap(own.int(), dtensor.make_spec(mesh, placements, (), torch.int32))
+    return dtensor.as_replica(gather(flags, param).to(own), mesh)
 
 
 def _averaged(grad: torch.Tensor, like: dtensor.Spec, param: HSDPParamV2) -> torch.Tensor:
@@ -169,11 +185,27 @@ def _take_plain_gradient(reference: "weakref.ref[HSDPParamV2]", grads: Any) -> A
     return (None,)  # autograd would refuse a gradient of another kind
 
 
-def warn_of_local_number(param: HSDPParamV2, stacklevel: int) -> None:
-    """Gathering it would hang the usual `if rank == 0: print(...)`."""
-    warnings.warn(
-        f"This number was computed from the shards of {param.name} or its gradient, so it covers "
-        "only this rank's part. For the whole, call full_tensor() on it first, on every rank. "
-        "hyper_parallel.clip_grad_norm_ returns the whole norm.",
-        stacklevel=stacklevel + 1,
+def number(convert: Callable[..., Any], tensor: DTensor, param: HSDPParamV2 | None) -> Any:
+    """Call such as `item` or `float`. It raises if `tensor` covers only this rank's part.
+
+    Some programs mean the whole, and others go on to reduce the number by hand.
+    """
+    if is_replicated(tensor):
+        return convert(dtensor.local_tensor(tensor))
+    if param is not None and _numbers_are_whole.get():
+        return convert(gather(tensor, param))
+    raise RuntimeError(
+        f"This number was computed from the shards of {param.name if param else 'a parameter'}, or "
+        "of its gradient or state, so it would cover only this rank's part. For the whole, first "
+        "call full_tensor() on every rank. For this rank's part, first call to_local()."
     )
+
+
+@contextlib.contextmanager
+def whole_numbers() -> Iterator[None]:
+    """A context for code that all ranks run, and whose numbers are known to mean the whole."""
+    token = _numbers_are_whole.set(True)
+    try:
+        yield
+    finally:
+        _numbers_are_whole.reset(token)

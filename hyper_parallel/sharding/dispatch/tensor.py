@@ -18,7 +18,8 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel.host.guards import PLAIN_CLASSES, GuardableTensor, give_class, release
 from hyper_parallel.sharding.dispatch import reads, writes
 from hyper_parallel.sharding.dispatch.local import local_route
-from hyper_parallel.sharding.dispatch.operation import Operation, names
+from hyper_parallel.sharding.dispatch.operation import Operation
+from hyper_parallel.sharding.dispatch.routes import names
 from hyper_parallel.sharding.grads.hooks import LOCAL_ONLY
 from hyper_parallel.sharding.group.host_memory import place_on_host
 from hyper_parallel.sharding.group.param_group import group_of
@@ -27,6 +28,7 @@ from hyper_parallel.sharding.params.origin import (
     derived,
     is_from_state_dict,
     param_behind,
+    successor_or_self,
 )
 from hyper_parallel.sharding.params.param import (
     ORIGIN,
@@ -90,6 +92,7 @@ class WatchedTensor(GuardableTensor):
         """An alias whose changes autograd does not see. Assigning to it changes the shard."""
         with no_torch_function():
             _settle(self)
+            writes.refresh(self)
             alias = dtensor.wrap(patches.get_data(release(self)), dtensor.spec_of(self))
             return derived(alias, self, patches.get_data)
 
@@ -126,10 +129,16 @@ class WatchedTensor(GuardableTensor):
         A state dict's gets a storage of its own, since savers take tensors on one storage for ties.
         """
         _settle(self)
+        with no_torch_function():
+            if (successor := successor_or_self(self)) is not self:
+                return successor
+            writes.refresh(self)
         local = super().to_local(**options)
         return on_own_storage(local) if is_from_state_dict(self) else local
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+        with no_torch_function():
+            writes.refresh(self)
         result = super().redistribute(*args, **kwargs)
         return derived(result, self) if is_from_state_dict(self) else result
 
@@ -139,6 +148,8 @@ class WatchedTensor(GuardableTensor):
         Its gradient is the ranks' mean, where DTensor would take each rank's own for that of all.
         """
         with no_torch_function():
+            if (successor := successor_or_self(self)) is not self:
+                return successor
             param = param_behind(self) if autograd.needs_graph([self]) else None
             if grad_placements is None and param and reads.is_data_parallel_only(param):
                 return reads.whole_of(self, param, [], announces=False).to(self.device)

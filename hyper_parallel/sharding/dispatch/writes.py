@@ -13,31 +13,45 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel.comm.regions import region_of
 from hyper_parallel.sharding.dispatch import reads
 from hyper_parallel.sharding.group.param_group import group_of
-from hyper_parallel.sharding.params.origin import View, share_memory, view_behind
+from hyper_parallel.sharding.params.origin import (
+    change_origin,
+    count_write,
+    param_behind,
+    path_to_root,
+    share_memory,
+    stamp_of,
+    view_behind,
+)
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals import dtensor
 from hyper_parallel.torch_internals.tensors import version_of
 
 
-def _path_to_root(tensor: torch.Tensor) -> tuple[torch.Tensor, list[View]]:
-    """The tensor that a chain of false views was taken from, and those views in order."""
-    views: list[View] = []
-    while (view := view_behind(tensor)) is not None:
-        views.insert(0, view)
-        tensor = view.base
-    return tensor, views
+def refresh(tensor: DTensor) -> None:
+    """Take a copy that stands for a view again, if its base has changed. That is collective."""
+    if (view := view_behind(tensor)) is None or (param := param_behind(tensor)) is None:
+        return
+    if (stamp := stamp_of(tensor, param)) != view.stamp:
+        root, views = path_to_root(tensor)
+        assert isinstance(root, DTensor)
+        whole = reads.gather(root, param).to(dtensor.local_tensor(root).device)
+        for each in views:
+            whole = each.take(whole)
+        dtensor.rebind(tensor, region_of(tensor).of(whole))
+        change_origin(tensor, view=view._replace(stamp=stamp))
 
 
 @contextlib.contextmanager
 def reaching_the_gathered(target: torch.Tensor, param: HSDPParamV2) -> Iterator[None]:
     """A context for a write to `target`. If that changes the shard, what was gathered follows."""
     group = group_of(param)
-    if group is None or not share_memory(_path_to_root(target)[0], param.local):
+    if group is None or not share_memory(path_to_root(target)[0], param.local):
         yield
         return
     group.before_shard_write()
     version = version_of(param.sharded_param)
     yield
+    count_write(param)
     # As in a plain model, a write through `.data` goes unseen by a pending backward.
     group.after_shard_write(param, breaks_graph=version_of(param.sharded_param) != version)
 
@@ -50,7 +64,7 @@ def write_as_whole(
     reads_other_parts: bool,
 ) -> None:
     """Call `write` on a whole stand-in for `target`, and keep this rank's part of the result."""
-    root, views = _path_to_root(target)
+    root, views = path_to_root(target)
     assert isinstance(root, DTensor)
     if root.requires_grad and target.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(
@@ -68,14 +82,7 @@ def write_as_whole(
         stand_in = view.take(stand_in)
     write(stand_in)
     local.copy_(region.of(whole))
-    if views:
-        own = dtensor.local_tensor(target).detach()
-        if reads_other_parts:
-            own.copy_(region_of(target).of(stand_in))
-        elif own.shape == stand_in.shape:  # it has the other ranks' parts, which `whole` lacks
-            with torch.random.fork_rng(devices=[]):
-                write(own)
-    torch.autograd.graph.increment_version(target)
+    torch.autograd.graph.increment_version([target, root])
 
 
 def laid_out_like(whole: torch.Tensor, target: DTensor) -> DTensor:

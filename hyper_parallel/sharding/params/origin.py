@@ -10,7 +10,7 @@ import torch
 from hyper_parallel.host.guards import PLAIN_CLASSES, GuardableTensor, give_class, peek
 from hyper_parallel.sharding.params.param import ORIGIN, HSDPParamV2, param_of
 from hyper_parallel.torch_internals.dtensor import local_or_self
-from hyper_parallel.torch_internals.tensors import storage_id
+from hyper_parallel.torch_internals.tensors import storage_id, version_of
 
 
 class View(NamedTuple):
@@ -18,6 +18,8 @@ class View(NamedTuple):
 
     base: torch.Tensor
     take: Callable[[torch.Tensor], torch.Tensor]
+    stamp: tuple[int, ...]
+    """`stamp_of(base)` as it was when the copy was made."""
 
 
 class Recipe(NamedTuple):
@@ -54,6 +56,14 @@ class Origin:
         return type(None), ()  # a tensor's attributes are saved and copied with it
 
 
+writes_by_alias: "weakref.WeakKeyDictionary[HSDPParamV2, int]" = weakref.WeakKeyDictionary()
+
+
+def count_write(param: HSDPParamV2) -> None:
+    """Note a write to a shard that may leave its version as it is, as one through `data` does."""
+    writes_by_alias[param] = writes_by_alias.get(param, 0) + 1
+
+
 def change_origin(tensor: Any, **changes: Any) -> None:
     """Give `tensor` its origin with other fields, if it has one."""
     if (origin := getattr(tensor, "__dict__", {}).get(ORIGIN)) is not None:
@@ -70,6 +80,24 @@ def view_behind(tensor: torch.Tensor) -> View | None:
     """How `tensor` was taken from another, if it is a copy that stands for a view."""
     origin = vars(tensor).get(ORIGIN)
     return None if origin is None else origin.view
+
+
+def path_to_root(tensor: torch.Tensor) -> tuple[torch.Tensor, list[View]]:
+    """The tensor that a chain of false views was taken from, and those views in order."""
+    views: list[View] = []
+    while (view := view_behind(tensor)) is not None:
+        views.insert(0, view)
+        tensor = view.base
+    return tensor, views
+
+
+def stamp_of(tensor: torch.Tensor, param: HSDPParamV2) -> tuple[int, ...]:
+    """A value that changes with each write to what `tensor` is a view of."""
+    root = path_to_root(tensor)[0]
+    version = 0 if root.is_inference() else version_of(root)
+    if not share_memory(root, param.local):
+        return (version,)
+    return version, version_of(param.sharded_param), writes_by_alias.get(param, 0)
 
 
 def recipe_of(tensor: torch.Tensor) -> Recipe | None:
@@ -111,7 +139,7 @@ def derived(result: Any, source: torch.Tensor, take: Callable[..., Any] | None =
         origin, local = Origin(weakref.ref(param)), peek(result)
         origin.is_in_state_dict = before is not None and before.is_in_state_dict
         if take and ((before and before.view) or not share_memory(local, source)):
-            origin.view = View(source, take)
+            origin.view = View(source, take, stamp_of(source, param))
         else:
             origin.is_apart = not share_memory(local, peek(param.sharded_param))  # type: ignore[arg-type]
         vars(result)[ORIGIN] = origin

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import io
-import warnings
 
 import pytest
 import torch
@@ -157,9 +156,9 @@ def test_a_number_that_torchs_optimizer_takes_from_a_shard_covers_the_whole():
     twins = Twins(lambda: nn.Linear(8, 6))
     hp.fully_shard(twins.model, mesh_of("cpu"))
     twins.backward(lambda net, step, rank: net(torch.arange(8.0) + rank).square().mean())
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        twins.both(lambda net: torch.optim.Adafactor([net.bias], lr=0.1).step())
+    for foreach in False, True:
+        for net in twins.model, twins.plain:
+            torch.optim.Adafactor(net.parameters(), lr=0.1, foreach=foreach).step()
     twins.check_weights()
 
 

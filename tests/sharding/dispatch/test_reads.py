@@ -1,7 +1,5 @@
 """Shards that the program reads outside their own unit."""
 
-import warnings
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -56,6 +54,8 @@ READS = [
     lambda x, head: (x @ getattr(head.weight, "full_tensor", head.weight.clone)().T).std(),
     lambda x, head: x.mean() + accumulated(x.new_zeros(()), x.std().item(), head),
     lambda x, head: x.mean() + accumulated(0, x.std().item(), head),
+    lambda x, head: x.mean() + (head.weight * length(x)).square().sum(),
+    lambda x, head: x.mean() + (head.weight.flatten().cumsum(0) / length(x)).square().sum(),
     lambda x, head: Fused.apply(x, head.weight) / 8,
 ]
 
@@ -85,29 +85,50 @@ def test_the_loss_reads_a_weight_without_calling_its_module(device, inside):
 
 
 @on_ranks(2)
-def test_a_number_from_a_shard_is_right_or_told():
+def test_a_number_from_a_shard_is_right_or_refused():
     twins = Twins().sharded(mesh_of("cpu"))
     twins.backward()
     for read in (
         lambda net: net.stem.weight.grad.norm().item(),
         lambda net: float(net.stem.weight.detach().abs().max()),
-        lambda net: net.stem.weight.data.mean().item(),
-        lambda net: net.stem.weight[5, 1].item(),
-        lambda net: float(f"{net.stem.weight.grad.sum():.6f}"),
-        lambda net: float(bool((net.stem.bias == net.stem.bias.max()).any())),
-        lambda net: torch.tensor([p.grad.norm() for p in net.parameters()]).sum().item(),
-        lambda net: nn.utils.clip_grad_norm_(net.parameters(), 100.0).item(),
-        lambda net: torch.stack([p.grad.norm() for p in net.parameters()]).norm().item(),
+        lambda net: net.head.weight.data.mean().item(),
+        lambda net: f"{net.stem.weight.grad.sum():.6f}",
+        lambda net: bool(net.stem.weight.grad.square().sum()),
+        lambda net: torch.tensor([p.grad.norm() for p in net.parameters()]),
     ):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            got, want = twins.both(read)
-        told = any("full_tensor" in str(each.message) for each in caught)
-        assert told or got == pytest.approx(want, abs=1e-5)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        got = twins.model.stem.weight.grad.norm().full_tensor().item()
-    assert got == pytest.approx(twins.plain.stem.weight.grad.norm().item())
+        with pytest.raises(RuntimeError, match=r"of (stem|head)\.weight.*full_tensor.*to_local"):
+            read(twins.model)
+    for read in (
+        lambda net: net.stem.weight[5, 1].item(),
+        lambda net: float(bool((net.stem.bias == net.stem.bias.max()).any())),
+        lambda net: float(bool((net.stem.bias < net.stem.bias.max()).all())),
+        lambda net: nn.utils.clip_grad_norm_(net.parameters(), 100.0).item(),
+        lambda net: whole(net.stem.weight.grad.norm()).item(),
+    ):
+        got, want = twins.both(read)
+        assert got == pytest.approx(want, abs=1e-5)
+    got, want = twins.both(lambda net: net.stem.weight.grad.square().sum())
+    dist.all_reduce(by_hand := torch.tensor(got.to_local().item()))
+    torch.testing.assert_close(by_hand, want)
+    for kind in torch.optim.Adam, torch.optim.AdamW, hp.optim.AdamW:
+        (optimizer := kind(twins.model.parameters())).step()
+        with pytest.raises(RuntimeError, match="full_tensor"):
+            optimizer.state[twins.model.stem.weight]["exp_avg"].norm().item()
+
+
+@on_ranks(3)
+def test_clipping_by_the_largest_entry_with_an_empty_shard():
+    twins = Twins().sharded(mesh_of("cpu"))
+    twins.backward()
+    for order in torch.inf, -torch.inf, 1:
+        for foreach in False, True:
+            got, want = (
+                nn.utils.get_total_norm([p.grad for p in net.parameters()], order, False, foreach)
+                for net in (twins.model, twins.plain)
+            )
+            torch.testing.assert_close(whole(got), want)
+    twins.both(lambda net: nn.utils.clip_grad_norm_(net.parameters(), 0.05, torch.inf))
+    twins.check_gradients()
 
 
 @on_ranks(2)
@@ -141,9 +162,10 @@ def test_a_loss_that_is_added_into_a_penalty_in_place():
         penalty = alias = net.head.weight.square().sum()
         penalty.add_(squares(net, step, rank))
         alias.mul_(0.5)
-        return penalty
+        return penalty.full_tensor() if step and isinstance(penalty, DTensor) else penalty
 
-    Twins().sharded(mesh_of("cpu")).train(loss, steps=2)
+    twins = Twins().sharded(mesh_of("cpu")).train(loss, steps=2)
+    twins.train(lambda net, step, rank: (net.head.weight * (1 + rank)).square().sum(), steps=1)
 
 
 @on_ranks(2, devices=ALL_DEVICES)

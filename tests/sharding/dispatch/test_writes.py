@@ -1,8 +1,11 @@
 """Shards and gradients that the program writes to, at any point of a step."""
 
+import contextlib
+
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import hyper_parallel as hp
 from tests.ranks import ALL_DEVICES, on_ranks
@@ -90,6 +93,7 @@ WRITES = [
     nn.init.xavier_uniform_,
     nn.init.kaiming_normal_,
     nn.init.trunc_normal_,
+    lambda w: nn.init.trunc_normal_(w, a=1, b=2),
     nn.init.orthogonal_,
     lambda w: nn.init.orthogonal_(w[:3]),
     nn.init.eye_,
@@ -151,6 +155,54 @@ def test_the_code_of_users_optimizers_and_step_hooks_sees_whole_tensors():
         twins = Twins().sharded(mesh_of("cpu"))
         twins.optimizers = twins.both(make)
         twins.train(steps=2)
+
+
+@on_ranks(2)
+def test_a_row_follows_every_kind_of_write_to_its_weight():
+    def zero_a_row(optimizer, *_):
+        optimizer.param_groups[0]["params"][0].data[3].zero_()
+
+    register_optimizer_step_post_hook(zero_a_row)  # before the hooks that sharding registers
+    twins = Twins().sharded(mesh_of("cpu"))
+    rows = twins.both(lambda net: net.stem.weight.detach()[4])
+    flat = twins.both(lambda net: net.stem.weight.data.view(-1)[20:])
+
+    def check():
+        twins.close("row", *rows)
+        twins.close("flat", flat[0].full_tensor(), flat[1])
+
+    twins.train(steps=2)
+    check()
+    twins.tolerance = 1e-4
+    for ours in torch.optim.AdamW, hp.optim.AdamW:
+        twins.optimizers = (
+            ours(twins.model.parameters()),
+            torch.optim.AdamW(twins.plain.parameters()),
+        )
+        twins.train(steps=1)
+        check()
+    for write in lambda w: w.mul_(2), lambda w: w[2:5].add_(1), lambda w: w.copy_(torch.eye(DIM)):
+        twins.both(lambda net, write=write: write(net.stem.weight.data))
+        check()
+    twins.close(
+        "drawn", *twins.both(lambda n: torch.manual_seed(1) and n.stem.weight.data[0].normal_())
+    )
+
+
+@on_ranks(2)
+def test_a_write_to_optimizer_state_or_after_a_failed_step_is_kept():
+    twins = Twins(tolerance=1e-4).sharded(mesh_of("cpu"))
+    twins.optimizers = (
+        hp.optim.AdamW(twins.model.parameters()),
+        torch.optim.AdamW(twins.plain.parameters()),
+    )
+    twins.train(steps=1)
+    for net, optimizer in zip((twins.model, twins.plain), twins.optimizers, strict=True):
+        with contextlib.suppress(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        net.stem.weight.data[5].zero_()
+        optimizer.state[net.stem.weight]["exp_avg"][4].fill_(1.0)
+    twins.train(steps=1)
 
 
 @on_ranks(2)

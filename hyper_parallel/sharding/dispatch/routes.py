@@ -1,0 +1,106 @@
+"""Which calls DTensor can be left to do, and which need whole tensors.
+
+All ranks must answer alike, or one would enter a collective alone. So the answers follow from the
+operator's name, schema and tags, its arguments that are not tensors, global shapes and placements.
+An operator that is not known to be right on uneven and empty shards gets whole tensors.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.sharding.params.containers import map_tensors
+from hyper_parallel.torch_internals import dtensor, operators
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+FACTORIES = names(
+    "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full "
+    "rand_like randn_like randint_like"
+)
+SHAPE_OR_TYPE_ONLY = names(
+    "to type_as view_as reshape_as is_same_size result_type _has_compatible_shallow_copy_type"
+)
+"""These read no values of their second operand."""
+RESHAPES = names("view view_as reshape reshape_as flatten unflatten ravel")
+INDEXING = names("__getitem__ select narrow split chunk")
+_ON_ANY_SHARDS = FACTORIES | names(
+    "to type_as detach clone contiguous pin_memory t T mT H mH transpose permute unsqueeze real "
+    "imag conj view_as_real view_as_complex where bernoulli dropout sum nansum dot count_nonzero"
+)
+_WITHOUT_EMPTY_SHARDS = names("mean amax amin stack cat mm bmm matmul addmm baddbmm")
+_NORMS = names("norm linalg_norm linalg_vector_norm _foreach_norm")
+
+
+def is_element_wise(name: str) -> bool:
+    """Whether the operator, in place or not, is. Python's operators, such as `__iadd__`, count."""
+    if name.startswith("__"):
+        return name not in ("__getitem__", "__setitem__", "__rmatmul__", "__reversed__")
+    name = name.removesuffix("_")
+    return name in ("constant", "masked_fill") or operators.is_element_wise(name)
+
+
+def _parts(tensor: DTensor) -> dict[int, int]:
+    """Into how many parts each sharded dimension is cut."""
+    parts: dict[int, int] = {}
+    for placement, size in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
+        if (dim := dtensor.sharded_dim(placement)) is not None:
+            parts[dim] = parts.get(dim, 1) * size
+    return parts
+
+
+def _has_empty_shard(tensor: DTensor) -> bool:
+    cuts = [(tensor.shape[dim], count) for dim, count in _parts(tensor).items()]
+    return any(-(-length // count) * (count - 1) >= length for length, count in cuts)
+
+
+def _reshape_keeps_shards(tensor: DTensor, shape: torch.Size) -> bool:
+    """Whether each rank's elements are also a shard of the new shape."""
+    return all(
+        (tensor.shape[: dim + 1] == shape[: dim + 1] and shape[dim] > 1)
+        or (dim == 0 and len(shape) > 0 and not (tensor.shape[0] % count or shape[0] % count))
+        for dim, count in _parts(tensor).items()
+    )
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def dtensor_is_right(
+    func: Any, name: str, args: Any, kwargs: dict[str, Any], tensors: Sequence[DTensor]
+) -> bool:
+    """Whether DTensor gives the whole tensors' result for a call that changes nothing."""
+    if name in _ON_ANY_SHARDS or is_element_wise(name.removeprefix("_foreach_")):
+        return name != "where" or len(args) + len(kwargs) > 1
+    if name in RESHAPES:
+        blanks, options = map_tensors(_on_meta, (args, kwargs))
+        return _reshape_keeps_shards(tensors[0], func(*blanks, **options).shape)
+    all_have_parts = not any(map(_has_empty_shard, tensors))
+    if name in _NORMS:
+        order = args[1] if args[1:] else kwargs.get("p", kwargs.get("ord"))
+        if order in (None, "fro") or name == "linalg_norm" or isinstance(order, str):
+            return order in (None, "fro")
+        return 0 < order < math.inf or (order == math.inf and all_have_parts)
+    if name in ("max", "min"):  # along a dimension, they also give indices
+        return all_have_parts and len(args) + len(kwargs) == len(tensors)
+    if name == "__getitem__":
+        index = args[1] if isinstance(args[1], tuple) else (args[1],)
+        is_basic = all(type(each) in (int, slice) or each is None or each is ... for each in index)
+        return is_basic and all_have_parts
+    if name in _WITHOUT_EMPTY_SHARDS or name in INDEXING:
+        return all_have_parts
+    return not reads_values(func, name)
+
+
+def reads_values(func: Any, name: str) -> bool:
+    """Whether it is known to compute from its operands, unlike `is_shared` or `register_hook`."""
+    is_functional = getattr(func, "__module__", "") in ("torch.functional", "torch.nn.functional")
+    is_comparison = name in ("equal", "allclose")
+    return is_functional or is_comparison or operators.returns_tensors(name)
