@@ -25,7 +25,8 @@ FACTORIES = names(
     "rand_like randn_like randint_like"
 )
 SHAPE_OR_TYPE_ONLY = names(
-    "to type_as view_as reshape_as is_same_size result_type _has_compatible_shallow_copy_type"
+    "to type_as view_as reshape_as expand_as is_same_size result_type "
+    "_has_compatible_shallow_copy_type"
 )
 """These read no values of their second operand."""
 RESHAPES = names("view view_as reshape reshape_as flatten unflatten ravel")
@@ -34,7 +35,12 @@ _ON_ANY_SHARDS = FACTORIES | names(
     "to type_as detach clone contiguous pin_memory t T mT H mH transpose permute unsqueeze real "
     "imag conj view_as_real view_as_complex where bernoulli dropout sum nansum dot count_nonzero"
 )
-_WITHOUT_EMPTY_SHARDS = names("mean amax amin stack cat mm bmm matmul addmm baddbmm")
+_WITHOUT_EMPTY_SHARDS = names("mean amax amin stack cat mm bmm addmm baddbmm")
+_UNTAGGED = names(
+    "constant masked_fill eq ne absolute negative subtract rsub multiply divide true_divide "
+    "floor_divide isclose not_equal greater greater_equal less less_equal"
+)
+"""Element-wise, though their tags do not say so."""
 _NORMS = names("norm linalg_norm linalg_vector_norm _foreach_norm")
 
 
@@ -43,7 +49,7 @@ def is_element_wise(name: str) -> bool:
     if name.startswith("__"):
         return name not in ("__getitem__", "__setitem__", "__rmatmul__", "__reversed__")
     name = name.removesuffix("_")
-    return name in ("constant", "masked_fill") or operators.is_element_wise(name)
+    return name in _UNTAGGED or operators.is_element_wise(name)
 
 
 def _parts(tensor: DTensor) -> dict[int, int]:
@@ -62,7 +68,7 @@ def _has_empty_shard(tensor: DTensor) -> bool:
 
 def _reshape_keeps_shards(tensor: DTensor, shape: torch.Size) -> bool:
     """Whether each rank's elements are also a shard of the new shape."""
-    return all(
+    return shape == tensor.shape or all(
         (tensor.shape[: dim + 1] == shape[: dim + 1] and shape[dim] > 1)
         or (dim == 0 and len(shape) > 0 and not (tensor.shape[0] % count or shape[0] % count))
         for dim, count in _parts(tensor).items()
@@ -79,6 +85,8 @@ def dtensor_is_right(
     """Whether DTensor gives the whole tensors' result for a call that changes nothing."""
     if name in _ON_ANY_SHARDS or is_element_wise(name.removeprefix("_foreach_")):
         return name != "where" or len(args) + len(kwargs) > 1
+    if name == "expand_as" and args[0].shape == args[1].shape:  # the way to a leaf's graph node
+        return True
     if name in RESHAPES:
         blanks, options = map_tensors(_on_meta, (args, kwargs))
         return _reshape_keeps_shards(tensors[0], func(*blanks, **options).shape)
@@ -90,6 +98,8 @@ def dtensor_is_right(
         return 0 < order < math.inf or (order == math.inf and all_have_parts)
     if name in ("max", "min"):  # along a dimension, they also give indices
         return all_have_parts and len(args) + len(kwargs) == len(tensors)
+    if name == "matmul":  # with more dimensions, it flattens some
+        return all_have_parts and all(each.ndim <= 2 for each in tensors)
     if name == "__getitem__":
         index = args[1] if isinstance(args[1], tuple) else (args[1],)
         is_basic = all(type(each) in (int, slice) or each is None or each is ... for each in index)
