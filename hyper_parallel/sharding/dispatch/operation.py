@@ -116,6 +116,11 @@ class Operation:
         has_graph = autograd.needs_graph(self._dtensors)
         if name in _NUMBERS:
             return reads.number(self._func, first, param)
+        if self._arguments[1].get("max_norm") is not None:  # an embedding's hidden write
+            raise RuntimeError(
+                f"{name} with max_norm would change a gathered copy of {param.name}, and not its "
+                "shard. Call the module that holds it, or renorm_ the weight yourself."
+            )
         if name in ("any", "all") and self._arguments[0][1:] == () and not self._arguments[1]:
             return derived(reads.truth(self._func, first, param), first)
         if name in _RANDOM_RESULTS and local.is_cpu and _is_sharded(first):

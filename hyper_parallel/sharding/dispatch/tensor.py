@@ -126,7 +126,8 @@ class WatchedTensor(GuardableTensor):
     def to_local(self, **options: Any) -> torch.Tensor:
         """This rank's part, as a plain tensor on the same memory.
 
-        A state dict's gets a storage of its own, since savers take tensors on one storage for ties.
+        That of a shard's `detach()` or `data`, as of a state dict's value, gets a storage of its
+        own, since savers take tensors on one storage for ties.
         """
         _settle(self)
         with no_torch_function():
@@ -134,7 +135,8 @@ class WatchedTensor(GuardableTensor):
                 return successor
             writes.refresh(self)
         local = super().to_local(**options)
-        return on_own_storage(local) if is_from_state_dict(self) else local
+        origin = vars(self).get(ORIGIN)
+        return on_own_storage(local) if origin and not origin.is_apart else local
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         with no_torch_function():

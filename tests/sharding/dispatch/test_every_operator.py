@@ -74,7 +74,7 @@ def test_each_operator_gives_the_whole_result_or_an_error_on_all_ranks():
     from torch.testing._internal.common_methods_invocations import op_db  # it sets global flags
 
     warnings.simplefilter("ignore")
-    weight = hp.fully_shard(model := nn.Linear(2, 2), mesh_of("cpu")).weight
+    model = hp.fully_shard(nn.Linear(2, 2), mesh_of("cpu"))
     # `as_strided` reads memory that its operand does not cover, and `empty` leaves its own unset.
     operators = [
         op
@@ -94,7 +94,7 @@ def test_each_operator_gives_the_whole_result_or_an_error_on_all_ranks():
                 length = collect_tensors((sample.input, sample.args), [])[0].shape[dim]
                 counts["empty" if length < 2 else "uneven" if length % 2 else "even"] += 1
                 cases.append((op.full_name, call is not op.op, dim, shards_all, sample.summary()))
-                own.append(outcome(call, sample, weight, dim, shards_all))
+                own.append(outcome(call, sample, model.weight, dim, shards_all))
         dist.all_gather_object(both := [None, None], own)
         counts["operators"] += bool(cases)
         for case, *outcomes in zip(cases, *both, strict=True):
@@ -104,6 +104,6 @@ def test_each_operator_gives_the_whole_result_or_an_error_on_all_ranks():
                 faults.append((case, outcomes))
             if kinds != {"right"} and kinds != {"invalid"} and dist.get_rank() == 0:
                 print(case, outcomes[0], flush=True)
-    print(model, dict(counts))
+    print(dict(counts))
     assert not faults
     assert counts["right"] > 10 * counts["refused"]

@@ -206,6 +206,16 @@ def test_a_write_to_optimizer_state_or_after_a_failed_step_is_kept():
 
 
 @on_ranks(2)
+def test_parts_of_shards_do_not_look_tied_and_write_through():
+    twins = Twins().sharded(mesh_of("cpu")).train(steps=1)
+    parts = [param.detach().to_local() for param in twins.model.parameters()]
+    assert len({part.untyped_storage().data_ptr() for part in parts}) == len(parts)
+    for tensor in *parts, *(param.detach() for param in twins.plain.parameters()):
+        tensor.mul_(0.5)
+    twins.train(steps=1)
+
+
+@on_ranks(2)
 def test_foreach_writes_that_dtensor_lacks():
     twins = Twins().sharded(mesh_of("cpu"), offload_policy=None)
     for net in twins.model, twins.plain:
