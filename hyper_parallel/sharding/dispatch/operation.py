@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from hyper_parallel.host.guards import give_class
 from hyper_parallel.sharding.dispatch import reads, routes, writes
 from hyper_parallel.sharding.dispatch.routes import names
-from hyper_parallel.sharding.grads.hooks import LOCAL_ONLY
 from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.params.containers import collect_tensors, map_tensors
 from hyper_parallel.sharding.params.origin import (
@@ -87,8 +86,6 @@ class Operation:
         if any(successor_or_self(each) is not each for each in self._tensors):
             current = map_tensors(successor_or_self, self._arguments)
             return Operation(self._func, self._name, *current).run()
-        if LOCAL_ONLY.get():
-            return self._with(_own_part_as_whole)
         one_a_group = {param.edits: param for param in self._params.values()}
         groups = list(filter(None, map(group_of, one_a_group.values())))
         for group in groups:
@@ -417,9 +414,3 @@ def _as_operand(whole: torch.Tensor, target: DTensor) -> torch.Tensor:
             group.keep_edits(on_all_ranks=False)
         return aliased.sharded_param.detach()
     return writes.laid_out_like(dtensor.local_or_self(whole), target)
-
-
-def _own_part_as_whole(tensor: torch.Tensor) -> torch.Tensor:
-    if not isinstance(tensor, DTensor):
-        return tensor
-    return dtensor.as_replica(dtensor.local_tensor(tensor), tensor.device_mesh)

@@ -20,7 +20,6 @@ from hyper_parallel.sharding.dispatch import reads, writes
 from hyper_parallel.sharding.dispatch.local import local_route
 from hyper_parallel.sharding.dispatch.operation import Operation
 from hyper_parallel.sharding.dispatch.routes import names
-from hyper_parallel.sharding.grads.hooks import LOCAL_ONLY
 from hyper_parallel.sharding.group.host_memory import place_on_host
 from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.params.origin import (
@@ -219,9 +218,7 @@ def _route_of(func: Any) -> _Route:
         return _operate
 
     def locally_if_possible(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = (
-            run_locally(func, args, kwargs) if args and not LOCAL_ONLY.get() else NotImplemented
-        )
+        result = run_locally(func, args, kwargs) if args else NotImplemented
         return _operate(func, args, kwargs) if result is NotImplemented else result
 
     return locally_if_possible

@@ -7,7 +7,6 @@ votes are in. A hook without a vote from every rank sees the whole gradient of t
 batch, as it would under DDP, so that is kept until the hook is known to be on all ranks.
 """
 
-import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,9 +21,6 @@ from hyper_parallel.torch_internals.tensors import version_of, with_torch_functi
 
 OwnGradients = dict[HSDPParamV2, torch.Tensor | None]
 """This rank's whole gradients. `None` stands for one of which a part came from outside the unit."""
-
-LOCAL_ONLY = contextvars.ContextVar("LOCAL_ONLY", default=False)
-"""Whether the running hook is one that other ranks lack."""
 
 
 def _hooks(param: HSDPParamV2, *, after: bool) -> dict[str, Callable[..., Any]]:

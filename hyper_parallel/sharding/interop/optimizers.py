@@ -21,6 +21,7 @@ from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.interop.autograd import meshes_trained_with
 from hyper_parallel.sharding.interop.owners import groups_and_schedulers
 from hyper_parallel.sharding.interop.step_log import steps
+from hyper_parallel.sharding.params.origin import derived
 from hyper_parallel.sharding.params.param import (
     HSDPParamV2,
     param_of,
@@ -44,6 +45,8 @@ class _Stepped:
         self.with_main_grad = [param for param in self.params if param.policy.main_grad]
         self.any_offloaded = any(param.policy.offload for param in self.params)
         self.times_moved = 0
+        self.state_id = 0
+        """That of the optimizer's `state` at its last step. A load replaces it."""
         self.unchecked = [t for t, p in found if p is None and not isinstance(t, DTensor)]
         """Those of no unit, until a step finds them trainable."""
         self._unaveraged: dict[MeshInfo, list[tuple[str, torch.Tensor]]] = {}
@@ -103,6 +106,11 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if stepped.params and isinstance(flag := vars(optimizer).get("found_inf"), torch.Tensor):
             # A scaler adds up the flags of devices and ranks, but fused kernels skip only at 1.
             vars(optimizer)["found_inf"] = flag.clamp(max=1).reshape(())
+        if stepped.state_id != id(optimizer.state):
+            stepped.state_id = id(optimizer.state)
+            for shard in (param.sharded_param for param in stepped.params):
+                for value in optimizer.state.get(shard, {}).values():
+                    derived(value, shard)
         if stepped.any_offloaded:
             _prepare_fused_step_on_host(optimizer)
     # What a closure raises has changed nothing.

@@ -1,5 +1,7 @@
 """Shards that the program reads outside their own unit."""
 
+import io
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -112,8 +114,12 @@ def test_a_number_from_a_shard_is_right_or_refused():
     torch.testing.assert_close(by_hand, want)
     for kind in torch.optim.Adam, torch.optim.AdamW, hp.optim.AdamW:
         (optimizer := kind(twins.model.parameters())).step()
-        with pytest.raises(RuntimeError, match="full_tensor"):
-            optimizer.state[twins.model.stem.weight]["exp_avg"].norm().item()
+        for _ in "made", "loaded":
+            with pytest.raises(RuntimeError, match="full_tensor"):
+                optimizer.state[twins.model.stem.weight]["exp_avg"].norm().item()
+            torch.save(optimizer.state_dict(), file := io.BytesIO())
+            optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+            optimizer.step()
 
 
 @on_ranks(3)
