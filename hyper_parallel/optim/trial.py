@@ -186,12 +186,14 @@ def couples_parameters(
     train_apart: Callable[[list[nn.Parameter], Gradients], Sequence[Tensor]],
     *,
     skips_one: bool,
+    sparse: bool = False,
 ) -> bool:
     """Whether training `tiny` in one optimizer ends elsewhere than `train_apart` does.
 
     That gets copies of `tiny` and the gradients, and returns the weights. With `skips_one`, one
     gradient is missing once, which shows a count of steps that all parameters share. Call it in a
-    `sandbox`. Raises `TrialFailed` if the one optimizer cannot run.
+    `sandbox`. Raises `TrialFailed` if the one optimizer can run on neither dense nor `sparse`
+    gradients.
     """
 
     def gradients() -> Gradients:
@@ -199,6 +201,7 @@ def couples_parameters(
             torch.default_generator.manual_seed(step)
             drawn = (torch.randn_like(param, device=HOST).to(param.device) for param in tiny)
             grads = [grad * 100 ** (n % 2) for n, grad in enumerate(drawn)]
+            grads = [grad.to_sparse() for grad in grads] if sparse else grads
             yield [None, *grads[1:]] if skips_one and step == 1 else grads
 
     together, apart = ([stand_in(p, p.detach().clone()) for p in tiny] for _ in range(2))
@@ -210,6 +213,11 @@ def couples_parameters(
             with torch.no_grad():
                 step_quietly(twin)
     except Exception as error:
+        if not sparse:
+            with contextlib.suppress(TrialFailed):
+                return couples_parameters(
+                    make, settings, tiny, train_apart, skips_one=skips_one, sparse=True
+                )
         raise TrialFailed(repr(error)) from error
     pairs = zip(together, train_apart(apart, gradients()), strict=True)
     return not all(torch.allclose(a, b, 1e-5, 1e-8, equal_nan=True) for a, b in pairs)
