@@ -9,7 +9,12 @@ import mmap
 
 import torch
 
-from hyper_parallel.torch_internals.tensors import CAN_SWAP_MEMORY, swap_memory
+from hyper_parallel.torch_internals.tensors import (
+    CAN_FORBID_ACCESS,
+    CAN_SWAP_MEMORY,
+    forbid_access,
+    swap_memory,
+)
 
 _KEPT_OF_A_SIZE = 2  # one for the unit that runs, and one for the next
 _WORTHWHILE_BYTES = 4 << 20
@@ -85,7 +90,11 @@ HOST_POOL = HostPool()
 class Buffer:
     """A flat tensor whose memory can be freed and got again. It starts out with memory."""
 
-    def __init__(self, numel: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, numel: int, dtype: torch.dtype, device: torch.device, if_freed: str | None = None
+    ) -> None:
+        """`if_freed` is the error for reading a view without memory, which would else crash."""
+        self._if_freed = if_freed if CAN_FORBID_ACCESS else None
         self._nbytes = numel * dtype.itemsize
         self._pool = HOST_POOL if device.type == "cpu" and CAN_SWAP_MEMORY and numel else None
         self.tensor = torch.empty(0, dtype=dtype, device=device)
@@ -96,6 +105,8 @@ class Buffer:
     def acquire(self) -> None:
         if self._storage.nbytes():
             return
+        if self._if_freed:
+            forbid_access(self._storage, None)
         if self._pool is None:
             self._storage.resize_(self._nbytes)
         else:
@@ -108,6 +119,8 @@ class Buffer:
             self._storage.resize_(0)
         else:
             self._pool.reclaim(self._storage, self._nbytes)
+        if self._if_freed:
+            forbid_access(self._storage, self._if_freed)
 
     def __del__(self) -> None:
         if getattr(self, "_pool", None) is not None:

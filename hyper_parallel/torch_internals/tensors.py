@@ -30,6 +30,17 @@ CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 swap_memory: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 """Exchanges two storages' memory, one of them empty. Needs `CAN_SWAP_MEMORY`."""
 
+CAN_FORBID_ACCESS = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
+"""Only torch's builds for CUDA can."""
+
+
+def forbid_access(storage: torch.UntypedStorage, message: str | None) -> None:
+    """Make any access to an empty storage's memory raise `message` or, with `None`, end that."""
+    if message is None:
+        torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+    else:
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+
 
 def storage_id(tensor: torch.Tensor) -> int | None:
     """Equal for tensors that share a storage, whether or not it holds memory just now."""

@@ -40,7 +40,6 @@ def test_hybrid(device):
 
 
 RARE_PROGRAMS = [
-    (None, ("start", "first rank hooks", 19), ("start", "read for loss", 20)),
     (None, ("start", "first rank hooks", 1), ("start", "hook", 1)),
     (None, ("backward before 0", "freeze", 3)),
     (None, ("inside 0", "caught failure", 7), ("inside 0", "penalty", 15)),

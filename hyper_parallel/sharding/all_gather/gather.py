@@ -89,9 +89,13 @@ class FlatGather(Gather):
             layout = layout.padded(dtype.itemsize)
             multiple *= max(PIECE_ALIGNMENT // dtype.itemsize, 1)
         self._layout, self._device = layout, mesh_info.device
-        self._unsharded = Buffer(
-            round_up(layout.unsharded_offsets[-1], multiple), dtype, self._device
+        if_freed = (
+            f"This tensor's memory has been freed: it is a view of {params[0].name} or a parameter "
+            "beside it, whose unit has resharded. Clone what you keep of a parameter, and use "
+            "set_unshard_in_backward(False) only where backward does not need the parameters."
         )
+        numel = round_up(layout.unsharded_offsets[-1], multiple)
+        self._unsharded = Buffer(numel, dtype, self._device, if_freed)
         self.storage = storage_id(self._unsharded.tensor)
         buckets = [bucket for bucket in layout.buckets if bucket.size]
         staged = sum(bucket.size + bucket.padding for bucket in buckets if not bucket.in_place)

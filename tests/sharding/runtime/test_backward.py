@@ -300,11 +300,11 @@ def test_a_hook_on_one_rank_sees_the_whole_gradient_of_its_batch(device):
 
 @on_ranks(2)
 def test_hooks_that_cannot_be_honoured_raise():
-    def fails(add_hook, message):
+    def fails(add_hook, message, loss=squares):
         model = Twins().sharded(mesh_of("cpu")).model
         add_hook(model)
         with pytest.raises(RuntimeError, match=message):
-            squares(model, 0, 0).backward()
+            loss(model, 0, 0).backward()
 
     def hook(tensor):
         return tensor * 2
@@ -312,6 +312,11 @@ def test_hooks_that_cannot_be_honoured_raise():
     hook.__qualname__ = f"hook of rank {dist.get_rank()}"
     fails(lambda net: net.head.bias.register_hook(hook), "cannot change the gradient")
     fails(lambda net: net.head.bias.register_post_accumulate_grad_hook(hook), "Not every rank")
+
+    def read_head(net, step, rank):
+        return (net.head.weight @ batch(step, rank, net)[0]).sum()
+
+    fails(lambda net: net.head.weight.register_hook(hook), "from outside its unit", read_head)
 
     def freeze_from_hook(net):
         net.head.weight.register_hook(lambda _: [net.blocks[0].requires_grad_(False)].clear())
