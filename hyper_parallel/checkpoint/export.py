@@ -56,8 +56,8 @@ def export_safetensors(model: Models, path: PathOrUrl) -> None:
     writer: hub_files.WeightsWriter | None = None
     with not_reentrant():
         rank_set.announce("exports the model")
+        ChangeWatch(stages.modules).check_on_all(rank_set)
         with rank_set.raising_together():
-            ChangeWatch(stages.modules).check()
             if folder.is_save(root := locate(path)):
                 raise ValueError(f"{root} is a save. Export to a folder of its own.")
         with stages.showing_shards():

@@ -37,7 +37,9 @@ class _Read(NamedTuple):
 
 
 @on_rank_device()
-def load_checkpoint(path: PathOrUrl, model: Models, optimizer: Optimizers = None) -> Any:
+def load_checkpoint(
+    path: PathOrUrl, model: Models, optimizer: Optimizers = None, *, strict: bool = True
+) -> Any:
     """Load a save onto any mesh. Everything is read and checked before anything changes.
 
     All ranks of the model's mesh must call this; with a list of stages, all of the world.
@@ -48,6 +50,7 @@ def load_checkpoint(path: PathOrUrl, model: Models, optimizer: Optimizers = None
         model: The model, sharded or not, or a list of this rank's pipeline stages. It may be on
             the meta device.
         optimizer: One or a list, whose state is loaded too.
+        strict: `False` loads the names that both the save and the model have, and logs the rest.
 
     Returns:
         The `extra` that this rank saved, or rank 0's if the world size has changed.
@@ -65,13 +68,13 @@ def load_checkpoint(path: PathOrUrl, model: Models, optimizer: Optimizers = None
         rank_set.announce("loads a checkpoint")
         with rank_set.raising_together():
             stages, optimizers, root = Stages.of(model), listed(optimizer), locate(path)
-        call = [f"a list={stages.is_part}", f"optimizer={optimizer is not None}"]
+        call = [f"a list={stages.is_part}", f"optimizer={optimizer is not None}", f"{strict=}"]
         rank_set.check_same(call, hint="All ranks must load in the same way.")
         read = use_newest(
             root,
             stages.modules,
             rank_set,
-            lambda save: _read(save, stages, optimizers, rank_set),
+            lambda save: _read(save, stages, optimizers, rank_set, strict),
         )
         with rank_set.raising_together():
             for load in read.models:
@@ -81,16 +84,18 @@ def load_checkpoint(path: PathOrUrl, model: Models, optimizer: Optimizers = None
         return read.extra
 
 
-def _read(save: Save, stages: Stages, optimizers: Sequence[Optimizer], rank_set: RankSet) -> _Read:
+def _read(
+    save: Save, stages: Stages, optimizers: Sequence[Optimizer], rank_set: RankSet, strict: bool
+) -> _Read:
     with rank_set.raising_together():
         loads = list(map(ModelLoad, stages.modules))
     held = names_in_all_stages(loads, rank_set) if stages.is_part else None
     with rank_set.raising_together():
         record, reads = record_for(save, stages, loads), Reads()
-        plan_model(save, record, loads, held, reads)
+        plan_model(save, record, loads, held, reads, strict=strict)
         tensors = {name: tensor for load in loads for name, tensor in load.tensors.items()}
         extra = plan_extra(save, record["extra"]["value"], tensors, reads)
-        optimizer_loads = plan_optimizers(save, record, stages, optimizers, reads)
+        optimizer_loads = plan_optimizers(save, record, stages, optimizers, reads, strict=strict)
     with rank_set.raising_together():
         reads.run()
     return _Read(loads, optimizer_loads, extra)

@@ -8,12 +8,11 @@ from hyper_parallel.checkpoint.format.pieces import StoredTensor
 from hyper_parallel.checkpoint.huggingface import hub_files, transformers_models
 from hyper_parallel.checkpoint.model.changes import being_loaded, not_reentrant
 from hyper_parallel.checkpoint.model.loading import ModelLoad
-from hyper_parallel.checkpoint.model.names import canonical_name
 from hyper_parallel.checkpoint.model.skeleton import skeleton
 from hyper_parallel.checkpoint.model.ties import fill_ties, ties_of
 from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
 from hyper_parallel.device.discovery import on_rank_device
-from hyper_parallel.sharding import blank_buffers, shards_on_all_ranks
+from hyper_parallel.sharding import shards_on_all_ranks
 from hyper_parallel.text import listing
 
 
@@ -71,8 +70,7 @@ def _match(
             f"{origin} lacks {listing(without_values)}, and they are on the meta device. Give "
             "them values before sharding: build their modules on a real device."
         )
-    blank = {canonical_name(model, name) for name in blank_buffers(model)}
-    if without_values := [name for name in missing if name in blank]:
+    if without_values := load.without_values(sources):
         raise ValueError(
             f"{origin} lacks {listing(without_values)}, which to_empty() left without values. "
             "Initialise them before loading."

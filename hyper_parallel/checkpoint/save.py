@@ -24,6 +24,7 @@ def save_checkpoint(
     extra: Any = None,
     blocking: Literal[True] = True,
     keep: int | None = None,
+    frozen: bool = True,
 ) -> Any: ...
 
 
@@ -36,6 +37,7 @@ def save_checkpoint(
     extra: Any = None,
     blocking: Literal[False],
     keep: int | None = None,
+    frozen: bool = True,
 ) -> Future[Any]: ...
 
 
@@ -48,6 +50,7 @@ def save_checkpoint(
     extra: Any = None,
     blocking: bool,
     keep: int | None = None,
+    frozen: bool = True,
 ) -> Any: ...
 
 
@@ -59,6 +62,7 @@ def save_checkpoint(
     extra: Any = None,
     blocking: bool = True,
     keep: int | None = None,
+    frozen: bool = True,
 ) -> Any:
     """Add a save to the folder `path`. It is either complete and stored, or does not exist.
 
@@ -72,6 +76,8 @@ def save_checkpoint(
         blocking: With `False`, return once the state has been copied to the host, and write it in
             the background. The future raises a failure, and the next save then blocks.
         keep: If given, delete all but this many of this run's newest saves afterwards.
+        frozen: `False` leaves out the parameters that have `requires_grad=False` and no state in
+            `optimizer`. A load leaves those as they are.
 
     Returns:
         The save's own folder, as a `Path` or a URL, or with `blocking=False` a future of it.
@@ -88,8 +94,9 @@ def save_checkpoint(
                 raise ValueError(f"keep must be None or a whole number from 1 up, not {keep!r}.")
         count = optimizer is not None if stages.is_part else len(optimizers)
         call = [f"blocking={bool(blocking)}", f"a list={stages.is_part}", f"optimizers={count}"]
+        call.append(f"frozen={bool(frozen)}")
         world.check_same(call, hint="All ranks must save in the same way.")
-        snapshot = Snapshot.take(stages, optimizers, extra, copy=not blocking)
+        snapshot = Snapshot.take(stages, optimizers, extra, copy=not blocking, frozen=frozen)
         if not stages.is_part:
             hint = f"All ranks must save the same model. {LIST_HINT}"
             world.check_same(snapshot.facts(), hint=hint)

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -20,6 +19,11 @@ from hyper_parallel.torch_internals.dtensor import (
     wrap,
 )
 from hyper_parallel.torch_internals.state_dicts import earlier_splits
+
+_UNSORTED = (
+    "The mesh lists its ranks in another order than its process groups do, which would permute "
+    "the shards. List the ranks of each dimension in ascending order."
+)
 
 
 @dataclass(frozen=True)
@@ -155,11 +159,32 @@ def check_layout(name: str, tensor: torch.Tensor) -> None:
     mesh = tensor.device_mesh
     for dim, index in enumerate(_coordinate(tensor, None)):
         if not tensor.placements[dim].is_replicate() and mesh.get_group(dim).rank() != index:
-            warnings.warn(
-                "A mesh lists its ranks in another order than its process groups do, so its "
-                "shards are saved, and put together, in the wrong order. Only a load on the same "
-                "mesh undoes that. List the ranks of each dimension in ascending order.",
-                stacklevel=1,
+            raise ValueError(f"{name} cannot be put together. {_UNSORTED}")
+
+
+def check_ascending(mesh: DeviceMesh, dim: int) -> None:
+    """Refuse, on all its ranks, a mesh on which shards along `dim` would not lie in their order."""
+    last: dict[tuple[int, ...], int] = {}
+    for rank, coordinate in coordinates_of(mesh).items():
+        if last.get(line := coordinate[:dim] + coordinate[dim + 1 :], -1) > rank:
+            raise ValueError(f"Cannot shard on {mesh}. {_UNSORTED}")
+        last[line] = rank
+
+
+def check_is_own(name: str, value: object, like: torch.Tensor) -> None:
+    """Refuse another rank's shard. An unpickled DTensor keeps its writer's place in the mesh."""
+    if not (isinstance(value, DTensor) and isinstance(like, DTensor)):
+        return
+    theirs, ours = (spec_of(each).mesh for each in (value, like))
+    if theirs is ours or theirs.shape != ours.shape:
+        return
+    places = zip(theirs.get_coordinate() or (), ours.get_coordinate() or (), strict=False)
+    for placement, (their_place, our_place) in zip(value.placements, places, strict=False):
+        if their_place != our_place and not placement.is_replicate():
+            raise RuntimeError(
+                f"{name} is another rank's shard: torch.save of a sharded state dict holds only "
+                "the part of the rank that called it. Use hp.save_checkpoint, or save a state "
+                "dict that was made with StateDictOptions(full_state_dict=True)."
             )
 
 

@@ -1,5 +1,7 @@
 """transformers' `Trainer`: the checkpoints of a plain run, written from and read into shards."""
 
+import json
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -28,10 +30,29 @@ def _init(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
         _check_arguments(self)
 
 
-def _train(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _train(
+    original: Method, self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     """A trainer that adds adapters, as TRL's do, has its model sharded after `__init__`."""
     _check_arguments(self)
-    return original(self, *args, **kwargs)
+    if resume_from_checkpoint is True:
+        resume_from_checkpoint = _newest_finished(Path(self.args.output_dir)) or True
+        hint = f"All hosts must see the same checkpoints in {self.args.output_dir}."
+        rank_set_of(self.model).check_same([Path(str(resume_from_checkpoint)).name], hint=hint)
+    return original(self, resume_from_checkpoint, *args, **kwargs)
+
+
+def _newest_finished(run: Path) -> str | None:
+    """The newest checkpoint that no kill cut short. `Trainer` writes its own state last."""
+    folders = [each for each in run.iterdir() if re.fullmatch(r"checkpoint-\d+", each.name)]
+    for folder in sorted(folders, key=lambda each: -int(each.name.partition("-")[2])):
+        try:
+            json.loads((folder / "trainer_state.json").read_text())
+        except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError):
+            warnings.warn(f"Passing over {folder}, whose save did not finish.", stacklevel=1)
+        else:
+            return str(folder)
+    return None
 
 
 def _check_arguments(self: Any) -> None:

@@ -6,7 +6,6 @@ Other packages import from here alone. docs/architecture.md has the map of what 
 from hyper_parallel.sharding.grads.all_reduce import AllReduceParamGroup
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.interop.optimizers import watch_steps
-from hyper_parallel.sharding.interop.step_log import StepRecord, steps
 from hyper_parallel.sharding.module.hsdp_module import (
     FSDPModule,
     GradientReductionHandle,
@@ -18,6 +17,7 @@ from hyper_parallel.sharding.module.hsdp_module import (
 from hyper_parallel.sharding.params.containers import cast_floats, collect_tensors, map_tensors
 from hyper_parallel.sharding.params.origin import derived
 from hyper_parallel.sharding.params.param import HSDPParamV2, param_of
+from hyper_parallel.sharding.params.step_log import StepRecord, steps
 from hyper_parallel.sharding.policies import (
     CPUOffloadPolicy,
     DataParallelMeshDims,
@@ -29,7 +29,7 @@ from hyper_parallel.sharding.policies import (
 )
 from hyper_parallel.sharding.runtime.forward import hook_nodes
 from hyper_parallel.sharding.runtime.reduction import ALL_REDUCES_IN_FLIGHT
-from hyper_parallel.sharding.unit.blank_buffers import blank_buffers
+from hyper_parallel.sharding.unit.blank_buffers import blank_buffers, blank_parameters
 from hyper_parallel.sharding.unit.membership import OWNED
 from hyper_parallel.sharding.unit.offload import units_on_host
 from hyper_parallel.sharding.unit.state import HSDPStateV2, get_hsdp_state, state_of, states_owning
@@ -62,6 +62,7 @@ __all__ = [
     "StoragePolicy",
     "UnshardHandle",
     "blank_buffers",
+    "blank_parameters",
     "cast_floats",
     "check_unit",
     "collect_tensors",

@@ -70,10 +70,25 @@ def test_garbage_from_to_empty_is_replaced(tmp_path):
     hp.export_safetensors(original, tmp_path)
     with torch.device("meta"):
         model = llama()
-    model.to_empty(device="cpu").model.rotary_emb.inv_freq.fill_(9)
-    with pytest.warns(UserWarning, match=r"Recomputing model\.rotary_emb\.inv_freq"):
+    rotary = model.to_empty(device="cpu").model.rotary_emb
+    for name, table in list(rotary.named_buffers()):
+        setattr(rotary, name, torch.full_like(table, -9))  # which a program might have chosen
+    with pytest.raises(ValueError, match=r"whether you set model\.rotary_emb\.inv_freq"):
         hp.load_pretrained(model, tmp_path)
+    for table in rotary.buffers():
+        table.view(torch.int32).fill_(7)
+    hp.load_pretrained(model, tmp_path)
     assert_equal(model, original)
+
+
+def test_a_load_keeps_a_table_that_was_stretched(tmp_path):
+    rotary = (model := llama()).model.rotary_emb
+    hp.save_checkpoint(tmp_path, model)
+    for stretch in lambda table: table.div_(4), lambda table: table / 4:
+        rotary.inv_freq = stretch(rotary.inv_freq)
+        expected = rotary.inv_freq.clone()
+        hp.load_checkpoint(tmp_path, model)
+        assert torch.equal(rotary.inv_freq, expected)
 
 
 def test_prefix_old_names_new_head_and_dtype(tmp_path):

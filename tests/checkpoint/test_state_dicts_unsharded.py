@@ -80,11 +80,10 @@ def test_a_real_buffer_of_zeros_is_kept(maximize):
     assert [param is model.bias for param in second.state] == [True]
 
 
-def test_an_optimizer_that_cannot_be_tried_out_warns():
+def test_an_optimizer_that_cannot_be_tried_out_gives_no_empty_template():
     model = nn.Linear(2, 2)
-    with pytest.warns(UserWarning, match="initial state of LBFGS is unknown"):
-        state = hp.get_optimizer_state_dict(model, torch.optim.LBFGS(model.parameters()))
-    assert state["state"] == {}
+    with pytest.raises(ValueError, match="initial state of LBFGS is unknown"):
+        hp.get_optimizer_state_dict(model, torch.optim.LBFGS(model.parameters()))
 
 
 def test_consolidation_copies_and_keeps_scalars_wide_on_bf16():

@@ -127,10 +127,10 @@ def test_no_pair_of_ranks_gets_a_connection_of_its_own(layout, tmp_path):
 
 
 @on_ranks(4, devices=("sim",))
-def test_staging_is_shared_by_all_ranks_of_a_mesh_in_any_order(monkeypatch):
+def test_staging_is_shared_by_all_ranks_of_a_transposed_mesh(monkeypatch):
     limit = 64 << 10
     monkeypatch.setattr(mover, "STAGING_BYTES", limit)
-    mesh, rank = DeviceMesh("sim", [[3, 0], [1, 2]]), dist.get_rank()
+    mesh, rank = DeviceMesh("sim", [[0, 2], [1, 3]]), dist.get_rank()
     whole = torch.arange(301 * 299.0).view(301, 299)
     shard = distribute_tensor(
         torch.zeros_like(whole), mesh, [Shard(1), Shard(0)], src_data_rank=None

@@ -80,6 +80,15 @@ def test_trainer_trains_evaluates_saves_and_resumes_as_under_ddp(kind, tmp_path)
     resumed.train(str(saves[0]))
     torch.testing.assert_close(weights(resumed.model), weights(sharded.model), atol=0, rtol=0)
 
+    if dist.get_rank() == 0:  # as a kill while it was written would have left it
+        for name in "optimizer.pt", "trainer_state.json":
+            (tmp_path / "sharded" / "checkpoint-4" / name).unlink()
+    dist.barrier()
+    resumed = trainer_for(hp.auto_shard(make(kind, seed=1)), tmp_path / "sharded")
+    with pytest.warns(UserWarning, match="Passing over .*checkpoint-4"):
+        resumed.train(resume_from_checkpoint=True)
+    torch.testing.assert_close(weights(resumed.model), weights(sharded.model), atol=0, rtol=0)
+
     offloaded = hp.auto_shard(
         make(kind, seed=1), mesh_of("cpu", (2, 1)), offload_policy=hp.CPUOffloadPolicy()
     )

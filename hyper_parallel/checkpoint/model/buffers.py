@@ -1,7 +1,6 @@
 """Buffers that no file holds, such as rotary tables, in a model that was built on meta."""
 
 import contextlib
-import warnings
 from collections.abc import Callable
 
 import torch
@@ -18,6 +17,7 @@ from hyper_parallel.device.discovery import HOST, rank_device
 from hyper_parallel.sharding import blank_buffers
 from hyper_parallel.torch_internals.checkpoint import non_persistent_buffer_names, own_tensors
 from hyper_parallel.torch_internals.dtensor import local_or_self
+from hyper_parallel.torch_internals.tensors import version_of
 
 Place = tuple[nn.Module, str]
 
@@ -25,8 +25,8 @@ Place = tuple[nn.Module, str]
 def recompute_buffers(model: nn.Module) -> dict[Place, torch.Tensor]:
     """Values for the non-persistent buffers that need them. The model is not changed.
 
-    Those of a transformers model are always computed, as in `from_pretrained`, since only a
-    sharded model tells what `to_empty` has left. Other models' are computed if they have no values.
+    They need them if they are on meta, or `to_empty` has left them. Only a sharded model tells
+    that, so a transformers model's are also compared with those that it starts with.
     """
     from_transformers = any(map(is_transformers_model, model.modules()))
     blank = set(blank_buffers(model))
@@ -51,10 +51,9 @@ def recompute_buffers(model: nn.Module) -> dict[Place, torch.Tensor]:
         value, current = first[place], getattr(*place)
         if value.is_meta or value.shape != current.shape or not torch.equal(value, second[place]):
             lost += [name] if place in empty else []
-        elif place in empty:
+        elif place in empty or _is_uninitialised(held := current.to(HOST), value):
             computed[place] = value
-        elif not _close(current.to(HOST), value):
-            computed[place] = value
+        elif not (_is_rescaled(held, value) or current.is_inference() or version_of(current)):
             changed.append(name)
     if lost:
         raise ValueError(
@@ -63,19 +62,31 @@ def recompute_buffers(model: nn.Module) -> dict[Place, torch.Tensor]:
             "in their module's reset_parameters(), or register them with persistent=True."
         )
     if changed:
-        warnings.warn(
-            f"Recomputing {', '.join(changed)}: the values are not those that the model starts "
-            "with. If to_empty() is the cause, leave it out: loading does not need it.",
-            stacklevel=1,
+        raise ValueError(
+            f"Cannot tell whether you set {', '.join(changed)}, or to_empty() left them without "
+            "values. Leave to_empty() out, or call it after fully_shard. Set values of your own "
+            "in place, or after the load."
         )
     return computed
 
 
-def _close(current: torch.Tensor, value: torch.Tensor) -> bool:
-    """A model that was cast down and up again keeps its rounded tables."""
+def _is_uninitialised(current: torch.Tensor, value: torch.Tensor) -> bool:
+    """Whether it has what no program would put there: only zeros, NaNs, or stray small bits."""
+    if not current.any():
+        return True
+    if not current.is_floating_point():
+        return False
+    size, usual = current.double().abs(), value.to(current.dtype) == current
+    return bool(((size.isnan() | ((size > 0) & (size < 1e-35))) & ~usual).any())
+
+
+def _is_rescaled(current: torch.Tensor, value: torch.Tensor) -> bool:
+    """Whether each element is near its first value, as in a table that was rounded or stretched."""
     if not value.is_floating_point():
         return torch.equal(current, value.to(current.dtype))
-    return torch.allclose(current.double(), value.double(), rtol=2**-7, atol=1e-7)
+    ratio = current.double() / value.double()
+    is_same = torch.isclose(current.double(), value.double(), rtol=2**-7, atol=1e-7)
+    return bool((is_same | (ratio.log2().abs() <= 12)).all())
 
 
 @torch.no_grad()

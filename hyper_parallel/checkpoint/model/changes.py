@@ -3,10 +3,17 @@
 A signal handler or another thread may save in the middle of a step or a load: that shows on the
 stacks, at no cost to a step. An `except` or `finally` may save after one was cut short: that shows
 in the marks which it left.
+
+Note [Half a step]
+Whatever updates the model, it leaves each sharded parameter on each rank either updated since the
+last backward, or still waiting with its gradient. Half a step is a mixture of the two. Between the
+shards of one parameter, or within an update written by hand, that is never meant. Between
+optimizers it may be, as in a GAN, so there it counts only while the loop is being interrupted.
 """
 
 import contextlib
 import gc
+import signal
 import sys
 import threading
 import traceback
@@ -18,7 +25,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hyper_parallel.checkpoint.model.access import shards_of
-from hyper_parallel.sharding import StepRecord, steps, watch_steps
+from hyper_parallel.checkpoint.model.names import parameter_names
+from hyper_parallel.comm.ranks import RankSet
+from hyper_parallel.sharding import StepRecord, param_of, steps, watch_steps
+from hyper_parallel.torch_internals.dtensor import local_or_self
 
 _REMEDY = "Nothing was saved. Save between steps; hp.Preemption turns a signal into such a save."
 _half_loaded: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
@@ -49,6 +59,19 @@ def _params_of(optimizer: Optimizer) -> Iterable[Tensor]:
     return (param for group in optimizer.param_groups for param in group["params"])
 
 
+def _is_interrupting() -> bool:
+    """Whether this call is made while an exception or a signal is being handled."""
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
+    in_handler = any(frame.f_code in codes for frame, _ in traceback.walk_stack(None))
+    return in_handler or sys.exc_info()[1] is not None
+
+
+def _has_gradient(shard: Tensor) -> bool:
+    grads = (shard.grad, vars(shard).get("main_grad"))
+    return any(grad is not None and bool(local_or_self(grad).any()) for grad in grads)
+
+
 class ChangeWatch:
     """`optimizers` are those whose state is wanted too."""
 
@@ -56,6 +79,7 @@ class ChangeWatch:
         watch_steps()  # a model that is not sharded can be torn as well
         self._modules = {each for module in modules for each in module.modules()}
         self._params = {param for module in modules for param in shards_of(module)}
+        self._roots = modules
         self._optimizers, self._began = optimizers, next(steps.clock)
 
     def _is_touched_by(self, changer: object) -> bool:
@@ -68,12 +92,53 @@ class ChangeWatch:
         for module in self._modules:
             _half_loaded.pop(module, None)
         for step in self._latest_steps().values():
-            step.tears_weights = False
+            step.tears_weights, step.backward = False, -1
+        for param in filter(None, map(param_of, self._params)):
+            param.written_after = -1
         for step in filter(None, map(steps.latest.get, self._optimizers)):
             step.tears_state = False
 
     def _latest_steps(self) -> dict[Optimizer, StepRecord]:
         return {o: step for o, step in list(steps.latest.items()) if self._is_touched_by(o)}
+
+    def check_on_all(self, rank_set: RankSet) -> None:
+        """As `check`, and compare the ranks, which must all call. See Note [Half a step]."""
+        with rank_set.raising_together():
+            self.check()
+            mine = (*self._progress(), _is_interrupting())
+        *parts, interrupts = zip(*(each.value for each in rank_set.distinct(mine)), strict=True)
+        updated, waiting, by_hand = (set().union(*part) for part in parts)
+        for name in sorted(updated & waiting):
+            self._refuse(f"only some ranks have updated {name}")
+        done, left = updated & by_hand, waiting & by_hand
+        if any(interrupts):
+            # What is in no optimizer waits for ever, unless there is an update by hand.
+            done, left = updated, waiting if done else waiting - by_hand
+        if done and left:
+            self._refuse(
+                f"{min(done)} has been updated since the last backward, but not {min(left)}. If "
+                "that is meant, clear the gradients first"
+            )
+
+    def _progress(self) -> tuple[list[str], list[str], list[str]]:
+        """The names of the shards that are updated, that are waiting, and that no optimizer has."""
+        latest = self._latest_steps()
+        owned = {param for each in (*latest, *self._optimizers) for param in _params_of(each)}
+        current = [each for each, step in latest.items() if step.backward == steps.backwards]
+        stepped = {param for each in current for param in _params_of(each)}
+        updated, waiting, by_hand = [], [], []
+        for tensor, (name, *_) in (p for m in self._roots for p in parameter_names(m).items()):
+            if (ours := param_of(tensor)) is None or not (
+                shard := ours.sharded_param
+            ).requires_grad:
+                continue
+            if shard in stepped or ours.written_after == steps.backwards:
+                updated.append(name)
+            elif _has_gradient(shard):
+                waiting.append(name)
+            if shard not in owned:
+                by_hand.append(name)
+        return updated, waiting, by_hand
 
     def check(self) -> None:
         """Raise if the model is half changed, or has been stepped since this was made."""

@@ -11,13 +11,14 @@ from hyper_parallel.checkpoint.format.targets import targets_in
 from hyper_parallel.checkpoint.model.buffers import Place, place_buffers, recompute_buffers
 from hyper_parallel.checkpoint.model.materialize import materialize, materialize_parameters
 from hyper_parallel.checkpoint.model.names import canonical_name, check_is_model
-from hyper_parallel.checkpoint.model.ties import repeats, ties_of
+from hyper_parallel.checkpoint.model.ties import fill_ties, repeats, ties_of
 from hyper_parallel.checkpoint.tensors.placement import storage_device
 from hyper_parallel.checkpoint.tensors.source import Remote, Saved, StateSource
 from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.regions import check_layout, region_of
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.layout.nesting import map_leaves
+from hyper_parallel.sharding import blank_buffers, blank_parameters
 from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.state_dicts import IncompatibleKeys
@@ -107,6 +108,15 @@ class ModelLoad:
                     f"{origin}. Build the model without that tie."
                 )
         self._buffers = recompute_buffers(self._model)
+
+    def without_values(self, loaded: Collection[str]) -> list[str]:
+        """The tensors that would still be on meta, or uninitialised, after loading these names."""
+        model, filled = self._model, dict.fromkeys(loaded)
+        fill_ties(filled, ties_of(model))
+        if not (left := [name for name in self.tensors if name not in filled]):
+            return []
+        blank = set(map(self._name, [*blank_buffers(model), *blank_parameters(model)]))
+        return [name for name in left if name in blank or self.tensors[name].is_meta]
 
     def stage(self, reads: Reads) -> None:
         """After `plan_files`, read into the host's memory first: a file may yet prove damaged."""

@@ -114,11 +114,19 @@ def _replicated(local: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
 
 
 class InitialState:
-    """An optimizer's initial state, given the hyperparameters of each of its groups."""
+    """An optimizer's initial state, given the hyperparameters of each of its groups.
+
+    With `at_full_size`, one that refuses a tiny stand-in gets one of each real shape, on the host.
+    """
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, groups: Sequence[Mapping[str, Any]]
+        self,
+        optimizer: torch.optim.Optimizer,
+        groups: Sequence[Mapping[str, Any]],
+        *,
+        at_full_size: bool = False,
     ) -> None:
+        self._at_full_size = at_full_size
         self._optimizer, self._swapped = innermost(optimizer), mover_of(optimizer).swapped
         self._groups = groups
         self._known: dict[Any, dict[str, Any] | UnknownInitialState] = {}
@@ -153,25 +161,26 @@ class InitialState:
         if hasattr(param, "main_grad") and getattr(self._optimizer, "supports_main_grad", False):
             grad_dtype = torch.float32
         kind = (group, param.ndim, param.dtype, grad_dtype, isinstance(param, DTensor))
-        if kind not in self._known:
-            try:
-                self._known[kind] = self._try_on_stand_in(param, group, grad_dtype)
-            except Exception as error:  # the optimizer is the user's, and may raise anything
-                self._known[kind] = UnknownInitialState(f"{type(error).__name__}: {error}")
-        known = self._known[kind]
-        if isinstance(known, UnknownInitialState):
-            raise known
-        return known
+        shapes = [trial.telling_shape(param.ndim), *[tuple(param.shape)] * self._at_full_size]
+        for shape in shapes:
+            if (key := (kind, shape)) not in self._known:
+                try:
+                    self._known[key] = self._try_on_stand_in(param, shape, group, grad_dtype)
+                except Exception as error:  # the optimizer is the user's, and may raise anything
+                    self._known[key] = UnknownInitialState(f"{type(error).__name__}: {error}")
+            if not isinstance(known := self._known[key], UnknownInitialState):
+                return known
+        raise UnknownInitialState(known)
 
     def _try_on_stand_in(
-        self, param: torch.Tensor, group: int, grad_dtype: torch.dtype
+        self, param: torch.Tensor, shape: tuple[int, ...], group: int, grad_dtype: torch.dtype
     ) -> dict[str, Any]:
         has_master = self._swapped.has_master(param)
         dtypes = (torch.float32, torch.float32) if has_master else (param.dtype, grad_dtype)
-        entry = _first_state(self._optimizer, group, self._groups[group], param, *dtypes)
+        entry = _first_state(self._optimizer, group, self._groups[group], param, shape, *dtypes)
         zero = 0.0 if "step" in entry else -0.0  # see Note [Negative zero]
         recipes = map_leaves(
-            lambda _, x: _recipe(x, param.ndim, zero) if isinstance(x, torch.Tensor) else x, entry
+            lambda _, x: _recipe(x, shape, zero) if isinstance(x, torch.Tensor) else x, entry
         )
         if isinstance(self._optimizer, WholeTensorOptimizer) and isinstance(param, DTensor):
             recipes = map_leaves(_for_owners, recipes)
@@ -188,20 +197,27 @@ def _for_owners(_: Any, recipe: Any) -> Any:
     return recipe
 
 
-def _recipe(tensor: torch.Tensor, param_ndim: int, zero: float) -> _StateRecipe:
+def _recipe(tensor: torch.Tensor, shape: tuple[int, ...], zero: float) -> _StateRecipe:
     """The rule that a stand-in's state `tensor` follows. Raises if there is none."""
     local = local_or_self(tensor)
-    dims = tuple(None if size == 1 else size - 2 for size in local.shape)
-    values, diagonal = set(local.flatten().tolist()), None
+    if type(local) is not torch.Tensor:
+        raise ValueError(f"it keeps its state in a {type(local).__name__}")
+    dims = tuple(
+        None if n == 1 else shape.index(n) if shape.count(n) == 1 else -1 for n in local.shape
+    )
+    if local.shape == shape:
+        dims = tuple(range(len(shape)))
+    flat, diagonal = local.flatten(), None
+    values = set((flat[:1] if flat.eq(flat[:1]).all() else flat).tolist())
     is_square = len(dims) == len(values) == 2 and dims[0] == dims[1]
     if is_square and torch.equal(local, local[0, 0].expand(len(local)).diag()):
         values, diagonal = {0}, local[0, 0].item()
-    if len(values) != 1 or any(dim is not None and not 0 <= dim < param_ndim for dim in dims):
+    if len(values) != 1 or -1 in dims:
         raise ValueError(f"it makes a {tuple(local.shape)} tensor that follows no simple rule")
     fill = values.pop()
     if fill == 0 and local.is_floating_point():
         fill = zero
-    is_copy = fill == _STAND_IN_VALUE and dims == tuple(range(param_ndim))
+    is_copy = fill == _STAND_IN_VALUE and dims == tuple(range(len(shape)))
     is_dtensor = isinstance(tensor, DTensor)
     return _StateRecipe(dims, tensor.dtype, is_dtensor, None if is_copy else fill, diagonal)
 
@@ -211,6 +227,7 @@ def _first_state(
     index: int,
     group: Mapping[str, Any],
     param: torch.Tensor,
+    shape: tuple[int, ...],
     dtype: torch.dtype,
     grad_dtype: torch.dtype,
 ) -> dict[str, Any]:
@@ -223,7 +240,7 @@ def _first_state(
     else:  # not a copy, because the state to be found is that before any step
         make = trial.constructing(optimizer, _simplified(optimizer.defaults), settings)
     with trial.sandbox():
-        local = torch.full(trial.telling_shape(param.ndim), _STAND_IN_VALUE, dtype=dtype)
+        local = torch.full(shape, _STAND_IN_VALUE, dtype=dtype)
         stand_in: Any = torch.nn.Parameter(_replicated(local, param))
         grad = _replicated(torch.zeros_like(local, dtype=grad_dtype), param)
         if grad_dtype != dtype:

@@ -1,7 +1,6 @@
 """Reads an optimizer's state so that every sharded tensor in it is a DTensor."""
 
 import copy
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.regions import check_layout, sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.layout.nesting import Path, dotted, leaves, map_leaves
+from hyper_parallel.sharding import steps
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 
@@ -109,7 +109,8 @@ def _add_initial(
     members: Sequence[Member],
     on_host: bool,
 ) -> None:
-    initial = InitialState(optimizer, optimizer.param_groups)
+    initial = InitialState(optimizer, optimizer.param_groups, at_full_size=True)
+    has_begun = any(state.values()) or optimizer in steps.latest
     for member in {member.index: member for member in members}.values():
         if state.get(member.index):
             if optimizer.param_groups[member.group].get("dampening"):
@@ -119,13 +120,13 @@ def _add_initial(
             try:
                 entry = initial.make(member.param, member.group, device)
             except UnknownInitialState as error:
-                warnings.warn(
-                    f"The initial state of {type(optimizer).__name__} is unknown ({error}). The "
-                    "state dict has none for parameters that have not been stepped, so as a "
-                    "template it will not load theirs.",
-                    stacklevel=1,
-                )
-                continue
+                if has_begun:  # what it has not stepped has no state
+                    continue
+                raise ValueError(
+                    f"The initial state of {type(optimizer).__name__} is unknown ({error}), so "
+                    "its state dict would be empty, and as a template would load nothing. Use "
+                    "hp.load_checkpoint, which needs no template, or take a step first."
+                ) from error
             if entry:
                 state[member.index] = entry
 

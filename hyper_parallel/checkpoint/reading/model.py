@@ -1,5 +1,6 @@
 """Checks a save against a model, and plans the reads of this rank's part."""
 
+import logging
 import warnings
 from collections.abc import Sequence
 
@@ -8,9 +9,12 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel.checkpoint.format.pieces import Reads, StoredTensor
 from hyper_parallel.checkpoint.format.store import Record, Save
 from hyper_parallel.checkpoint.model.loading import ModelLoad
+from hyper_parallel.checkpoint.model.names import LEFT_OUT
 from hyper_parallel.checkpoint.model.stages import LIST_HINT, Stages
 from hyper_parallel.comm.ranks import RankSet, this_rank, world_size
 from hyper_parallel.text import listing
+
+_log = logging.getLogger("hyper_parallel")
 
 
 def record_for(save: Save, stages: Stages, loads: Sequence[ModelLoad]) -> Record:
@@ -44,7 +48,13 @@ def names_in_all_stages(loads: Sequence[ModelLoad], rank_set: RankSet) -> set[st
 
 
 def plan_model(
-    save: Save, record: Record, loads: Sequence[ModelLoad], held: set[str] | None, reads: Reads
+    save: Save,
+    record: Record,
+    loads: Sequence[ModelLoad],
+    held: set[str] | None,
+    reads: Reads,
+    *,
+    strict: bool,
 ) -> None:
     """`held` are the names that any rank has, if ranks have different ones."""
     saved = record["model"]
@@ -52,18 +62,30 @@ def plan_model(
     missing = [name for name in own if name not in saved]
     unexpected = [name for name in saved if name not in (own if held is None else held)]
     if missing or unexpected:
-        raise ValueError(
+        mismatch = (
             f"{save.path} was saved from another model."
             + (f" It lacks {listing(missing)}." if missing else "")
             + (f" The model lacks {listing(unexpected)}." if unexpected else "")
-            + (f" {LIST_HINT}" if held is None and not missing and world_size() > 1 else "")
         )
+        if len(unexpected) == len(saved):
+            raise ValueError(mismatch)
+        if strict:
+            hint = f" {LIST_HINT}" if held is None and not missing and world_size() > 1 else ""
+            raise ValueError(f"{mismatch}{hint} To load what both have, pass strict=False.")
+        if any(this_rank() == load.rank_set.ranks[0] for load in loads):
+            _log.warning("%s The rest is loaded.", mismatch)
     for load in loads:
-        sources = {name: save.outline(saved[name]) for name in load.tensors}
+        sources = {n: save.outline(saved[n]) for n in load.tensors if n in saved}
+        sources = {name: value for name, value in sources.items() if saved[name] != LEFT_OUT}
         if wrong := [n for n, value in sources.items() if not isinstance(value, StoredTensor)]:
             raise ValueError(f"In {save.path}, {listing(wrong)} is not a tensor.")
+        if blank := load.without_values(sources):
+            raise ValueError(
+                f"{save.path} does not hold {listing(blank)}, for which the model has no values "
+                "either. Initialise them first, or load them, as with load_pretrained."
+            )
         load.plan_files(sources, save.path)
         load.stage(reads)
         for name in load.keys:
-            if name not in sources:  # such as extra state
+            if name in saved and name not in load.tensors:  # such as extra state
                 load.add_value(name, save.read(saved[name]))

@@ -1,5 +1,6 @@
 """Gives each optimizer its parameters' state, whichever optimizer or stage saved it."""
 
+import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from hyper_parallel.checkpoint.optimizer.forms import from_named
 from hyper_parallel.checkpoint.optimizer.loading import OptimizerLoad
 from hyper_parallel.checkpoint.optimizer.members import Member, members_of
 from hyper_parallel.checkpoint.tensors.source import Remote, Saved, StateSource
-from hyper_parallel.comm.ranks import RankSet
+from hyper_parallel.comm.ranks import RankSet, this_rank
 from hyper_parallel.comm.regions import check_layout, region_of, sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.layout.nesting import leaves
@@ -62,7 +63,13 @@ class _FromFiles(StateSource):
 
 
 def plan_optimizers(
-    save: Save, record: Record, stages: Stages, optimizers: Sequence[Optimizer], reads: Reads
+    save: Save,
+    record: Record,
+    stages: Stages,
+    optimizers: Sequence[Optimizer],
+    reads: Reads,
+    *,
+    strict: bool,
 ) -> list[OptimizerLoad]:
     if not optimizers:
         return []
@@ -77,12 +84,15 @@ def plan_optimizers(
         for member in its
         if member.param.requires_grad and not any(name in saved for name in member.names)
     ]:
-        raise ValueError(
-            f"The optimizer in {save.path} did not have {listing(new)}. Build the optimizer as it "
-            "was, and add new parameters after loading with add_param_group."
-        )
+        lack = f"The optimizer in {save.path} did not have {listing(new)}."
+        if strict:
+            raise ValueError(
+                f"{lack} Build the optimizer as it was, or pass strict=False to start them afresh."
+            )
+        if this_rank() == stages.ranks_holding(names).ranks[0]:
+            logging.getLogger("hyper_parallel").warning("%s They start without state.", lack)
     taken = {name for its in members for member in its for name in member.names}
-    here = {name for each in names.values() for name in each} if stages.is_part else saved
+    here = {name for each in names.values() for name in each}
     if left := [n for n in saved if saved[n] is not None and n in here and n not in taken]:
         warnings.warn(
             f"The optimizer lacks {listing(left)}, whose state is left out.", stacklevel=1

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.ranks import RankSet, this_rank
-from hyper_parallel.comm.regions import check_layout, region_of, sharded_like
+from hyper_parallel.comm.regions import check_is_own, check_layout, region_of, sharded_like
 from hyper_parallel.comm.whole.scatter import broadcast_object, scatter
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.layout.nesting import Path, dotted, map_leaves
@@ -79,6 +79,7 @@ class StateSource:
         if not isinstance(value, DTensor):
             local = region.of(value.detach()) if isinstance(like, DTensor) else value.detach()
         else:
+            check_is_own(f"The saved value of {name}", value, like)
             check_layout(name, value)
             local = local_tensor(value).detach()
             if region_of(value) != region:

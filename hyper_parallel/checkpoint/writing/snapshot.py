@@ -1,7 +1,7 @@
 """What one rank has to save."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from hyper_parallel.checkpoint.format.checksums import digest_of
 from hyper_parallel.checkpoint.format.grid import Grid
 from hyper_parallel.checkpoint.model.changes import ChangeWatch
-from hyper_parallel.checkpoint.model.names import canonical_name
+from hyper_parallel.checkpoint.model.names import LEFT_OUT, canonical_name
 from hyper_parallel.checkpoint.model.stages import Stages
 from hyper_parallel.checkpoint.model.ties import repeats, ties_of
 from hyper_parallel.checkpoint.optimizer.members import Member, members_of
@@ -36,6 +36,17 @@ def clash(name: Name, holders: str) -> ValueError:
     )
 
 
+def _frozen(
+    names: Mapping[torch.Tensor, list[str]],
+    members: Sequence[Sequence[Member]],
+    states: Sequence[Mapping[str, Any]],
+) -> set[str]:
+    """The names of the parameters that neither train nor have state in an optimizer."""
+    pairs = zip(members, states, strict=True)
+    stateful = {m.param for its, indexed in pairs for m in its if indexed["state"].get(m.index)}
+    return {n for p, own in names.items() if not (p.requires_grad or p in stateful) for n in own}
+
+
 class Snapshot:
     def __init__(self, is_part: bool) -> None:
         self.is_part = is_part
@@ -45,27 +56,26 @@ class Snapshot:
         """The ranks of the model's meshes."""
         self._keys: set[str] = set()
         self._grids: dict[Any, Grid] = {}
-        self._alike: dict[Any, list[str]] = defaultdict(list)
-        """The model's DTensors, by shape and sharding."""
+        self._alike: dict[Any, OrderedDict[str, None]] = defaultdict(OrderedDict)
+        """The model's DTensors, by shape and sharding. Those last copied in `extra` come last."""
         self._on_host: dict[str, bool] = {}
         self._named: set[Entry] = set()
-        self._copied: Counter[str] = Counter()
         self._staging = HostCopy()
         self._watch: ChangeWatch | None = None
 
     @staticmethod
-    def take(stages: Stages, optimizers: Sequence[Optimizer], extra: Any, copy: bool) -> "Snapshot":
+    def take(
+        stages: Stages, optimizers: Sequence[Optimizer], extra: Any, *, copy: bool, frozen: bool
+    ) -> "Snapshot":
         """All ranks call this. Without `copy`, the snapshot holds views of the live tensors."""
         snapshot, world = Snapshot(stages.is_part), RankSet.world()
         with world.raising_together():
             snapshot._watch = ChangeWatch(stages.modules, optimizers)
-            snapshot._watch.check()
+        snapshot._watch.check_on_all(world)
         with world.raising_together(), stages.showing_shards():
             pass  # one stage's lazy init may fail where another's does not
         with stages.showing_shards(), torch.no_grad():
             with world.raising_together():
-                snapshot.add_model(stages)
-                snapshot._add_extra(extra)
                 names = stages.parameter_names()
                 members = [list(members_of(optimizer, names)) for optimizer in optimizers]
             with world.raising_together():  # each fails on all of its own ranks, or on none
@@ -74,6 +84,8 @@ class Snapshot:
                     for optimizer, its in zip(optimizers, members, strict=True)
                 ]
             with world.raising_together():
+                snapshot.add_model(stages, () if frozen else _frozen(names, members, states))
+                snapshot._add_extra(extra)
                 for each in zip(optimizers, members, states, strict=True):
                     snapshot._add_optimizer(*each)
                 if copy:
@@ -87,14 +99,14 @@ class Snapshot:
         if self._watch is not None:
             self._watch.check()
 
-    def add_model(self, stages: Stages) -> None:
+    def add_model(self, stages: Stages, left_out: Collection[str] = ()) -> None:
         for module in stages.modules:
-            self._add_stage(module)
+            self._add_stage(module, left_out)
         self.parameters = {name for names in stages.parameter_names().values() for name in names}
         for mesh in {mesh for _, mesh, _ in self._alike}:
             self.span.update(coordinates_of(mesh))
 
-    def _add_stage(self, model: nn.Module) -> None:
+    def _add_stage(self, model: nn.Module, left_out: Collection[str]) -> None:
         state = [(canonical_name(model, key), value) for key, value in model.state_dict().items()]
         first_names = repeats(dict(state), ties_of(model))
         seen: dict[str, Entry] = {}
@@ -102,11 +114,11 @@ class Snapshot:
             if entry := seen.get(first_names.get(name, name)):
                 self._add(name, entry)
                 continue
-            is_sharded = isinstance(value, DTensor)
-            entry = Entry.of("model", f"model.{name}", value, self._grid if is_sharded else None)
+            is_sharded, saved = isinstance(value, DTensor), LEFT_OUT if name in left_out else value
+            entry = Entry.of("model", f"model.{name}", saved, self._grid if is_sharded else None)
             seen[name] = self._add(name, entry)
             if is_sharded:
-                self._alike[value.shape, value.device_mesh, value.placements].append(name)
+                self._alike[value.shape, value.device_mesh, value.placements][name] = None
                 self._on_host[name] = local_or_self(value).is_cpu
 
     def _add_extra(self, extra: Any) -> None:
@@ -114,12 +126,13 @@ class Snapshot:
 
     def _describe_copy(self, tensor: DTensor, key: str) -> About:
         """How to shard a DTensor of `extra` on another mesh: like a parameter, if one matches."""
-        alike = self._alike.get((tensor.shape, tensor.device_mesh, tensor.placements), [])
-        named = [name for name in alike if without_wrappers(key).endswith(f".{name}")]
-        like = (
-            max(named, key=len) if named else min(alike, key=self._copied.__getitem__, default="")
+        alike = self._alike.get(
+            (tensor.shape, tensor.device_mesh, tensor.placements), OrderedDict()
         )
-        self._copied[like] += 1
+        parts = without_wrappers(key).split(".")
+        endings = (".".join(parts[start:]) for start in range(1, len(parts)))
+        if like := next((name for name in endings if name in alike), next(iter(alike), "")):
+            alike.move_to_end(like)
         writer = self._grid(tensor).ranks[0]  # `extra` is each rank's own, and so each mesh's
         return {
             "key": f"rank{writer}.{key}" if writer else key,

@@ -21,6 +21,7 @@ from hyper_parallel.host.guards import PLAIN_CLASSES, give_class, release
 from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.params.origin import Origin, count_write, param_behind, share_memory
 from hyper_parallel.sharding.params.param import ORIGIN, HSDPParamV2, param_of
+from hyper_parallel.sharding.params.step_log import steps
 from hyper_parallel.torch_internals import dtensor, operators
 from hyper_parallel.torch_internals.dtensor import spec_of
 from hyper_parallel.torch_internals.tensors import bump_versions, version_of
@@ -201,6 +202,7 @@ def _write(
     func(*args, **kwargs)
     bump_versions(targets)
     for param, version in written:
+        param.written_after = steps.backwards
         if version is None or version_of(param.sharded_param) != version:  # unlike through `.data`
             param.note_changed()
         else:

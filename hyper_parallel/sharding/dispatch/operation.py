@@ -89,7 +89,8 @@ class Operation:
         one_a_group = {param.edits: param for param in self._params.values()}
         groups = list(filter(None, map(group_of, one_a_group.values())))
         for group in groups:
-            group.registration.trainable()
+            if self._name != "detach":  # which `state_dict` calls on each of the group's shards
+                group.registration.trainable()
             group.keep_edits(on_all_ranks=False)
         for each in self._dtensors:
             if not any(each is target for target in self._targets):

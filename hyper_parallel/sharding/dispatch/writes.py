@@ -23,6 +23,7 @@ from hyper_parallel.sharding.params.origin import (
     view_behind,
 )
 from hyper_parallel.sharding.params.param import HSDPParamV2
+from hyper_parallel.sharding.params.step_log import steps
 from hyper_parallel.torch_internals import dtensor
 from hyper_parallel.torch_internals.tensors import version_of
 
@@ -52,6 +53,7 @@ def reaching_the_gathered(target: torch.Tensor, param: HSDPParamV2) -> Iterator[
     version = version_of(param.sharded_param)
     yield
     count_write(param)
+    param.written_after = steps.backwards
     # As in a plain model, a write through `.data` goes unseen by a pending backward.
     group.after_shard_write(param, breaks_graph=version_of(param.sharded_param) != version)
 

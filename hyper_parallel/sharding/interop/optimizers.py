@@ -16,21 +16,22 @@ from torch.optim.optimizer import (
 )
 
 from hyper_parallel.comm.mesh import MeshInfo
+from hyper_parallel.comm.regions import check_is_own
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.interop.autograd import meshes_trained_with
 from hyper_parallel.sharding.interop.owners import groups_and_schedulers
-from hyper_parallel.sharding.interop.step_log import steps
 from hyper_parallel.sharding.params.origin import derived
 from hyper_parallel.sharding.params.param import (
     HSDPParamV2,
     param_of,
 )
+from hyper_parallel.sharding.params.step_log import steps
 from hyper_parallel.sharding.runtime.scheduler import Scheduler
 from hyper_parallel.sharding.unit.averaging import check_gradients_agree, unaveraged
 from hyper_parallel.sharding.unit.offload import move_tensors
 from hyper_parallel.sharding.unit.state import state_of
-from hyper_parallel.torch_internals.tensors import no_torch_function
+from hyper_parallel.torch_internals.tensors import no_torch_function, version_of
 
 
 class _Stepped:
@@ -99,7 +100,7 @@ def _onload_state(optimizer: Optimizer, params: Sequence[HSDPParamV2]) -> None:
 
 
 @torch.compiler.disable
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     with no_torch_function():
         stepped = _stepped_by(optimizer)
         _check_step(optimizer, stepped, args, kwargs)
@@ -113,8 +114,37 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                     derived(value, shard)
         if stepped.any_offloaded:
             _prepare_fused_step_on_host(optimizer)
-    # What a closure raises has changed nothing.
-    steps.note_begun(optimizer, may_tear=not _has_closure(args, kwargs))
+    watched = _with_watched_closure(optimizer, args, kwargs) if _has_closure(args, kwargs) else None
+    steps.note_begun(optimizer)
+    return watched
+
+
+def _with_watched_closure(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments of a step, which is withdrawn if its closure raises before any write."""
+
+    def versions() -> list[int]:
+        with no_torch_function():
+            return [version_of(p) for group in optimizer.param_groups for p in group["params"]]
+
+    def watched(closure: Any) -> Any:
+        @functools.wraps(closure, updated=())
+        def run(*args: Any, **kwargs: Any) -> Any:
+            is_untouched = versions() == before
+            try:
+                return closure(*args, **kwargs)
+            except BaseException:
+                if is_untouched:
+                    steps.note_withdrawn(optimizer, earlier)
+                raise
+
+        return run
+
+    before, earlier = versions(), steps.latest.get(optimizer)
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], watched(args[1]), *args[2:]), kwargs
+    if callable(closure := kwargs.get("closure")):
+        return args, {**kwargs, "closure": watched(closure)}
+    return args, kwargs
 
 
 def _prepare_fused_step_on_host(optimizer: Optimizer) -> None:
@@ -146,6 +176,9 @@ def _check_step(optimizer: Optimizer, stepped: _Stepped, args: Any, kwargs: Any)
     groups, schedulers = groups_and_schedulers(stepped.params)
     for scheduler in schedulers:
         scheduler.refuse_if_finalizing()
+    for param in stepped.params if stepped.is_new else ():  # its state may have been loaded
+        for key, value in optimizer.state.get(param.sharded_param, {}).items():
+            check_is_own(f"The state {key!r} of {param.name}", value, param.sharded_param)
     stepped.check_averaging(schedulers)
     for group in groups:
         group.refuse_if_away()

@@ -10,11 +10,12 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.comm.regions import check_is_own
 from hyper_parallel.sharding.group.host_memory import place_on_host
 from hyper_parallel.sharding.interop.optimizers import before_zero_grad
 from hyper_parallel.sharding.params.origin import note_in_state_dict
 from hyper_parallel.sharding.params.param import param_of
-from hyper_parallel.sharding.unit.blank_buffers import converting_buffers
+from hyper_parallel.sharding.unit.blank_buffers import converting_buffers, mark_blank
 from hyper_parallel.sharding.unit.state import get_hsdp_state
 from hyper_parallel.sharding.unit.tree import (
     shards_on_this_rank,
@@ -51,11 +52,13 @@ class ModuleOverrides(fsdp.FSDPModule):
         state.detach_from_shards()
         for param in state.hsdp_params:
             param.note_attributes(param.sharded_param)
+        on_meta = [param for param in state.hsdp_params if param.local.is_meta]
         try:
             with converting_buffers(state.members.modules):
                 return _plain(self)._apply(fn, *(() if recurse else (recurse,)))
         finally:
             state.resync(keep_ties=True)
+            mark_blank(on_meta)
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
         """As for any module. Where only some units are offloaded, each shard goes to its own place.
@@ -93,6 +96,9 @@ class ModuleOverrides(fsdp.FSDPModule):
         state_of_module(self).before_loading()
         for name, tensor in cast(nn.Module, self).named_parameters(remove_duplicate=False):
             param, value = param_of(tensor), state_dict.get(prefix + name)
+            check_is_own(
+                f"The value for {prefix}{name}", value, param.sharded_param if param else tensor
+            )
             whole = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
             if whole and param is not None and value.shape == param.split.shape:  # type: ignore[union-attr]
                 state_dict[prefix + name] = param.shard_of(value)  # type: ignore[arg-type]

@@ -222,6 +222,8 @@ class HSDPParamV2:
         self.edits = EditWatch()
         """Shared by the parameters that are gathered together."""
         self.replicas_equal = False
+        self.written_after = -1
+        """How many backwards had begun when the shard was last written, through any alias."""
         self.group: weakref.ref[Any] | None = None
         """Set by the layer above, and read through `group_of`."""
         self.owners: list[weakref.ref[Any]] = []

@@ -23,6 +23,7 @@ import torch
 
 from hyper_parallel.sharding.group.holds import POSSIBLE_BACKWARD, RUNNING
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
+from hyper_parallel.sharding.params.step_log import steps
 from hyper_parallel.sharding.runtime.reduction import ReduceQueue
 from hyper_parallel.sharding.runtime.tape import Call, Tape, Tapes
 from hyper_parallel.sharding.runtime.unit import Unit, groups_of
@@ -68,6 +69,7 @@ class Backward:
         self._complete: list[HSDPParamGroup] = []
         """The groups whose first call on some tape it has left."""
         self._has_gathered = False
+        steps.backwards += 1
 
     @property
     def is_threaded(self) -> bool:

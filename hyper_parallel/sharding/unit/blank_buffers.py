@@ -1,4 +1,4 @@
-"""Remembers which buffers `to_empty` left uninitialised, so that loading can tell."""
+"""Remembers which buffers and shards `to_empty` left uninitialised, so that loading can tell."""
 
 import contextlib
 import weakref
@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
+from hyper_parallel.sharding.params.param import HSDPParamV2, param_of
 from hyper_parallel.torch_internals.modules import own_buffers
 from hyper_parallel.torch_internals.tensors import storage_key, version_of
 
@@ -47,6 +48,28 @@ def converting_buffers(modules: Sequence[nn.Module]) -> Iterator[None]:
             if was_meta and buffer.is_floating_point():
                 buffer.detach().fill_(torch.nan)
             _marks.setdefault(module, {})[name] = (storage_key(buffer), version_of(buffer))
+
+
+def _first_element(param: HSDPParamV2) -> torch.Tensor | None:
+    """A view of it, if this rank's shard has one that can be NaN."""
+    local = param.local
+    if type(local) is not torch.Tensor or local.is_meta or not local.numel():
+        return None
+    return local.detach()[(0,) * local.ndim] if local.is_floating_point() else None
+
+
+def mark_blank(params: Sequence[HSDPParamV2]) -> None:
+    """Begin each of these uninitialised shards with a NaN, which any way of filling it removes."""
+    for first in map(_first_element, params):
+        if first is not None:
+            first.fill_(torch.nan)
+
+
+def blank_parameters(model: nn.Module) -> list[str]:
+    """The parameters whose shard on this rank still has the mark of `mark_blank`."""
+    params = ((name, param_of(p)) for name, p in model.named_parameters(remove_duplicate=False))
+    firsts = ((name, _first_element(param)) for name, param in params if param is not None)
+    return [name for name, first in firsts if first is not None and first.isnan()]
 
 
 def blank_buffers(model: nn.Module) -> list[str]:

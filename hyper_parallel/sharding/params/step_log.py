@@ -15,6 +15,8 @@ class StepRecord:
     """
 
     began: int
+    backward: int
+    """How many backwards had begun by then."""
     tears_weights: bool
     tears_state: bool
 
@@ -26,13 +28,23 @@ class StepLog:
         self.latest: weakref.WeakKeyDictionary[Optimizer, StepRecord] = weakref.WeakKeyDictionary()
         self.clock = count()
         """Puts steps, loads and saves in order."""
+        self.backwards = 0
+        """How many have begun, of any sharded model."""
 
-    def note_begun(self, optimizer: Optimizer, *, may_tear: bool) -> None:
-        self.latest[optimizer] = StepRecord(next(self.clock), may_tear, may_tear)
+    def note_begun(self, optimizer: Optimizer) -> None:
+        self.latest[optimizer] = StepRecord(next(self.clock), self.backwards, True, True)
+
+    def note_withdrawn(self, optimizer: Optimizer, earlier: StepRecord | None) -> None:
+        """Forget a step that failed before it changed anything. `earlier` is the one before it."""
+        if earlier is None:
+            self.latest.pop(optimizer, None)
+        else:
+            self.latest[optimizer] = earlier
 
     def note_ended(self, optimizer: Optimizer) -> None:
         if (step := self.latest.get(optimizer)) is not None:
             step.tears_weights = step.tears_state = False
+            step.backward = self.backwards  # a closure's count too
 
 
 steps = StepLog()

@@ -1,0 +1,281 @@
+"""A save holds whole steps, and a load gives what was saved. Otherwise they raise.
+
+CI samples the calls at which a step is interrupted. `HP_INTERRUPT_EVERY=1` takes each one.
+"""
+
+import cProfile
+import gc
+import os
+import pstats
+import signal
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+import hyper_parallel as hp
+from tests.checkpoint.state_twins import assert_same, local_copy, mesh_of
+from tests.ranks import ACCELERATORS, on_ranks
+
+EVERY = os.environ.get("HP_INTERRUPT_EVERY")
+GENERATOR = 0x20
+
+
+def net(seed=0, depth=2, **options):
+    torch.manual_seed(seed)
+    return hp.fully_shard(nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth))), **options)
+
+
+def backward(model, device="cpu"):
+    model(torch.ones(2, 4, device=device)).square().mean().backward()
+
+
+def refused(cause):
+    return pytest.raises(RuntimeError, match=f"half changed.*{cause}")
+
+
+@on_ranks(2)
+def test_half_a_step_is_refused_however_it_came_about(tmp_path):
+    model = net()
+    backward(model)
+    for index, param in enumerate(model.parameters()):
+        if index:
+            with refused("but not"):
+                hp.save_checkpoint(tmp_path, model)
+        with torch.no_grad():
+            (param.data if index % 2 else param).add_(param.grad, alpha=-0.1)
+    hp.save_checkpoint(tmp_path, model)
+
+    optimizer = torch.optim.AdamW(model.parameters())
+    backward(model)
+    if dist.get_rank() == 0:
+        optimizer.step()
+    with refused("only some ranks"):
+        hp.save_checkpoint(tmp_path, model, optimizer)
+    with refused("only some ranks"):
+        hp.export_safetensors(model, tmp_path / "export")
+    if dist.get_rank() == 1:
+        optimizer.step()
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step(lambda: backward(model) or 1 / 0)
+    hp.save_checkpoint(tmp_path, model, optimizer)  # the closure's failure changed nothing
+    optimizer.state[model[1].weight]["exp_avg"] = None
+    with pytest.raises((AttributeError, TypeError)):
+        optimizer.step(closure=lambda: backward(model))
+    with refused("cut AdamW"):
+        hp.save_checkpoint(tmp_path, model)
+
+    model = net()
+    optimizers = [torch.optim.SGD(layer.parameters(), lr=0.1) for layer in model]
+    backward(model)
+    optimizers[0].step()
+    hp.save_checkpoint(tmp_path, model, optimizers)  # from the loop, as in a GAN
+    earlier = signal.signal(
+        signal.SIGUSR2, lambda *_: hp.save_checkpoint(tmp_path, model, optimizers)
+    )
+    with refused("but not 1.bias"):
+        signal.raise_signal(signal.SIGUSR2)
+    signal.signal(signal.SIGUSR2, earlier)
+
+
+def interrupt(action, at, then):
+    """Raise at the `at`th call within `action`, and call `then` in `finally`. Returns the count."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        # Python swallows what a finalizer raises, or a generator that it is closing.
+        code = frame.f_code
+        if not (code.co_flags & GENERATOR or "weakref" in code.co_filename):
+            count += 1
+            if count == at:
+                raise KeyboardInterrupt
+
+    earlier = sys.gettrace()
+    try:
+        try:
+            sys.settrace(trace)
+            action()
+        finally:
+            sys.settrace(earlier)
+            then()
+    except KeyboardInterrupt:
+        pass
+    return count
+
+
+def sweep(folder, device, make, **options):
+    model = net(mesh=mesh_of(device), **options)
+    optimizers, outcomes = make(model), []
+
+    def state():
+        moments = hp.get_optimizer_state_dict(model, optimizers)["state"]
+        return local_copy([model.state_dict(), moments])
+
+    def step():
+        for optimizer in optimizers:
+            optimizer.step()
+
+    def rewind():
+        hp.load_checkpoint(folder / "start", model, optimizers)
+        model.zero_grad()
+        backward(model, device)
+
+    def save():
+        try:
+            hp.save_checkpoint(folder / "run", model, optimizers, keep=1)
+        except RuntimeError as error:
+            assert "half changed" in str(error)
+            outcomes.append("refused")
+            return
+        hp.load_checkpoint(folder / "run", model, optimizers)
+        found = state()
+        alike = [n for n, s in wholes.items() if all(torch.equal(found[k], s[k]) for k in s)]
+        dist.all_gather_object(on_all := [None] * dist.get_world_size(), alike)
+        assert on_all[0] == on_all[1] != []
+        outcomes.extend(alike)
+
+    backward(model, device)
+    step()
+    hp.save_checkpoint(folder / "start", model, optimizers)
+    rewind()
+    step()  # or the count would include the filling of caches
+    rewind()
+    gc.collect()
+    wholes = {"before": state()}
+    dist.broadcast_object_list(calls := [interrupt(step, None, tuple)])
+    wholes["after"] = state()
+    for at in (*range(1, calls[0], int(EVERY or calls[0] // 5)), 10**9):
+        rewind()
+        interrupt(step, at, save)
+    assert set(outcomes) == {"before", "refused", "after"}, (calls, outcomes)
+    print(f"{calls[0]} calls:", {each: outcomes.count(each) for each in set(outcomes)})
+
+
+@on_ranks(2, timeout=600)
+def test_an_exception_at_any_call_of_a_step(tmp_path):
+    sweep(tmp_path / "1", "cpu", lambda model: [torch.optim.AdamW(model.parameters())])
+    sweep(tmp_path / "2", "cpu", lambda model: [torch.optim.Adam(m.parameters()) for m in model])
+
+
+@on_ranks(2, devices=ACCELERATORS, timeout=600)
+def test_an_exception_at_any_call_of_an_overlapped_step(device, tmp_path):
+    def make(model):
+        return [hp.optim.AdamW(model.parameters(), overlap=True)]
+
+    sweep(tmp_path, device, make, offload_policy=hp.CPUOffloadPolicy())
+
+
+class NeedsWidth(torch.optim.Optimizer):
+    """Refuses tiny tensors, as quantized optimizers do."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            if param.shape[-1] % 4:
+                raise RuntimeError("rows must be multiples of 4")
+            moment = self.state[param].setdefault("moment", torch.zeros_like(param))
+            param.sub_(moment.lerp_(param.grad, 0.5))
+
+
+@on_ranks(2)
+def test_a_load_gives_what_was_saved_or_raises(tmp_path):
+    with pytest.raises(ValueError, match="ascending"):
+        net(mesh=DeviceMesh("cpu", [1, 0]))
+
+    model, rank = net(), dist.get_rank()
+    backward(model)
+    (optimizer := NeedsWidth(model.parameters())).step()
+    dcp.save(hp.get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path / "dcp")
+    template = hp.get_optimizer_state_dict(model, fresh := NeedsWidth(model.parameters()))
+    dcp.load(template, checkpoint_id=tmp_path / "dcp")
+    hp.set_optimizer_state_dict(model, fresh, template)
+    assert_same(local_copy(fresh.state_dict()), local_copy(optimizer.state_dict()), 0)
+
+    torch.save([model.state_dict(), optimizer.state_dict()], tmp_path / f"{rank}.pt")
+    dist.barrier()
+    (resumed := net(seed=1)).load_state_dict(torch.load(tmp_path / f"{rank}.pt")[0])
+    assert_same(local_copy(resumed.state_dict()), local_copy(model.state_dict()), 0)
+    weights, moments = torch.load(tmp_path / f"{1 - rank}.pt")
+    with pytest.raises(RuntimeError, match="another rank's shard"):
+        resumed.load_state_dict(weights)
+    with pytest.raises(RuntimeError, match="another rank's shard"):
+        hp.set_model_state_dict(resumed, weights)
+    (fresh := NeedsWidth(model.parameters())).load_state_dict(moments)
+    with pytest.raises(RuntimeError, match="another rank's shard"):
+        fresh.step()
+
+    hp.export_safetensors(model, tmp_path / "export")
+    with torch.device("meta"):
+        deeper = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    hp.fully_shard(deeper).to_empty(device="cpu")
+    with pytest.raises(ValueError, match=r"lacks '2\.weight'.*to_empty"):
+        hp.load_pretrained(deeper, tmp_path / "export", strict=False)
+    deeper[2].reset_parameters()
+    hp.load_pretrained(deeper, tmp_path / "export", strict=False)
+    assert_same(local_copy(deeper[:2].state_dict()), local_copy(model.state_dict()), 0)
+
+
+@on_ranks(2)
+def test_frozen_parameters_left_out_and_loading_what_both_have(tmp_path):
+    model = net(depth=3)
+    model[0].requires_grad_(False)
+    backward(model)
+    (optimizer := torch.optim.Adam(model.parameters())).step()
+    model[1].requires_grad_(False)  # but it has state
+    save = hp.save_checkpoint(tmp_path, model, optimizer, frozen=False)
+    assert all(b'"model.0.' not in file.read_bytes() for file in save.iterdir())
+    other = net(seed=1, depth=3)
+    expected = local_copy({**model.state_dict(), **other[0].state_dict(prefix="0.")})
+    hp.load_checkpoint(tmp_path, other)
+    assert_same(local_copy(other.state_dict()), expected, 0)
+    with torch.device("meta"):
+        blank = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    hp.fully_shard(blank)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"'0\.weight'.*no values"):
+            hp.load_checkpoint(tmp_path, blank)
+        blank.to_empty(device="cpu")
+
+    hp.save_checkpoint(tmp_path, model, optimizer)
+    for depth in 2, 4:
+        other = net(seed=1, depth=depth)
+        fresh = torch.optim.Adam(other.parameters())
+        both = {name: model.state_dict().get(name, own) for name, own in other.state_dict().items()}
+        expected = local_copy(both)
+        with pytest.raises(ValueError, match="strict=False"):
+            hp.load_checkpoint(tmp_path, other, fresh)
+        hp.load_checkpoint(tmp_path, other, fresh, strict=False)
+        assert_same(local_copy(other.state_dict()), expected, 0)
+        assert len(fresh.state) == depth
+        moments = fresh.state[other[1].weight], optimizer.state[model[1].weight]
+        assert_same(*map(local_copy, moments), 0)
+    with pytest.raises(ValueError, match="another model"):
+        hp.load_checkpoint(tmp_path, hp.fully_shard(nn.Linear(4, 4)), strict=False)
+
+
+@on_ranks(1)
+def test_work_is_linear_in_the_parameters(tmp_path):
+    def calls(action):
+        (profile := cProfile.Profile()).runcall(action)
+        return pstats.Stats(profile).total_calls
+
+    def work(count):
+        model = nn.Identity()
+        for index in range(count):
+            model.register_parameter(f"p{index}", nn.Parameter(torch.ones(2)))
+        hp.fully_shard(model)
+        ema = {name: param.detach().clone() for name, param in model.named_parameters()}
+        save = calls(lambda: hp.save_checkpoint(tmp_path / str(count), model, extra={"ema": ema}))
+        return save, calls(model.state_dict)
+
+    work(2)
+    for few, many in zip(work(20), work(200), strict=True):
+        assert many < 11 * few
