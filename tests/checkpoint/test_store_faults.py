@@ -122,6 +122,18 @@ def test_no_error_in_a_save_or_its_pruning_loses_one(kind, lasting):
             assert load(RUN) in (2, 4)
 
 
+def test_pruning_goes_past_a_save_that_cannot_be_read(monkeypatch):
+    def ls(fs, path, *arguments, ls=Store.ls, **options):
+        if path.endswith("save-000002"):
+            raise PermissionError("injected")
+        return ls(fs, path, *arguments, **options)
+
+    save(RUN, 1), save(RUN, 2)
+    monkeypatch.setattr(Store, "ls", ls)
+    save(RUN, 3, keep=1)
+    assert sorted(Store().ls(RUN, detail=False)) == [f"/bucket/run/save-00000{n}" for n in (2, 3)]
+
+
 def test_a_reader_beside_a_writer_that_prunes():
     def write(since):
         if not since:

@@ -22,7 +22,8 @@ LISTED = re.findall(r"^\| `(.+?)`", PAGE.partition("## Hugging Face")[0], re.MUL
 def test_each_is_listed_and_missed_when_it_is_removed():
     model = shard(Net(), mesh_of("cpu"))
     squares(model, 0, 0).backward()
-    assert sorted(patches._applied) == sorted(LISTED)
+    by_preemption = {"DataLoader's iterator"}  # which an earlier test may have made
+    assert sorted(patches._applied.keys() - by_preemption) == sorted(LISTED)
     for name, patch in patches._applied.items():
         ours = patch.find()
         patch.put(patch.original)

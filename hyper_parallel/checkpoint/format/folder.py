@@ -106,6 +106,8 @@ def _was_a_save(path: Location) -> bool:
         names = path.contents()
     except NotADirectoryError:
         return False
+    except OSError:  # opening it will say what is wrong, and pruning can go past it
+        return True
     is_renamed = all(any(n.startswith(ours) for n in names) for ours in (MANIFEST, INDEX))  # gzip
     return not names or is_renamed or any(map(is_our_file, names))
 
