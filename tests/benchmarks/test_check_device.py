@@ -134,5 +134,5 @@ def test_the_report_is_written_as_it_goes_and_a_failure_fails_the_run(tmp_path, 
     with pytest.raises(SystemExit, match="1"):
         check_device.main()
     summary = (tmp_path / "check-device.txt").read_text()
-    assert "two: ValueError: wrong" in summary and "1 passed, 1 failed, 7 left out" in summary
+    assert "two: ValueError: wrong" in summary and "1 passed, 1 failed, 8 left out" in summary
     assert "the whole story" in (tmp_path / "check-device.log").read_text()

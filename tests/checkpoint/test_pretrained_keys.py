@@ -122,7 +122,7 @@ def test_a_conversion_that_keeps_name_and_shape_is_not_skipped(tmp_path, monkeyp
     rule = loading.WeightConverter("q_proj.weight", "q_proj.weight", [loading.PermuteForRope()])
     mapping = importlib.import_module("transformers.conversion_mapping")
     monkeypatch.setattr(mapping, "get_model_conversion_mapping", lambda _: [rule])
-    with pytest.raises(ValueError, match=r"q_proj\.weight by loading.PermuteForRope"):
+    with pytest.raises(ValueError, match=r"q_proj\.weight by PermuteForRope"):
         hp.load_pretrained(model, tmp_path)
     with pytest.raises(ValueError, match=r"would convert.*q_proj\.weight"):
         hp.export_safetensors(model, tmp_path)

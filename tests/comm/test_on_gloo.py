@@ -37,4 +37,4 @@ def test_interrupted_steps(monkeypatch):
 @on_ranks(3, isolated=True)
 def test_a_rank_that_departs():
     use_transport("gloo")
-    test_rank_order.test_a_rank_that_departs_later_takes_all_with_it.body((3,))
+    test_rank_order.test_a_rank_that_departs_later_takes_all_with_it.body("cpu", (3,))

@@ -150,18 +150,18 @@ def test_a_small_budget_keeps_a_nodes_copy(device, monkeypatch):
 
 
 class Wide(nn.Module):
-    """Its weights are 4 MiB a block, so that the allocator's rounding hardly counts."""
+    """Its weights are 0.6 MiB a block, and CUDA's allocator reserves such memory 2 MiB at a time."""
 
     def __init__(self, depth=24):
         super().__init__()
-        self.blocks = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(depth)))
+        self.blocks = nn.Sequential(*(nn.Linear(384, 384) for _ in range(depth)))
 
     def forward(self, x):
         return self.blocks(x)
 
 
 def rows(count, device):
-    return torch.ones(count, 1024, device=device)
+    return torch.ones(count, 384, device=device)
 
 
 def under_autocast(model, device, step):
@@ -170,7 +170,7 @@ def under_autocast(model, device, step):
 
 
 def with_a_large_loss(model, device, step):
-    return (model(rows(8, device)) * rows(8, device).expand(512, 8, 1024)).square().mean()
+    return (model(rows(8, device)) * rows(8, device).expand(64, 8, 384)).square().mean()
 
 
 def growing_on_one_rank(model, device, step):
@@ -206,7 +206,7 @@ def test_a_budget_holds_with_two_models(device, loss, monkeypatch):
 
     need = torch.tensor(run(None)[0], device=device)
     dist.all_reduce(need, dist.ReduceOp.MAX)
-    memory = int((need.item() + 40 * 2**20) / 0.9)
+    memory = int((need.item() + 6 * 2**20) / 0.9)
     peak, kept = run(memory)
     assert peak <= memory and 0 < kept < 24, (peak, memory, kept)
 
@@ -259,7 +259,7 @@ def test_bad_budgets_and_switches_that_change_only_speed():
     assert sum("more than its memory budget" in line for line in lines) == 1
 
 
-@pytest.mark.parametrize("link, is_told", [(1e9, True), (1e15, False)])
+@pytest.mark.parametrize("link, is_told", [(1.4e8, True), (1e15, False)])
 @on_ranks(1, devices=("sim",))
 def test_a_job_that_a_budget_would_speed_up_is_told_once(link, is_told):
     dist.destroy_process_group()
