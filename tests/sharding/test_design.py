@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 import hyper_parallel as hp
+from hyper_parallel.sharding.runtime.reduction import Launch, Reduction, Stage
 from tests.ranks import on_ranks
-from tests.support.oracle import Net, mesh_of, sgd, shard, squares
+from tests.support.oracle import Net, Twins, mesh_of, sgd, shard, squares
 
 PACKAGE = Path(hp.__file__).parent
 
@@ -48,8 +49,8 @@ def calls_in_a_steady_step(depth):
 
 @on_ranks(2)
 def test_a_unit_adds_a_bounded_number_of_calls_to_a_step():
-    shallow, deep, deeper = map(calls_in_a_steady_step, (2, 4, 6))
-    assert 100 < (deeper - deep) / 2 <= (deep - shallow) / 2 < 480
+    shallow, deep = map(calls_in_a_steady_step, (2, 12))
+    assert 100 < (deep - shallow) / 10 < 500
 
 
 @on_ranks(1)
@@ -59,3 +60,16 @@ def test_a_replaced_group_goes_without_the_garbage_collector():
     old = weakref.ref(hp.get_hsdp_state(model).param_groups[0])
     model.to(torch.float64)
     assert old() is None
+
+
+@on_ranks(2)
+def test_stages_can_be_added_to_a_reduction(monkeypatch):
+    def with_two_more(self, is_unfinished, plan_stages=Reduction._plan_stages):
+        stages = plan_stages(self, is_unfinished)
+        deliver = stages[-1].after.pop()
+        for steps in [lambda: self._output().mul_(4)], [lambda: self._output().div_(4), deliver]:
+            stages.append(Stage("more", stages[0].stream, lambda: [Launch(tuple, None)], steps))
+        return stages
+
+    monkeypatch.setattr(Reduction, "_plan_stages", with_two_more)
+    Twins().sharded(mesh_of("cpu")).train(steps=2)

@@ -202,6 +202,13 @@ class Reduction:
         if self._stage_name == "reduce-scatter":
             self._plan.release()
 
+    def finish(self) -> None:
+        """Join the stage that is running, and run any that are left."""
+        self.wait()
+        while self._stages:
+            self.start_next_stage()
+            self.wait()
+
     def abandon(self) -> None:
         """Let what was sent arrive, and do no more with it."""
         self._stages.clear()
@@ -422,7 +429,7 @@ class ReduceQueue:
     def _wait_for_all_reduces(self, keep: int) -> None:
         while len(self._all_reducing) > keep:
             for reduction in self._all_reducing[0]:
-                reduction.wait()
+                reduction.finish()
             self._all_reducing.popleft()
 
     def _join_streams(self) -> None:

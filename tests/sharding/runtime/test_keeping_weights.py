@@ -150,7 +150,7 @@ def test_a_small_budget_keeps_a_nodes_copy(device, monkeypatch):
 
 
 class Wide(nn.Module):
-    """Its weights are 0.6 MiB a block, and CUDA's allocator reserves such memory 2 MiB at a time."""
+    """Its weights are 0.6 MiB a block, for which CUDA's allocator reserves 2 MiB at a time."""
 
     def __init__(self, depth=24):
         super().__init__()
