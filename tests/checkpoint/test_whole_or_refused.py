@@ -81,6 +81,20 @@ def test_half_a_step_is_refused_however_it_came_about(tmp_path):
         signal.raise_signal(signal.SIGUSR2)
     signal.signal(signal.SIGUSR2, earlier)
 
+    def step_then_fail(param):
+        optimizers[1].step()
+        model[0][0].weight.grad = model[0][0].bias.grad = None
+        raise KeyboardInterrupt
+
+    model = nn.Sequential(net(depth=1), net(depth=1))
+    optimizers = [torch.optim.SGD(layer.parameters(), lr=0.1) for layer in hp.fully_shard(model)]
+    model[1][0].bias.register_post_accumulate_grad_hook(step_then_fail)
+    with refused("but not 0.0.bias"):
+        try:
+            backward(model)
+        finally:
+            hp.save_checkpoint(tmp_path, model, optimizers)
+
 
 def interrupt(action, at, then):
     """Raise at the `at`th call within `action`, and call `then` in `finally`. Returns the count."""

@@ -126,7 +126,7 @@ class ChangeWatch:
         owned = {param for each in (*latest, *self._optimizers) for param in _params_of(each)}
         current = [each for each, step in latest.items() if step.backward == steps.backwards]
         stepped = {param for each in current for param in _params_of(each)}
-        updated, waiting, by_hand = [], [], []
+        updated, waiting, idle, by_hand = [], [], [], []
         for tensor, (name, *_) in (p for m in self._roots for p in parameter_names(m).items()):
             if (ours := param_of(tensor)) is None or not (
                 shard := ours.sharded_param
@@ -136,8 +136,12 @@ class ChangeWatch:
                 updated.append(name)
             elif _has_gradient(shard):
                 waiting.append(name)
+            else:
+                idle.append(name)
             if shard not in owned:
                 by_hand.append(name)
+        if updated and steps.backward_is_open:  # its hooks step, and have not reached the rest
+            waiting += idle
         return updated, waiting, by_hand
 
     def check(self) -> None:

@@ -30,6 +30,14 @@ class StepLog:
         """Puts steps, loads and saves in order."""
         self.backwards = 0
         """How many have begun, of any sharded model."""
+        self.backward_is_open = False
+        """Whether the last one is running, or was cut short."""
+
+    def note_backward_begun(self) -> None:
+        self.backwards, self.backward_is_open = self.backwards + 1, True
+
+    def note_backward_ended(self) -> None:
+        self.backward_is_open = False
 
     def note_begun(self, optimizer: Optimizer) -> None:
         self.latest[optimizer] = StepRecord(next(self.clock), self.backwards, True, True)

@@ -69,7 +69,7 @@ class Backward:
         self._complete: list[HSDPParamGroup] = []
         """The groups whose first call on some tape it has left."""
         self._has_gathered = False
-        steps.backwards += 1
+        steps.note_backward_begun()
 
     @property
     def is_threaded(self) -> bool:

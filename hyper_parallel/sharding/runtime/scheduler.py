@@ -17,6 +17,7 @@ from hyper_parallel.comm.order import Order
 from hyper_parallel.host.groups import OFFLOADED_GROUPS
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.containers import Conversion, cast_floats
+from hyper_parallel.sharding.params.step_log import steps
 from hyper_parallel.sharding.runtime.backward import Backward
 from hyper_parallel.sharding.runtime.experts import ExpertSlices, find_experts
 from hyper_parallel.sharding.runtime.exposure import Exposure
@@ -379,3 +380,4 @@ class Scheduler:
         if self.passes.forward is None:
             self.between_passes(ends_cycle=next(iter(self.units)).settings.sync_gradients)
         self.passes.end_backward()
+        steps.note_backward_ended()

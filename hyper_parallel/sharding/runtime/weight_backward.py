@@ -12,6 +12,7 @@ import torch
 
 from hyper_parallel.sharding.group.param_group import HSDPParamGroup
 from hyper_parallel.sharding.params.containers import Conversion
+from hyper_parallel.sharding.params.step_log import steps
 from hyper_parallel.sharding.runtime.backward import Backward
 from hyper_parallel.sharding.runtime.scheduler import Scheduler, communicates
 from hyper_parallel.sharding.runtime.tape import Call, Tape
@@ -82,3 +83,4 @@ class WeightBackward(Backward):
             group.end_backward()
         self._postponed.update(dict.fromkeys(self._groups))
         super().finish()
+        steps.note_backward_ended()
