@@ -150,7 +150,8 @@ class Operation:
         if self._name in routes.SHAPE_OR_TYPE_ONLY and self._tensors[0] is not first:
             return False
         if not self._may_gather():
-            if has_graph or self._name not in routes.RESHAPES or not is_on_our_mesh(first):
+            is_allowed = self._name in routes.EVEN_IF_MODEL_PARALLEL and is_on_our_mesh(first)
+            if has_graph or not is_allowed:
                 return False
         elif has_graph and not reads.is_replicated(first):
             is_norm = any(p.is_partial() and type(p) is not Partial for p in first.placements)

@@ -26,9 +26,9 @@ FACTORIES = names(
 )
 SHAPE_OR_TYPE_ONLY = names(
     "to type_as view_as reshape_as expand_as is_same_size result_type "
-    "_has_compatible_shallow_copy_type"
+    "new_tensor is_set_to _has_compatible_shallow_copy_type"
 )
-"""These read no values of their second operand."""
+"""These take only the shape or the type of one of their two operands."""
 RESHAPES = names("view view_as reshape reshape_as flatten unflatten ravel")
 INDEXING = names("__getitem__ select narrow split chunk")
 _ON_ANY_SHARDS = FACTORIES | names(
@@ -42,6 +42,8 @@ _UNTAGGED = names(
 )
 """Element-wise, though their tags do not say so."""
 _NORMS = names("norm linalg_norm linalg_vector_norm _foreach_norm")
+EVEN_IF_MODEL_PARALLEL = RESHAPES | _NORMS | names("max min amax amin")
+"""With no graph, these may gather a tensor- or expert-parallel parameter too. No others do."""
 
 
 def is_element_wise(name: str) -> bool:
