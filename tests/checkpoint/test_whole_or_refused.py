@@ -116,6 +116,7 @@ def interrupt(action, at, then):
             action()
         finally:
             sys.settrace(earlier)
+            torch.set_grad_enabled(True)  # the interrupt may have hit the exit of `no_grad`
             then()
     except KeyboardInterrupt:
         pass
