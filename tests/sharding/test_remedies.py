@@ -88,7 +88,7 @@ def test_in_a_step():
 
     weight = model.head.weight
     with says(r"Call backward\(inputs=...\)"):
-        torch.autograd.grad(squares(model, 0, twins.rank), weight)
+        torch.autograd.grad(squares(model, 0, twins.rank), weight, create_graph=True)
     model.zero_grad()
     squares(model, 0, twins.rank).backward(inputs=[weight])
     losses = [squares(twins.plain, 0, rank) for rank in range(2)]
