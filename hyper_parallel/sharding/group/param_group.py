@@ -370,7 +370,7 @@ class HSDPParamGroup:
     @property
     def kept_bytes(self) -> int:
         """The memory that it holds now on account of the budget."""
-        return self.bytes_on(self.kept_on) if self.holds_memory else 0
+        return 0 if self._residency.state is SHARDED else self.bytes_on(self._holds.budgeted_on)
 
     def bytes_on(self, count: int) -> int:
         """One rank's part of the gathered values, if `count` ranks share them. For 0, nothing."""
@@ -396,9 +396,9 @@ class HSDPParamGroup:
             self._residency.forward_id = forward_id
         if self._holds or not self.holds_memory or (forward_id is not None and if_only_once):
             return
-        if forward_id is None or not self._holds.kept_on:
+        if forward_id is None or not (kept_on := self._holds.kept_on):
             self.reshard()
-        else:
+        elif kept_on > 1:
             self.trim()
 
     def give_back(self) -> int:

@@ -104,7 +104,8 @@ class Conversion:
 
     def __init__(self, device: torch.device | None, dtype: torch.dtype | None) -> None:
         self._device, self._dtype = device, dtype
-        self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.converted: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        """Each tensor that it has cast or moved, with the result, by its id."""
         self._containers: dict[int, tuple[Any, list[tuple[Any, Any]]]] = {}
         """Each with its converted entries: what it held, and what it holds instead."""
         self._holders: list[int] = []
@@ -133,13 +134,13 @@ class Conversion:
         return value
 
     def _convert_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) in self._tensors:
-            return self._tensors[id(tensor)][1]
+        if id(tensor) in self.converted:
+            return self.converted[id(tensor)][1]
         new = tensor.to(self._device) if self._device is not None and tensor.is_cpu else tensor
         if self._dtype is not None and new.dtype != self._dtype and new.is_floating_point():
             new = new.to(self._dtype)
         if new is not tensor:
-            self._tensors[id(tensor)] = tensor, new
+            self.converted[id(tensor)] = tensor, new
         return new
 
     def swap(self, *, back: bool) -> None:
@@ -167,7 +168,7 @@ class Conversion:
         """
         is_kept = any(map(operator.gt, self._count_holders(), self._holders))
         self.swap(back=True)
-        for old, new in self._tensors.values():
+        for old, new in self.converted.values():
             if not (old.requires_grad or new.is_inference()) and version_of(new):
                 changed = new.to(old.device)
                 old.copy_(torch.where(changed == old.to(new.dtype), old, changed.to(old.dtype)))

@@ -167,6 +167,8 @@ class Scheduler:
             call.conversion = Conversion(device if moves else None, dtype)
             if not call.converts_in_hook:
                 args, kwargs = call.conversion.of_arguments(args, kwargs)
+                if not call.conversion.converted:  # as for every block but the first
+                    call.conversion = None
         with autograd.outside_transforms():
             if unit.is_carried():
                 call.is_passive = True

@@ -8,6 +8,7 @@ import functools
 import logging
 import weakref
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 
@@ -17,6 +18,7 @@ from hyper_parallel.sizes import RESERVE
 from hyper_parallel.text import size_text
 
 _log = logging.getLogger("hyper_parallel")
+_kept_bytes = attrgetter("kept_bytes")
 
 
 class Budget:
@@ -37,7 +39,7 @@ class Budget:
         return memory.available(self._device)
 
     def _kept(self) -> int:
-        return sum(group.kept_bytes for group in self.groups)
+        return sum(map(_kept_bytes, self.groups))
 
     def restart(self) -> None:
         """Measure afresh, because the weights that are kept have changed."""
@@ -68,7 +70,7 @@ class Budget:
         self._most_between_passes = max(self._most_between_passes, now)
         if growth > 1:  # attention's scores grow with the square of a sequence's length
             need = int(min(size, need + max(1, self._need - now) * (growth**2 - 1)))
-        others = kept - sum(group.kept_bytes for group in own)
+        others = kept - sum(map(_kept_bytes, own))
         return int(size * (1 - RESERVE)) - need - others if peak else 0
 
 

@@ -103,9 +103,10 @@ class Reuse:
             stays = group in unresharded
             group.keep_weights(count, until_backward=stays and by_default)
             group.admit(forward_id if reusable else None, if_only_once=stays)
-            self._until_backward.pop(group, None)
             if stays and by_default:
                 self._until_backward[group] = None
+            elif group in self._until_backward:
+                del self._until_backward[group]
         if is_new_plan and self._budget is not None:
             self._budget.restart()
         return [group for group in groups if group.is_gathered]
