@@ -246,7 +246,7 @@ def test_bad_budgets_and_switches_that_change_only_speed():
         model.set_memory_budget("plenty")
     with pytest.raises(RuntimeError, match="on the root module"):
         model.blocks[0].set_memory_budget("auto")
-    model.set_memory_budget("10 MB")
+    model.set_memory_budget("1.5 MB")
     with pytest.raises(ValueError, match="does not fit the memory budget"):
         model.set_requires_gradient_sync(False)
     with logged() as lines:
