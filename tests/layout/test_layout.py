@@ -47,7 +47,7 @@ def stand_ins(splits, rank, aligned):
     mesh_info = SimpleNamespace(device=CPU, shard_rank=rank, shard_count=splits[0].world)
     mesh_info.shards = SimpleNamespace(wants_alignment=aligned) if splits[0].world > 1 else None
     shared = {"mesh_info": mesh_info, "dtype": torch.float32, "sharded_param": None}
-    params = [SimpleNamespace(split=split, spec=id, **shared) for split in splits]
+    params = [SimpleNamespace(name="w", split=split, spec=id, **shared) for split in splits]
     for param in params:
         param.dtypes, param.policy = (
             SimpleNamespace(grad=torch.float32, compute=torch.float32),
