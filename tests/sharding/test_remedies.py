@@ -186,8 +186,9 @@ def test_with_files(tmp_path):
     is_loaded(other)
 
     hp.save_checkpoint(tmp_path / "part", model, sgd(model.blocks))
-    with says("add new parameters after loading with add_param_group"):
+    with says("pass strict=False to start them"):
         hp.load_checkpoint(tmp_path / "part", other := fresh(), sgd(other))
+    hp.load_checkpoint(tmp_path / "part", other, sgd(other), strict=False)
     hp.load_checkpoint(tmp_path / "part", other, its := sgd(other.blocks))
     its.add_param_group({"params": [*other.stem.parameters(), *other.head.parameters()]})
     is_loaded(other)
