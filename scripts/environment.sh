@@ -1,5 +1,7 @@
 # Sourced by the scripts. It sets $root to the checkout, and defines ensure_venv and ensure_cuda_venv.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# Environments are installed without bytecode, so each process would compile torch all over again.
+unset PYTHONDONTWRITEBYTECODE
 
 # Makes .venv ready and sets $python. Under scripts/emulate-cuda it is the emulator's interpreter.
 ensure_venv() {
