@@ -165,7 +165,6 @@ def initialize(tree: Tree) -> list[Order]:
         lines.setdefault(param.mesh_info.order, []).append(described[param])
     problem = _problem(tree, lambda: tree)
     for order, mesh_info in meshes.items():
-        order.raise_if_diverged()
         own = [unit for unit in units if unit.mesh_info.order is order]
         serial = min((unit.label.serial for unit in own), default=-1)
         order.announce_call(f"sets a model up\0{serial}", None)

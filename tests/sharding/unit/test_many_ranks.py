@@ -60,9 +60,10 @@ def store_requests(device, depth, *, root=True, micro_batches=1, **options):
 def test_store_requests_do_not_grow_with_the_units(device, options, monkeypatch):
     # The watchdog asks whenever its rank stalls, which depends on the machine's load.
     monkeypatch.setattr("hyper_parallel.comm.watchdog.POLL_SECONDS", 600)
-    for depth in 8, 80:
-        requests = store_requests(device, depth, **options)
-        assert 0 < len(requests) <= 150
+    few, many = (store_requests(device, depth, **options) for depth in (8, 40))
+    # A rank arrives once at each meeting. Its other requests depend on who comes last.
+    assert 0 < few.count("add") == many.count("add") <= 15
+    assert len(many) <= 6 * many.count("add")
 
 
 @on_ranks(4, devices=ALL_DEVICES, isolated=True)
