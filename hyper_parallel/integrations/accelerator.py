@@ -25,14 +25,13 @@ from hyper_parallel.checkpoint.state_dict import (
 from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.integrations import fsdp2_files
 from hyper_parallel.integrations.common import (
-    among_arguments,
-    any_sharded,
-    is_sharded,
+    any_needs_adapting,
+    needs_adapting,
     params_of,
     roll_call,
 )
 from hyper_parallel.integrations.fsdp2_files import MODEL, OPTIMIZER
-from hyper_parallel.integrations.patching import check_module, check_patches, patch
+from hyper_parallel.integrations.patching import check_module, check_patches, patch, shadowed
 from hyper_parallel.optim.clip import clip_grad_norm_
 from hyper_parallel.sharding import OWNED, param_of, root_of, states_in, states_owning
 from hyper_parallel.text import listing
@@ -47,12 +46,15 @@ def uses_fsdp2(accelerator: Any) -> bool:
     return accelerator.distributed_type.name == "FSDP" and accelerator.is_fsdp2
 
 
+def is_ours_to_handle(accelerator: Any, /, *args: Any, **kwargs: Any) -> bool:
+    """Whether an argument needs adapting, and accelerate does not take it for FSDP2's anyway."""
+    return any_needs_adapting(*args, **kwargs) and not uses_fsdp2(accelerator)
+
+
 def check_setup(accelerator: Any, model: nn.Module) -> None:
     """Refuse what would train or save wrongly. Every rank comes to the same verdict."""
     check_module(_MODULE)
     check_patches(model)
-    if uses_fsdp2(accelerator):
-        return
     if accelerator.distributed_type.name in _PLUGINS:
         raise ValueError(
             f"The model is already sharded, but accelerate is set to shard it with "
@@ -94,8 +96,9 @@ def _prepare_model(
 
 
 def _prepare(original: Method, self: Any, *objects: Any, **kwargs: Any) -> Any:
-    for model in filter(is_sharded, objects):  # the plugins never reach prepare_model
-        check_setup(self, model)
+    for model in objects:  # the plugins never reach prepare_model
+        if isinstance(model, nn.Module) and needs_adapting(model):
+            check_setup(self, model)
     return original(self, *objects, **kwargs)
 
 
@@ -109,11 +112,12 @@ def _prepare_optimizer(
 def _clip(original: Method, self: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
     # Looking at a generator uses it up, so the original gets a list.
     params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-    if not any_sharded(params):
+    if not is_ours_to_handle(self, params):
         return original(self, params, *args, **kwargs)
     check_module(_MODULE)
-    self.unscale_gradients()
-    return clip_grad_norm_(params, *args, **kwargs)
+    # Its own arithmetic would send an offloaded norm to a backend that takes no host tensors.
+    with shadowed(self, _clip_grad_norm_dtensor_aware=clip_grad_norm_):
+        return original(self, params, *args, **kwargs)
 
 
 def _get_state_dict(original: Method, self: Any, model: nn.Module, unwrap: bool = True) -> Any:
@@ -125,11 +129,9 @@ def _get_state_dict(original: Method, self: Any, model: nn.Module, unwrap: bool 
     roll_call(model, "accelerate's get_state_dict, save_model or save_state")
     options = StateDictOptions(full_state_dict=True, cpu_offload=True)
     # accelerate drops the aliases of tied weights, which safetensors refuses, only from this type.
-    return OrderedDict(get_model_state_dict(model, options=options))
-
-
-def _steps_shards(optimizer: Any) -> bool:
-    return hasattr(optimizer, "param_groups") and any_sharded(params_of(optimizer))
+    state = OrderedDict(get_model_state_dict(model, options=options))
+    with shadowed(model, state_dict=lambda: state):
+        return original(self, model, unwrap)
 
 
 def _stepped_modules(optimizer: Any) -> nn.Module:
@@ -180,7 +182,9 @@ def _load_optimizer(optimizer: Any, state: dict[str, Any]) -> None:
 def _save_state(original: Method, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     optimizers = call.arguments["optimizers"]
-    call.arguments["optimizers"] = [_consolidated(o) if _steps_shards(o) else o for o in optimizers]
+    call.arguments["optimizers"] = [
+        _consolidated(o) if needs_adapting(o) else o for o in optimizers
+    ]
     with RankSet.world().raising_together():
         return original(*call.args, **call.kwargs)
 
@@ -203,15 +207,15 @@ def _load_state(original: Method, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     models, optimizers = call.arguments["models"], call.arguments["optimizers"]
     folder = call.arguments["input_dir"]
-    if models and all(map(is_sharded, models)) and fsdp2_files.find(models[0], folder, MODEL):
+    if models and all(map(needs_adapting, models)) and fsdp2_files.find(models[0], folder, MODEL):
         _load_from_fsdp2(folder, models, optimizers)
         models, optimizers = [], []
     load_model = functools.partial(_load_model, strict=kwargs.get("strict", True))
     call.arguments["models"] = [
-        _StandIn({}, functools.partial(load_model, m)) if is_sharded(m) else m for m in models
+        _StandIn({}, functools.partial(load_model, m)) if needs_adapting(m) else m for m in models
     ]
     call.arguments["optimizers"] = [
-        _StandIn({}, functools.partial(_load_optimizer, o)) if _steps_shards(o) else o
+        _StandIn({}, functools.partial(_load_optimizer, o)) if needs_adapting(o) else o
         for o in optimizers
     ]
     # Every rank opens the whole files, which must not land on its device or fill the host.
@@ -221,12 +225,10 @@ def _load_state(original: Method, *args: Any, **kwargs: Any) -> Any:
 
 
 def adapt(module: ModuleType) -> None:
-    model, optimizer = among_arguments(is_sharded), among_arguments(_steps_shards)
-    either = among_arguments(lambda value: is_sharded(value) or _steps_shards(value))
-    patch(module, "Accelerator.prepare", _prepare, model)
-    patch(module, "Accelerator.prepare_model", _prepare_model, model)
-    patch(module, "Accelerator.prepare_optimizer", _prepare_optimizer, optimizer)
+    patch(module, "Accelerator.prepare", _prepare, is_ours_to_handle)
+    patch(module, "Accelerator.prepare_model", _prepare_model, is_ours_to_handle)
+    patch(module, "Accelerator.prepare_optimizer", _prepare_optimizer, is_ours_to_handle)
     patch(module, "Accelerator.clip_grad_norm_", _clip, None)
-    patch(module, "Accelerator.get_state_dict", _get_state_dict, model)
-    patch(module, "save_accelerator_state", _save_state, optimizer)
-    patch(module, "load_accelerator_state", _load_state, either)
+    patch(module, "Accelerator.get_state_dict", _get_state_dict, is_ours_to_handle)
+    patch(module, "save_accelerator_state", _save_state, any_needs_adapting)
+    patch(module, "load_accelerator_state", _load_state, any_needs_adapting)

@@ -1,38 +1,48 @@
-"""What the adapters share: telling a sharded model, and waiting for all of its ranks."""
+"""What the adapters share: telling which models are theirs, and waiting for all ranks of one.
 
-from collections.abc import Callable, Iterable
+Note [Standing aside]: a model that was sharded through `replace_fsdp2` belongs to a job that knows
+how to handle FSDP2, so it meets no patch. `needs_adapting` is the one check. The exceptions are
+where the library fails on FSDP2 too: resuming from certain checkpoints, and `generate` on ranks
+that take different paths.
+"""
+
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from hyper_parallel.comm.ranks import NeverArrivedError, RankSet
-from hyper_parallel.sharding import param_of
+from hyper_parallel.sharding import param_of, root_of, states_owning
 
 ROLL_CALL_SECONDS = 300.0
 
 
-def any_sharded(params: Iterable[torch.Tensor]) -> bool:
-    return any(param_of(param) is not None for param in params)
-
-
 def is_sharded(model: object) -> bool:
-    return isinstance(model, nn.Module) and any_sharded(model.parameters())
+    return isinstance(model, nn.Module) and any(map(param_of, model.parameters()))
 
 
-def on_sharded(self: object, /, *args: Any, **kwargs: Any) -> bool:
-    """Whether a method is being called on a sharded model."""
-    return is_sharded(self)
+def needs_adapting(value: Any) -> bool:
+    """Whether a model, optimizer or parameter was sharded by a direct call of our `fully_shard`.
+
+    The call that made the root decides. See Note [Standing aside].
+    """
+    params: Iterable[torch.Tensor] = [value] if isinstance(value, torch.Tensor) else []
+    if isinstance(value, nn.Module):
+        params = value.parameters()
+    elif hasattr(value, "param_groups"):
+        params = params_of(value)
+    owners = (
+        state for param in filter(None, map(param_of, params)) for state in states_owning(param)
+    )
+    state = next(owners, None)
+    return state is not None and not root_of(state.unit).settings.replaces_fsdp2
 
 
-def among_arguments(test: Callable[[Any], bool]) -> Callable[..., bool]:
-    """Whether a call has an argument, or an item of a list among them, that passes `test`."""
-
-    def passes(*args: Any, **kwargs: Any) -> bool:
-        values = (*args, *kwargs.values())
-        return any(test(x) for v in values for x in (v if isinstance(v, list | tuple) else [v]))
-
-    return passes
+def any_needs_adapting(*args: Any, **kwargs: Any) -> bool:
+    """Whether one of a call's arguments does, or an item of a list among them."""
+    lists = (v if isinstance(v, list | tuple) else [v] for v in (*args, *kwargs.values()))
+    return any(needs_adapting(item) for items in lists for item in items)
 
 
 def params_of(optimizer: Any) -> list[torch.Tensor]:

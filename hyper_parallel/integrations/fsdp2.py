@@ -87,7 +87,13 @@ def _divert(module: ModuleType) -> None:
 
 def _call_ours(name: str, /, *args: Any, **kwargs: Any) -> Any:
     # Looked up only now: our sharding cannot be imported while FSDP2 is still being imported.
-    return getattr(sys.modules["hyper_parallel"], name)(*args, **kwargs)
+    ours = sys.modules["hyper_parallel"]
+    result = getattr(ours, name)(*args, **kwargs)
+    if name == "fully_shard":
+        modules = result if isinstance(result, list | tuple) else [result]
+        for state in filter(None, map(ours.get_hsdp_state, modules)):
+            state.unit.settings.replaces_fsdp2 = True
+    return result
 
 
 def adapt_accelerate(module: ModuleType) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyper_parallel.integrations.common import on_sharded
-from hyper_parallel.integrations.patching import check_patches, patch
+from hyper_parallel.integrations.common import is_sharded
+from hyper_parallel.integrations.patching import patch
 from hyper_parallel.sharding import HSDPStateV2, state_of, states_in
 
 
@@ -20,12 +20,11 @@ def _carrier(model: Any) -> HSDPStateV2 | None:
 
 
 def _generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    check_patches(model)
-    if (state := _carrier(model)) is None:
+    if not is_sharded(model) or (state := _carrier(model)) is None:
         return original(model, *args, **kwargs)
     with torch.no_grad():
         return state.run(model, original, (model, *args), kwargs, model not in state.unit.modules)
 
 
 def adapt(module: ModuleType) -> None:
-    patch(module, "GenerationMixin.generate", _generate, on_sharded)
+    patch(module, "GenerationMixin.generate", _generate, None)

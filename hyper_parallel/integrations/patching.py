@@ -5,11 +5,12 @@ and in silence. But the library must go on working for plain models. So patching
 Instead, whenever a sharded model reaches one patch, the others of that module are checked.
 """
 
+import contextlib
 import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -63,20 +64,20 @@ def patch(
     replacement: Callable[..., Any],
     when: Callable[..., bool] | None,
     *,
-    optional: bool = False,
+    is_checked: bool = True,
 ) -> None:
     """Make `module`'s function or `Class.method` call `replacement(original, ...)`.
 
     `when` gets a call's arguments, and says whether it is ours; any other goes to the original
-    untouched. Without it, `replacement` must decide that, and call `check_module` itself. An
-    `optional` target is one that only some versions have, and the others do not need.
+    untouched. Without it, `replacement` must decide that, and call `check_module` itself.
+    A patch that also serves FSDP2's jobs, which need none of the others, is not `is_checked`.
+    `replacement` always calls the original, which may be someone else's wrapper.
     """
     owner_name, _, name = path.rpartition(".")
     owner = getattr(module, owner_name, None) if owner_name else module
     original: Any = None if owner is None else getattr(owner, name, None)
     if original is None:
-        if not optional:
-            patches.setdefault(module.__name__, []).append(Patch(owner, path, None, None))
+        patches.setdefault(module.__name__, []).append(Patch(owner, path, None, None))
         return
 
     @functools.wraps(original)
@@ -84,11 +85,26 @@ def patch(
         if when is not None:
             if not when(*args, **kwargs):
                 return original(*args, **kwargs)
-            check_module(module.__name__)
+            if is_checked:
+                check_module(module.__name__)
         return replacement(original, *args, **kwargs)
 
     setattr(owner, name, method)
     patches.setdefault(module.__name__, []).append(Patch(owner, path, original, method))
+
+
+@contextlib.contextmanager
+def shadowed(target: object, **attributes: Any) -> Iterator[None]:
+    """Give one object these attributes for a while, to steer an original that uses them."""
+    own = vars(target)
+    hidden = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(hidden)
 
 
 def check_module(name: str) -> None:
@@ -117,7 +133,10 @@ def guard_state_dict(module: Any) -> None:
 
 
 def _before_state_dict(module: object, prefix: str, keep_vars: bool) -> None:
-    check_patches(module)
+    from hyper_parallel.integrations.common import needs_adapting  # which imports torch
+
+    if needs_adapting(module):
+        check_patches(module)
 
 
 def _adapt(module: ModuleType) -> None:

@@ -16,7 +16,7 @@ from hyper_parallel.checkpoint.state_dict import get_model_state_dict
 from hyper_parallel.checkpoint.tensors.nesting import gather_nested
 from hyper_parallel.comm.ranks import RankSet, this_rank
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.integrations.common import on_sharded, roll_call
+from hyper_parallel.integrations.common import any_needs_adapting, roll_call
 from hyper_parallel.integrations.patching import check_patches, patch
 
 State = dict[str, Any]
@@ -86,8 +86,8 @@ def _save(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -
 
 
 def adapt_transformers(module: ModuleType) -> None:
-    patch(module, "PreTrainedModel.save_pretrained", _save, on_sharded)
+    patch(module, "PreTrainedModel.save_pretrained", _save, any_needs_adapting)
 
 
 def adapt_peft(module: ModuleType) -> None:
-    patch(module, "PeftModel.save_pretrained", _save, on_sharded)
+    patch(module, "PeftModel.save_pretrained", _save, any_needs_adapting)

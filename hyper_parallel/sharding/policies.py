@@ -214,6 +214,8 @@ class Settings:
     offload_activations: bool = False
     memory: int | str | None = None
     """The job's memory budget: bytes, or "auto"."""
+    replaces_fsdp2: bool = False
+    """Whether the caller asked for torch's `fully_shard`, and so handles the unit as FSDP2's."""
     reshard_after_backward: bool = True
     may_stay_gathered: bool = False
     """Whether that was ever set. Ranks may then run unequal numbers of micro-batches."""

@@ -151,12 +151,8 @@ def test_trainers_fsdp_argument_and_its_checkpoints(kind, state_dict_type, tmp_p
     torch.testing.assert_close(history(ours), history(theirs), **CLOSE)
     torch.testing.assert_close(weights(ours), want, **CLOSE)
     assert sorted(os.listdir(tmp_path / "ours/checkpoint-2")) == sorted(os.listdir(saved))
-    if (state_dict_type, kind) == (FULL, "lora"):
+    if state_dict_type == FULL:
         check_same_files(tmp_path / "ours/checkpoint-2", saved)
-    elif state_dict_type == FULL:  # FSDP2's file holds the tied weight twice, and ours once
-        load = transformers.GPT2LMHeadModel.from_pretrained
-        models = [load(folder).state_dict() for folder in (tmp_path / "ours/checkpoint-2", saved)]
-        torch.testing.assert_close(*models, **CLOSE)
 
     replicated = {"mesh": mesh_of("cpu", (2, 1))}
     other_type = FULL if state_dict_type == SHARDED else SHARDED
@@ -193,6 +189,46 @@ def test_a_resume_says_what_it_cannot_find_and_the_remedies_work(tmp_path):
         shutil.copytree(saved, copied, dirs_exist_ok=True)
     dist.barrier()
     assert presharded("gpt2", tmp_path).train(str(copied)).global_step == 4
+
+
+@on_ranks(2)
+def test_a_guard_around_accelerates_clipping_keeps_nan_out_of_the_weights():
+    """As ms-swift's does. It later puts back what it found, and our patch goes with that."""
+    clip = accelerate.Accelerator.clip_grad_norm_
+
+    def clip_or_drop(self, params, limit):
+        if not clip(self, params, limit).isfinite():
+            optimizer.zero_grad()
+
+    hp.replace_fsdp2()
+    accelerate.Accelerator.clip_grad_norm_ = clip_or_drop
+    plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
+    for options, shard in ({}, hp.auto_shard), ({"fsdp_plugin": plugin}, lambda model: model):
+        forget_accelerate()
+        accelerator, model = accelerate.Accelerator(cpu=True, **options), shard(mlp())
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+        accelerator.backward(model(torch.full((2, 7), torch.nan)).sum())
+        accelerator.clip_grad_norm_(list(model.parameters()), 1.0)
+        optimizer.step()
+        assert sharder_of(model) == "ours"
+        assert all(weight.isfinite().all() for weight in trained_weights(model).values())
+    accelerate.Accelerator.clip_grad_norm_ = clip
+    assert accelerator.get_state_dict(model).keys() <= model.state_dict().keys()
+
+
+@on_ranks(2)
+def test_a_model_that_transformers_has_sharded_itself_is_saved(tmp_path):
+    distributed = pytest.importorskip("transformers.distributed")
+    hp.replace_fsdp2()
+    build("llama").save_pretrained(tmp_path / "base")
+    dist.barrier()
+    model = transformers.LlamaForCausalLM.from_pretrained(
+        tmp_path / "base", distributed_config=distributed.DistributedConfig(fsdp_size=2)
+    )
+    model(**inputs("llama", 0, dist.get_rank())).loss.backward()
+    model.save_pretrained(tmp_path / "saved")
+    assert sharder_of(model) == "ours"
+    check_same_files(tmp_path / "saved", tmp_path / "base")
 
 
 @on_ranks(2)

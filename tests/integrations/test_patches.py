@@ -1,5 +1,6 @@
 """Each patch of Hugging Face's libraries is listed, spares plain models, and is loud when lost."""
 
+import copy
 import functools
 import re
 import sys
@@ -8,11 +9,14 @@ from types import ModuleType
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed import fsdp
 
 import hyper_parallel as hp
 from hyper_parallel.integrations import patching
-from tests.integrations.hub_models import build, transformers
+from tests.integrations.hub_models import build, generate, transformers
+from tests.integrations.test_trainer import trainer_for
 from tests.ranks import on_ranks
 
 accelerate = pytest.importorskip("accelerate")
@@ -21,7 +25,6 @@ Trainer, TrainingArguments = transformers.Trainer, transformers.TrainingArgument
 
 PAGE = (Path(__file__).parents[2] / "docs/patches.md").read_text()
 LISTED = re.findall(r"^\| (?:accelerate|transformers|peft) \| `(.+?)`", PAGE, re.MULTILINE)
-OPTIONAL = "Trainer._has_mixed_mesh_grads"
 
 
 def installed():
@@ -54,23 +57,58 @@ def copy_of_library(name, without=None):
 def test_the_table_lists_exactly_the_patches_and_all_are_in_force():
     hp.replace_fsdp2()
     hp.fully_shard(nn.Linear(2, 2))
-    assert sorted({OPTIONAL, *(patch.path for patch in installed())}) == sorted(LISTED)
+    assert sorted(patch.path for patch in installed()) == sorted(LISTED)
     assert [patch.fault() for patch in installed()] == [None] * len(installed())
 
 
 @on_ranks(1)
-def test_a_plain_models_call_reaches_the_original_as_it_was_made():
-    hp.fully_shard(nn.Linear(2, 2))
-    for name in list(patching.patches):
-        patching._adapt(copy_of_library(name))
-    plain = nn.Linear(2, 2)
-    plain.model = nn.Linear(2, 2)  # as a Trainer has
-    params = list(plain.parameters())
-    optimizer = torch.optim.SGD(params)
-    for patch in installed():
-        if patch.path != "Trainer.__init__":  # which returns nothing
-            given = (plain, params, [optimizer], plain), {"added_in_a_later_version": 1}
-            assert patch.replacement(*given[0], **given[1]) == given, patch.path
+def test_the_calls_of_a_plain_or_switched_model_reach_the_original_as_they_were_made():
+    hp.replace_fsdp2()
+    models = [nn.Linear(2, 2), fsdp.fully_shard(nn.Linear(2, 2))]
+    for name in patching._ADAPTERS:
+        patching._adapt(copy_of_library(name, without="save_accelerator_state"))
+    for model in [*models, copy.deepcopy(models[1])]:
+        # It also plays the trainer and the accelerator.
+        vars(model).update(model=model, accelerator=model)
+        model.distributed_type = accelerate.DistributedType.MULTI_CPU
+        params = list(model.parameters())
+        given = (model, params, [torch.optim.SGD(params)], model), {"added_in_a_later_version": 1}
+        for patch in installed():
+            if patch.original and not patch.path.endswith("__init__"):  # which returns nothing
+                assert patch.replacement(*given[0], **given[1]) == given, patch.path
+        model.state_dict()
+
+
+@on_ranks(2)
+def test_every_patch_calls_the_wrapper_that_was_there_before(tmp_path):
+    reached = set()
+
+    def spy(path, original):
+        return functools.wraps(original)(lambda *a, **k: reached.add(path) or original(*a, **k))
+
+    for name in patching._ADAPTERS:
+        module = sys.modules[name]
+        for path in set(LISTED) - {"AcceleratorState.__init__"}:
+            owner, _, attribute = path.rpartition(".")
+            holder = getattr(module, owner, None) if owner else module
+            if getattr(getattr(holder, attribute, None), "__module__", "") and (
+                not owner or holder.__module__ == name
+            ):
+                setattr(holder, attribute, spy(path, getattr(holder, attribute)))
+    settings = {"max_steps": 2, "save_steps": 1, "eval_steps": 1, "load_best_model_at_end": True}
+    trainer = trainer_for(hp.auto_shard(build("llama")), tmp_path, **settings)
+    trainer.train()
+    trainer.accelerator.save_state(tmp_path / "state")
+    trainer.accelerator.wait_for_everyone()
+    trainer.accelerator.load_state(tmp_path / "state")
+    generate(trainer.model, "llama", 0)
+    hp.auto_shard(lora()).save_pretrained(tmp_path / "adapter")
+    before = set(reached)
+    reached.clear()
+    trainer.train(str(tmp_path / "checkpoint-1"))
+    assert {"Trainer._load_from_checkpoint", "Trainer._load_optimizer_and_scheduler"} <= reached
+    writes_alone = {"PreTrainedModel.save_pretrained"} if dist.get_rank() else set()
+    assert before | reached | writes_alone == {patch.path for patch in installed()}
 
 
 @on_ranks(1)
@@ -91,7 +129,7 @@ def test_a_missing_target_stops_sharded_models_only(tmp_path):
     plain = build("llama")
     for name, patches in dict(patching.patches).items():
         # Every class inherits an `__init__`.
-        for patch in (p for p in patches if p.path not in (OPTIONAL, "Trainer.__init__")):
+        for patch in (p for p in patches if p.path != "Trainer.__init__"):
             patching._adapt(copy_of_library(name, without=patch.path))
             with pytest.raises(RuntimeError, match=f"has no {re.escape(patch.path)},"):
                 use(patch, models[patch.path.startswith("Peft")], tmp_path)
@@ -121,7 +159,7 @@ def test_a_wrapper_counts_only_if_the_patch_is_under_it(monkeypatch):
     patching.check_patches(model)
     wrap(ours.__wrapped__)
     with pytest.raises(RuntimeError, match="save_pretrained has been removed"):
-        model.generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=1)
+        model.state_dict()
 
 
 @on_ranks(1)
