@@ -1,30 +1,27 @@
 """Writes a model in Hugging Face's layout, through a little of rank 0's memory."""
 
-import warnings
+import tempfile
 from collections.abc import Mapping, Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from hyper_parallel.checkpoint.format import folder
-from hyper_parallel.checkpoint.huggingface import hub_files, transformers_models
+from hyper_parallel.checkpoint.huggingface import hub_files
 from hyper_parallel.checkpoint.model.access import shards_of
 from hyper_parallel.checkpoint.model.changes import ChangeWatch, not_reentrant
-from hyper_parallel.checkpoint.model.names import canonical_name
-from hyper_parallel.checkpoint.model.skeleton import skeleton
+from hyper_parallel.checkpoint.model.exported import Exported, Recipe
 from hyper_parallel.checkpoint.model.stages import LIST_HINT, Models, Stages
-from hyper_parallel.checkpoint.model.ties import ties_of
+from hyper_parallel.checkpoint.storage.location import Location
 from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
-from hyper_parallel.checkpoint.tensors.subclasses import as_plain
 from hyper_parallel.checkpoint.writing.division import Division
 from hyper_parallel.checkpoint.writing.snapshot import Snapshot
 from hyper_parallel.comm.ranks import RankSet, this_rank
 from hyper_parallel.comm.whole.gather import gather
 from hyper_parallel.comm.whole.scatter import scatter
 from hyper_parallel.device.discovery import HOST, on_rank_device
-from hyper_parallel.text import listing
 
 BATCH_BYTES = 16 << 20
 """Rank 0 holds this much at a time, or one tensor if that is larger."""
@@ -38,17 +35,33 @@ class _TensorSource(NamedTuple):
     ranks: Sequence[int]
 
 
+def check_dtype(dtype: object) -> None:
+    if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
+        raise ValueError(f"dtype must be a floating torch.dtype or None, not {dtype!r}.")
+
+
 @on_rank_device()
-def export_safetensors(model: Models, path: PathOrUrl) -> None:
+@torch.no_grad()
+def export_safetensors(
+    model: Models,
+    path: PathOrUrl,
+    *,
+    dtype: torch.dtype | None = None,
+    merge_adapters: bool = False,
+) -> None:
     """Write the model's weights in Hugging Face's layout.
 
     All ranks of the model's mesh must call this; for an unsharded model or a list of stages, all of
     the world. The first one writes, and the buffers are its own.
 
     Args:
-        model: The model, or a list of this rank's pipeline stages. One of transformers also gets
-            its config, so that `from_pretrained(path)` opens it.
+        model: The model, or a list of this rank's pipeline stages. One of transformers gets its
+            config and its published names, so that `from_pretrained(path)` opens it. One of peft
+            gets its adapter's files.
         path: The folder or its URL. An earlier export there is replaced only at the end.
+        dtype: What floating tensors are cast to. By default, each keeps its shard's.
+        merge_adapters: Write the base model that peft's `merge_and_unload` would leave. The model
+            does not change.
     """
     stages, rank_set = Stages.of(model), RankSet.world()
     if not stages.is_part:
@@ -58,28 +71,31 @@ def export_safetensors(model: Models, path: PathOrUrl) -> None:
         rank_set.announce("exports the model")
         ChangeWatch(stages.modules).check_on_all(rank_set)
         with rank_set.raising_together():
+            check_dtype(dtype)
             if folder.is_save(root := locate(path)):
                 raise ValueError(f"{root} is a save. Export to a folder of its own.")
         with stages.showing_shards():
             try:
                 with rank_set.raising_together():
-                    plain = [skeleton(module)[0] for module in stages.modules]
-                    tensors = {
-                        name: as_plain(tensor, name)
-                        for pair in zip(stages.modules, plain, strict=True)
-                        for name, tensor in _tensors_to_write(*pair).items()
-                    }
-                files = hub_files.plan_files(_sources(stages, tensors, rank_set))
+                    parts = [Exported(module, dtype, merge_adapters) for module in stages.modules]
+                (is_adapter,) = rank_set.max([any(part.is_adapter for part in parts)])
+                recipes = {key: r for part in parts for r in part.recipes for key in r.outputs}
+                files = hub_files.plan_files(_sources(stages, recipes, rank_set), bool(is_adapter))
                 with rank_set.raising_together():
                     if this_rank() == rank_set.ranks[0]:
+                        _check_holds_no_other_kind(root, bool(is_adapter))
                         writer = hub_files.WeightsWriter(root)
-                        if plain and transformers_models.is_transformers_model(plain[0]):
-                            transformers_models.write_configs(plain[0], writer.draft)
+                        with tempfile.TemporaryDirectory() as scratch:
+                            for part in parts[:1]:
+                                part.write_configs(Path(scratch))
+                            for file in Path(scratch).iterdir():
+                                (writer.draft / file.name).write(file.read_bytes())
+                maker = _Maker(stages, recipes, rank_set)
                 for name, sources in files.items():
                     with rank_set.raising_together():
                         if writer is not None:
                             writer.begin_file(name, sources)
-                    _write_file(writer, stages, tensors, sources, rank_set)
+                    _write_file(writer, maker, sources, rank_set)
                 with rank_set.raising_together():
                     if writer is not None:
                         writer.publish()
@@ -88,10 +104,23 @@ def export_safetensors(model: Models, path: PathOrUrl) -> None:
                     writer.close()
 
 
+def _check_holds_no_other_kind(root: Location, is_adapter: bool) -> None:
+    others = (
+        (hub_files.SINGLE_FILE, hub_files.INDEX_FILE) if is_adapter else ("adapter_config.json",)
+    )
+    for name in others:
+        if (root / name).is_file():
+            raise ValueError(
+                f"{root} has {name}, and from_pretrained would add the adapter to the weights "
+                "beside it. Export to a folder of its own."
+            )
+
+
 def _sources(
-    stages: Stages, tensors: Mapping[str, torch.Tensor], rank_set: RankSet
+    stages: Stages, recipes: Mapping[str, Recipe], rank_set: RankSet
 ) -> dict[str, _TensorSource]:
     """All stages' tensors, the same on all ranks."""
+    tensors = {key: recipe.outputs[key] for key, recipe in recipes.items()}
     if not stages.is_part:
         facts = [f"{name} {tuple(t.shape)} {t.dtype}" for name, t in tensors.items()]
         hint = f"All ranks must export the same model. {LIST_HINT}"
@@ -104,7 +133,7 @@ def _sources(
         snapshot.add_model(stages)
     Division(snapshot, this_rank(), rank_set.run)  # refuses one name for two tensors
     mine = {
-        n: _TensorSource(t.dtype, t.shape, stages.ranks_holding([t]).ranks)
+        n: _TensorSource(t.dtype, t.shape, stages.ranks_holding(recipes[n].inputs.values()).ranks)
         for n, t in tensors.items()
     }
     sources: dict[str, _TensorSource] = {}
@@ -116,21 +145,41 @@ def _sources(
     return sources
 
 
+class _Maker:
+    """Follows each recipe once, on the first of the ranks that hold its inputs."""
+
+    def __init__(self, stages: Stages, recipes: Mapping[str, Recipe], rank_set: RankSet) -> None:
+        self._stages, self._recipes, self._rank_set = stages, dict(recipes), rank_set
+        self.ready: dict[str, torch.Tensor] = {}
+
+    def prepare(self, keys: Sequence[str], first: int) -> None:
+        due = {id(r): r for key in keys if (r := self._recipes.get(key)) is not None}
+        inputs = {name: t for recipe in due.values() for name, t in recipe.inputs.items()}
+        if not inputs:
+            return
+        is_part = self._stages.is_part
+        holders = self._stages.ranks_holding(inputs.values()) if is_part else self._rank_set
+        wholes = gather(inputs, first, holders)
+        for recipe in due.values():
+            for key in recipe.outputs:
+                self._recipes.pop(key, None)
+            if wholes is not None:
+                made = recipe.make(wholes)
+                self.ready.update({k: made[k].to(t.dtype) for k, t in recipe.outputs.items()})
+
+
 def _write_file(
     writer: hub_files.WeightsWriter | None,
-    stages: Stages,
-    tensors: Mapping[str, torch.Tensor],
+    maker: _Maker,
     sources: Mapping[str, _TensorSource],
     rank_set: RankSet,
 ) -> None:
     for ranks, run in groupby(sources.items(), key=lambda item: item[1].ranks):
         for batch in hub_files.batches(dict(run), BATCH_BYTES):
-            wholes: dict[str, torch.Tensor] = {}
-            with rank_set.raising_together():  # it fails on all of `ranks`, or on none
+            with rank_set.raising_together():
                 if this_rank() in ranks:
-                    own = {name: tensors[name] for name in batch}
-                    holders = stages.ranks_holding(own.values()) if stages.is_part else rank_set
-                    wholes = gather(own, ranks[0], holders) or {}
+                    maker.prepare(list(batch), ranks[0])
+            wholes = {name: maker.ready.pop(name) for name in batch if name in maker.ready}
             if ranks[0] != rank_set.ranks[0]:
                 received = {
                     name: torch.empty(source.shape, dtype=source.dtype, device=HOST)
@@ -142,29 +191,3 @@ def _write_file(
                 if writer is not None:
                     for name in batch:
                         writer.append(wholes.pop(name))
-
-
-def _tensors_to_write(model: nn.Module, plain: nn.Module) -> dict[str, torch.Tensor]:
-    state = {canonical_name(model, key): value for key, value in model.state_dict().items()}
-    tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
-    if others := [name for name in state if name not in tensors]:
-        warnings.warn(
-            f"Safetensors holds only tensors. Leaving out {listing(others)}.", stacklevel=3
-        )
-    from_transformers = transformers_models.is_transformers_model(plain)
-    declared = transformers_models.declared_ties(plain)
-    translator = transformers_models.Translator(plain, set(tensors))
-    if changed := [name for name in tensors if not translator.reads_back(name)]:
-        raise ValueError(
-            f"from_pretrained would convert {listing(changed)} as it loads them. Use the model's "
-            "save_pretrained on a full state dict from get_model_state_dict."
-        )
-    for names in ties_of(model):
-        # from_pretrained restores only the ties that the model declares.
-        left_out = (
-            [n for n in names if declared.get(n) in names] if from_transformers else names[1:]
-        )
-        if any(name in tensors for name in names if name not in left_out):
-            for name in left_out:
-                tensors.pop(name, None)
-    return tensors

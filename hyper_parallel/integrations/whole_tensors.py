@@ -7,16 +7,12 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Shard
 
+from hyper_parallel.checkpoint.model.adapters import is_packed
 from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.comm.whole.gather import Assembly, all_gather
 from hyper_parallel.sharding import param_of
 from hyper_parallel.torch_internals import dtensor
-
-
-def is_packed(tensor: torch.Tensor) -> bool:
-    """Whether it is bitsandbytes' 4-bit weight, whose elements are bits that no cast may touch."""
-    return getattr(tensor, "quant_state", None) is not None
 
 
 def gather_whole(

@@ -139,7 +139,7 @@ def test_what_to_empty_leaves_is_rebuilt_or_named(device, tmp_path):
     model = emptied()
     model.order.zero_()
     model.angles.fill_(5)
-    with pytest.raises(ValueError, match=r"lacks 'count', which to_empty"):
+    with pytest.raises(ValueError, match=r"lacks 'count', which has had no values"):
         hp.load_pretrained(model, tmp_path / "export", strict=False)
     model.count.zero_()
     hp.load_pretrained(model, tmp_path / "export", strict=False)

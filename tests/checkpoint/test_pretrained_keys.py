@@ -63,6 +63,8 @@ def test_both_ways_with_transformers(tmp_path, build):
     assert_equal(model, original)
     hp.export_safetensors(model, tmp_path / "ours")
     assert_equal(type(model).from_pretrained(tmp_path / "ours"), original)
+    files = (load_file(tmp_path / who / "model.safetensors") for who in ("ours", "theirs"))
+    torch.testing.assert_close(*files, rtol=0, atol=0)
 
 
 def test_garbage_from_to_empty_is_replaced(tmp_path):
@@ -110,7 +112,8 @@ def test_prefix_old_names_new_head_and_dtype(tmp_path):
     with pytest.warns(UserWarning, match=r"Leaving out 'classifier\.bias'"):
         hp.load_pretrained(headless, str(tmp_path / "with head"))
     assert_equal(headless, base)
-    with pytest.raises(ValueError, match=r"classifier\.weight.*meta device"):
+    model.gain = nn.Parameter(torch.ones(2))
+    with pytest.raises(ValueError, match=r"'gain'.*meta device.*_init_weights"):
         hp.load_pretrained(model.to("meta"), tmp_path, strict=False)
     with pytest.raises(ValueError, match="another model"):
         hp.load_pretrained(llama(), tmp_path, strict=False)
@@ -121,11 +124,13 @@ def test_a_conversion_that_keeps_name_and_shape_is_not_skipped(tmp_path, monkeyp
     hp.export_safetensors(model, tmp_path)
     rule = loading.WeightConverter("q_proj.weight", "q_proj.weight", [loading.PermuteForRope()])
     mapping = importlib.import_module("transformers.conversion_mapping")
-    monkeypatch.setattr(mapping, "get_model_conversion_mapping", lambda _: [rule])
+    monkeypatch.setattr(mapping, "get_model_conversion_mapping", lambda *_, **__: [rule])
     with pytest.raises(ValueError, match=r"q_proj\.weight by PermuteForRope"):
         hp.load_pretrained(model, tmp_path)
-    with pytest.raises(ValueError, match=r"would convert.*q_proj\.weight"):
-        hp.export_safetensors(model, tmp_path)
+    hp.export_safetensors(model, tmp_path / "ours")
+    model.save_pretrained(tmp_path / "theirs")
+    files = (load_file(tmp_path / who / "model.safetensors") for who in ("ours", "theirs"))
+    torch.testing.assert_close(*files, rtol=0, atol=0)
 
 
 class WithTable(nn.Linear):

@@ -19,6 +19,7 @@ from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_FILE = "adapter_model.safetensors"
 MAX_FILE_BYTES = 5 * 10**9
 
 _NUMBERED_FILE = re.compile(r"model-[0-9]{5}-of-[0-9]{5}(-[0-9a-f]{8})?\.safetensors")
@@ -59,6 +60,8 @@ def _entry_file(path: Location, names: list[str]) -> Location:
     candidates = [SINGLE_FILE, INDEX_FILE]
     if folder.is_save(path) or any(folder.saves_under(path)):
         advice = "It holds saves: use load_checkpoint."
+    elif ADAPTER_FILE in names:
+        advice = "It holds an adapter: load its base model, then call peft's load_adapter."
     else:
         names = [name for name in names if not name.startswith(".")]
         others = [name for name in names if name.endswith(".safetensors.index.json")] or [
@@ -132,11 +135,13 @@ def batches(tensors: Mapping[str, Any], limit: int) -> list[dict[str, Any]]:
     return runs
 
 
-def plan_files(tensors: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def plan_files(tensors: Mapping[str, Any], is_adapter: bool = False) -> dict[str, dict[str, Any]]:
     """The tensors of each file, in their order. They need only a `dtype` and a `shape`."""
     for name, tensor in tensors.items():
         if tensor.dtype not in tensor_files.DTYPE_CODES:
             raise TypeError(f"{name} is {tensor.dtype}, which safetensors cannot hold.")
+    if is_adapter:  # peft reads no index
+        return {ADAPTER_FILE: tensor_files.widest_first(tensors)}
     runs = [tensor_files.widest_first(run) for run in batches(tensors, MAX_FILE_BYTES)]
     if len(runs) == 1:
         return {SINGLE_FILE: runs[0]}
@@ -171,7 +176,7 @@ class WeightsWriter:
         if self._file is not None:
             self._file.finish()
         file = self.draft / name
-        if name != SINGLE_FILE:
+        if _NUMBERED_FILE.fullmatch(name):
             name = name.replace(".", f"{self._suffix}.")
             self._unpublished.append(file := self._path / name)
         self._file = file.create()
@@ -189,8 +194,8 @@ class WeightsWriter:
         """Readers start at one file. It is replaced in one step, so they see either export."""
         assert self._file is not None
         self._file.finish()
-        path, entry = self._path, SINGLE_FILE
-        if self._names != [SINGLE_FILE]:
+        path, entry = self._path, self._names[0]
+        if len(self._names) > 1:
             entry = INDEX_FILE
             index = {"metadata": {"total_size": self._total_size}, "weight_map": self._weight_map}
             (self.draft / entry).write(f"{json.dumps(index, indent=2)}\n".encode())

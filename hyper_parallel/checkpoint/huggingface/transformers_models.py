@@ -1,10 +1,10 @@
 """What a transformers model says about its files. Nothing else touches transformers."""
 
+import contextlib
 import copy
 import dataclasses
 import re
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from hyper_parallel.checkpoint.format.pieces import StoredTensor
-from hyper_parallel.checkpoint.storage.location import Location
 from hyper_parallel.comm.regions import Region
+from hyper_parallel.device.discovery import HOST
 
 
 def is_transformers_model(module: nn.Module) -> bool:
@@ -23,8 +23,68 @@ def is_transformers_model(module: nn.Module) -> bool:
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
-def initialiser(model: Any) -> Callable[[nn.Module], None]:
-    return model._init_weights
+@torch.no_grad()
+def initialised(
+    plain: nn.Module, places: Sequence[tuple[nn.Module, str]], fill: int, may_reset: bool = True
+) -> list[torch.Tensor]:
+    """What a model's own initialisers make of some tensors of its skeleton, on the host.
+
+    Those are transformers', or outside its models each `reset_parameters`. What they do not write
+    keeps the value `fill`.
+    """
+    blanks = [getattr(*place) for place in places]
+    for place, blank in zip(places, blanks, strict=True):
+        value = torch.full_like(blank, fill, device=HOST)
+        setattr(*place, nn.Parameter(value, False) if isinstance(blank, nn.Parameter) else value)
+    holders = {module for module, _ in places}
+
+    def visit(module: Any, initialise: Callable[[nn.Module], None]) -> bool:
+        if is_transformers_model(module):
+            initialise = module._init_weights
+        below = [visit(child, initialise) for child in module.children()]
+        if module in holders or any(below):
+            with contextlib.suppress(Exception):  # its tensors are then found not to be written
+                initialise(module)
+            return True
+        return False
+
+    def reset(module: nn.Module) -> None:
+        if may_reset:
+            getattr(module, "reset_parameters", lambda: None)()
+
+    with HOST:
+        visit(plain, reset)
+    values = [getattr(*place) for place in places]
+    for place, blank in zip(places, blanks, strict=True):
+        setattr(*place, blank)
+    return values
+
+
+def vocabulary_tensors(model: Any) -> set[str]:
+    """The parameters of its embedding and its language head, which have a row for each token."""
+    params: set[torch.Tensor] = set()
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            params.update(getattr(model, getter)().parameters())
+    return {name for name, p in model.named_parameters(remove_duplicate=False) if p in params}
+
+
+def is_in_head(model: Any, name: str) -> bool:
+    prefix = getattr(model, "base_model_prefix", "")
+    return hasattr(model, prefix) and not name.startswith(f"{prefix}.")
+
+
+def stays_in_fp32(model: Any, name: str) -> bool:
+    patterns = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+def published(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Some of a model's tensors, as `save_pretrained` names and cuts them."""
+    loading = sys.modules.get("transformers.core_model_loading")  # since transformers 5
+    if loading is None or not is_transformers_model(model):
+        return tensors
+    return loading.revert_weight_conversion(model, tensors)
 
 
 def declared_ties(model: Any) -> dict[str, str]:
@@ -44,17 +104,16 @@ def may_be_missing(model: Any, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
 
 
-def write_configs(model: Any, path: Location) -> None:
+def write_configs(model: Any, folder: Path, dtype: torch.dtype | None, is_untied: bool) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
-    config.dtype = model.dtype
-    with tempfile.TemporaryDirectory() as scratch:
-        config.save_pretrained(scratch)
-        if model.can_generate() and getattr(model, "generation_config", None) is not None:
-            # save_pretrained refuses settings that generate only warns about.
-            model.generation_config.to_json_file(Path(scratch, "generation_config.json"))
-        for file in Path(scratch).iterdir():
-            (path / file.name).write(file.read_bytes())
+    config.dtype = dtype or model.dtype
+    if is_untied:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    config.save_pretrained(folder)
+    if model.can_generate() and getattr(model, "generation_config", None) is not None:
+        # save_pretrained refuses settings that generate only warns about.
+        model.generation_config.to_json_file(folder / "generation_config.json")
 
 
 class Translator:

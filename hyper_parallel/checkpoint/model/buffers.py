@@ -1,14 +1,11 @@
 """Buffers that no file holds, such as rotary tables, in a model that was built on meta."""
 
-import contextlib
-from collections.abc import Callable
-
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.checkpoint.huggingface.transformers_models import (
-    initialiser,
+    initialised,
     is_transformers_model,
 )
 from hyper_parallel.checkpoint.model.skeleton import skeleton
@@ -89,34 +86,14 @@ def _is_rescaled(current: torch.Tensor, value: torch.Tensor) -> bool:
     return bool((is_same | (ratio.log2().abs() <= 12)).all())
 
 
-@torch.no_grad()
 def _initialise(
     model: nn.Module, places: list[Place], fill: int, may_reset: bool
 ) -> dict[Place, torch.Tensor]:
     root, copies = skeleton(model)
-    for module, name in places:
-        buffers = own_tensors(copies[module])[1]
-        buffers[name] = torch.full_like(buffers[name], fill, device=HOST)
-    holders = {copies[module] for module, _ in places}
-
-    def visit(module: nn.Module, initialise: Callable[[nn.Module], None]) -> bool:
-        if is_transformers_model(module):
-            initialise = initialiser(module)
-        below = [visit(child, initialise) for child in module.children()]
-        if module in holders or any(below):
-            with contextlib.suppress(Exception):  # its buffers are then reported as not written
-                initialise(module)
-            return True
-        return False
-
-    def reset(module: nn.Module) -> None:
-        if may_reset:
-            getattr(module, "reset_parameters", lambda: None)()
-
-    with torch.random.fork_rng(devices=[]), HOST:
+    with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(fill)  # random values cannot be recomputed
-        visit(root, reset)
-    return {(module, name): getattr(copies[module], name) for module, name in places}
+        values = initialised(root, [(copies[m], name) for m, name in places], fill, may_reset)
+    return dict(zip(places, values, strict=True))
 
 
 @torch.no_grad()

@@ -198,7 +198,7 @@ def _same_box(own: torch.Tensor, one: StoredTensor, other: StoredTensor) -> bool
     if one == other:
         return True
     region = region_of(own)
-    parts = [torch.empty(region.sizes, dtype=one.dtype, device=HOST) for _ in range(2)]
+    parts = [torch.zeros(region.sizes, dtype=one.dtype, device=HOST) for _ in range(2)]
     one.read_into(parts[0], region.offsets)
     other.read_into(parts[1], region.offsets)
     return torch.equal(*(part.reshape(-1).view(torch.uint8) for part in parts))
