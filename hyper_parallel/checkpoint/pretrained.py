@@ -3,9 +3,9 @@
 import dataclasses
 import logging
 import warnings
-from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 
+import torch
 from torch import nn
 
 from hyper_parallel.checkpoint.format.pieces import StoredTensor
@@ -14,6 +14,7 @@ from hyper_parallel.checkpoint.model import starting
 from hyper_parallel.checkpoint.model.adapters import BaseModel
 from hyper_parallel.checkpoint.model.changes import being_loaded, not_reentrant
 from hyper_parallel.checkpoint.model.loading import ModelLoad
+from hyper_parallel.checkpoint.model.starting import Start
 from hyper_parallel.checkpoint.model.ties import fill_ties, ties_of
 from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
 from hyper_parallel.device.discovery import on_rank_device
@@ -43,9 +44,10 @@ def load_pretrained(model: nn.Module, name_or_path: PathOrUrl, *, strict: bool =
     with rank_set.raising_together():
         stored = hub_files.open_weights(name_or_path)
         origin = locate(name_or_path) if "://" in str(name_or_path) else name_or_path
-        shapes = {name: tuple(tensor.shape) for name, tensor in load.tensors.items()}
-        sources, starts = _match(model, shapes, blank, stored, origin, strict)
-        load.plan_files(sources, origin)
+        match = _Match(model, load.tensors, stored, origin, strict)
+        starts = [*match.new_tokens(), *match.new_tensors(blank), *match.new_adapters(blank)]
+        load.plan_files(match.sources(), origin)
+        match.report()
     with rank_set.raising_together():
         load.materialize()
     with shards_on_all_ranks(model, writing=True), not_reentrant(), being_loaded([model], []):
@@ -54,88 +56,115 @@ def load_pretrained(model: nn.Module, name_or_path: PathOrUrl, *, strict: bool =
         starting.run(model, starts, rank_set)
 
 
-def _match(
-    model: nn.Module,
-    own_shapes: dict[str, tuple[int, ...]],
-    blank: Collection[str],
-    stored: dict[str, StoredTensor],
-    origin: object,
-    strict: bool,
-) -> tuple[dict[str, StoredTensor], list[starting.Start]]:
-    """The model's tensors that the files supply, and how the rest get their values."""
-    base = BaseModel(model)
-    plain, adapters = base.plain, [name for name in own_shapes if base.name_of(name) is None]
-    # peft's `modules_to_save` gives one tensor of the base model several places.
-    places: dict[str, list[str]] = defaultdict(list)
-    for name in own_shapes:
-        places[base.name_of(name) or name].append(name)
-    if not stored.keys().isdisjoint(adapters):  # the files are of the adapted model itself
-        places, adapters = {name: [name] for name in own_shapes}, []
-    shapes = {name: own_shapes[own[0]] for name, own in places.items() if own[0] not in adapters}
-    base_names = {each: name for name, own in places.items() for each in own}
-    # `to_empty` breaks the ties of a plain model, so the declared ones count as well.
-    ties = [[base_names[name] for name in tied if name in base_names] for tied in ties_of(model)]
-    ties += map(list, transformers_models.declared_ties(plain).items())
+class _Match:
+    """Which of a model's tensors the files supply, and how the rest get their values.
 
-    def all_places(name: str) -> list[str]:
-        tied = {name: None}
-        fill_ties(tied, ties, shapes)
-        return [own for each in tied for own in places[each]]
+    Files know the base model's names. Under peft, each of those has one or more places.
+    """
 
-    sources, unexpected = transformers_models.Translator(plain, shapes).translate(stored, shapes)
-    fill_ties(sources, ties, shapes)
-    unexpected = transformers_models.worth_reporting(plain, unexpected)
-    starts, started = [], set[str]()
-    vocabulary = dict.fromkeys(transformers_models.vocabulary_tensors(plain))
-    fill_ties(vocabulary, ties)
-    for name, old in list(sources.items()):
-        shape = shapes[name]
-        has_grown = name in vocabulary and old.shape[1:] == shape[1:] and old.shape < shape
-        is_head = name not in vocabulary and transformers_models.is_in_head(plain, name)
-        if old.shape == shape or not (has_grown or is_head):
-            continue
-        if strict:
-            raise ValueError(
-                f"{name} is {old.shape} in {origin} and {shape} in the model. If it has new "
-                f"{'tokens' if has_grown else 'labels'}, pass strict=False."
-            )
-        if has_grown:
-            sources[name] = dataclasses.replace(old, shape=shape)
-            if started.isdisjoint(targets := all_places(name)):
-                starts.append(starting.new_tokens(old, shape[0] - old.shape[0], targets))
-                started.update(targets)
-        else:
-            del sources[name]
+    def __init__(
+        self,
+        model: nn.Module,
+        tensors: Mapping[str, torch.Tensor],
+        stored: Mapping[str, StoredTensor],
+        origin: object,
+        strict: bool,
+    ) -> None:
+        self._base, self._origin, self._strict = BaseModel(model), origin, strict
+        self._plain = plain = self._base.plain
+        names = {own: self._base.name_of(own) for own in tensors}
+        if any(name is None and own in stored for own, name in names.items()):
+            names = {own: own for own in tensors}  # the files are of the adapted model itself
+        self._adapters = [own for own, name in names.items() if name is None]
+        self._places: dict[str, list[str]] = {}
+        for own, name in names.items():
+            if name is not None:
+                self._places.setdefault(name, []).append(own)
+        self._shapes = {name: tuple(tensors[own[0]].shape) for name, own in self._places.items()}
+        self._ties = [list(filter(None, map(names.get, tied))) for tied in ties_of(model)]
+        # `to_empty` breaks the ties of a plain model, so the declared ones count as well.
+        self._ties += map(list, transformers_models.declared_ties(plain).items())
+        translator = transformers_models.Translator(plain, self._shapes)
+        self._sources, unexpected = translator.translate(stored, self._shapes)
+        fill_ties(self._sources, self._ties, self._shapes)
+        self._unexpected = transformers_models.worth_reporting(plain, unexpected)
+        used = {key.removesuffix(".weight") for key in stored.keys() - set(unexpected)}
+        self._torn = [key for key in self._unexpected if key.rpartition(".")[0] in used]
+        """Such as a bias or a scale, without which a layer that is loaded computes otherwise."""
+        self._started: set[str] = set()
 
-    missing = [name for name in shapes if name not in sources]
-    needed = [name for name in missing if not transformers_models.may_be_missing(plain, name)]
-    instead = f" It has {listing(unexpected)}, which the model lacks." if unexpected else ""
-    if shapes and not sources:
-        raise ValueError(f"{origin} holds another model: it lacks {listing(missing)}.{instead}")
-    if strict and needed:
-        raise ValueError(
-            f"{origin} lacks {listing(needed)}.{instead} If these are new, pass strict=False."
-        )
-    for name in missing:
-        if targets := [own for own in all_places(name) if own in blank and own not in started]:
-            if (start := starting.new_tensor(plain, name, targets)) is None:
+    def sources(self) -> dict[str, StoredTensor]:
+        return {own: each for name, each in self._sources.items() for own in self._places[name]}
+
+    def _not_started(self, name: str) -> list[str]:
+        """The places of a tensor, and of those that are tied to it."""
+        fill_ties(tied := {name: None}, self._ties, self._shapes)
+        return [own for each in tied for own in self._places[each] if own not in self._started]
+
+    def new_tokens(self) -> Iterator[Start]:
+        """Also drops the source of a head for other labels, which then counts as missing."""
+        vocabulary = dict.fromkeys(transformers_models.vocabulary_tensors(self._plain))
+        fill_ties(vocabulary, self._ties)
+        for name, old in list(self._sources.items()):
+            shape = self._shapes[name]
+            has_grown = name in vocabulary and old.shape[1:] == shape[1:] and old.shape < shape
+            is_head = name not in vocabulary and transformers_models.is_in_head(self._plain, name)
+            if old.shape == shape or not (has_grown or is_head):
+                continue
+            if self._strict:
                 raise ValueError(
-                    f"{origin} lacks {name!r}, which has had no values since it was built on the "
-                    "meta device. Give it values before loading, or fill it in the model's "
-                    "_init_weights() or its module's reset_parameters()."
+                    f"{name} is {old.shape} in {self._origin} and {shape} in the model. If it has "
+                    f"new {'tokens' if has_grown else 'labels'}, pass strict=False."
                 )
-            starts.append(start)
-            started.update(targets)
-    if with_values := [name for name in adapters if name not in blank]:
-        raise ValueError(
-            f"The adapters already have values, such as {with_values[0]}, which may depend on the "
-            "weights that this call replaces. Call get_peft_model on the meta device, or after it."
-        )
-    starts += starting.new_adapters(base, adapters)
-    if started:
-        _log.warning(
-            "%s lacks all or part of %s, which start anew.", origin, listing(sorted(started))
-        )
-    if unexpected:
-        warnings.warn(f"Leaving out {listing(unexpected)} of {origin}.", stacklevel=4)
-    return {own: source for name, source in sources.items() for own in places[name]}, starts
+            if is_head:
+                del self._sources[name]
+                continue
+            self._sources[name] = dataclasses.replace(old, shape=shape)
+            if targets := self._not_started(name):
+                self._started.update(targets)
+                yield starting.new_tokens(old, shape[0] - old.shape[0], targets)
+
+    def new_tensors(self, blank: Collection[str]) -> Iterator[Start]:
+        origin, unexpected = self._origin, self._unexpected
+        missing = [name for name in self._shapes if name not in self._sources]
+        needed = [n for n in missing if not transformers_models.may_be_missing(self._plain, n)]
+        instead = f" It has {listing(unexpected)}, which the model lacks." if unexpected else ""
+        if missing and not self._sources:
+            raise ValueError(f"{origin} holds another model: it lacks {listing(missing)}.{instead}")
+        if self._strict and needed:
+            raise ValueError(
+                f"{origin} lacks {listing(needed)}.{instead} If these are new, pass strict=False."
+            )
+        for name in missing:
+            if targets := [own for own in self._not_started(name) if own in blank]:
+                if (start := starting.new_tensor(self._plain, name, targets)) is None:
+                    raise ValueError(
+                        f"{origin} lacks {name!r}, which to_empty() or the meta device left "
+                        "without values. Initialise it before loading, or in a transformers "
+                        "model's _init_weights()."
+                    )
+                self._started.update(targets)
+                yield start
+
+    def new_adapters(self, blank: Collection[str]) -> list[Start]:
+        if with_values := [name for name in self._adapters if name not in blank]:
+            raise ValueError(
+                f"The adapters already have values, such as {with_values[0]}, which may depend on "
+                "the weights that this replaces. Call get_peft_model on the meta device, or later."
+            )
+        return starting.new_adapters(self._base, self._adapters)
+
+    def report(self) -> None:
+        if self._strict and self._torn:
+            raise ValueError(
+                f"The model's layers lack {listing(self._torn)} of {self._origin}. Build it from "
+                "the config of these weights, or pass strict=False to leave them out."
+            )
+        if self._started:
+            _log.warning(
+                "Starting what %s lacks of %s.", self._origin, listing(sorted(self._started))
+            )
+        if self._unexpected:
+            warnings.warn(
+                f"Leaving out {listing(self._unexpected)} of {self._origin}.", stacklevel=4
+            )

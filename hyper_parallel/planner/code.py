@@ -21,22 +21,26 @@ def _policy(policy: fsdp.MixedPrecisionPolicy) -> str:
     return f"hp.MixedPrecisionPolicy({', '.join(given)})"
 
 
+def _is_on_meta(source: ModelSource) -> bool:
+    """Only `load_pretrained` starts adapters that are."""
+    return source.lora is None or source.weights is not None
+
+
 def _build(source: ModelSource) -> list[str]:
     config = f"transformers.{source.config_class}"
     if source.config_file is None:
         config += f".from_pretrained({source.name!r})"
     else:
         config += f".from_dict(json.loads(Path({str(source.config_file)!r}).read_bytes()))"
-    lines, kind = [f"config = {config}"], f"transformers.{source.model_class}"
-    if source.lora is None:
-        return [*lines, 'with torch.device("meta"):', f"    model = {kind}(config).float()"]
-    rank, dtype = source.lora  # adapters come after the weights, and before sharding
-    if source.weights is None:
-        lines.append(f"model = {kind}(config).to({dtype})")
-    else:
-        lines.append(f"model = {kind}.from_pretrained({source.weights!r}, dtype={dtype})")
-    adapters = f'peft.LoraConfig(r={rank}, target_modules="all-linear")'
-    return [*lines, "torch.manual_seed(0)", f"model = peft.get_peft_model(model, {adapters})"]
+    kind = f"transformers.{source.model_class}"
+    line = f"model = {kind}(config).float()"
+    if source.lora is not None:
+        rank, dtype = source.lora
+        adapters = f'peft.LoraConfig(r={rank}, target_modules="all-linear")'
+        line = f"model = peft.get_peft_model({kind}(config).to({dtype}), {adapters})"
+    if _is_on_meta(source):
+        return [f"config = {config}", 'with torch.device("meta"):', f"    {line}"]
+    return [f"config = {config}", "torch.manual_seed(0)", line]
 
 
 def lines_to_paste(
@@ -70,10 +74,9 @@ def lines_to_paste(
     if offload_activations:
         arguments.append("offload_activations=True")
     lines += [f"precision = {_policy(policy)}", f"hp.auto_shard({', '.join(arguments)})"]
-    is_on_meta = source is not None and source.lora is None
-    if is_on_meta and source is not None and source.weights is not None:
+    if source is not None and source.weights is not None:
         lines.append(f"hp.load_pretrained(model, {source.weights!r})")
-    elif is_on_meta:
+    elif source is not None and _is_on_meta(source):
         storage_device = '"cpu"' if choice.offload == "all" else "device"
         lines += [f"model.to_empty(device={storage_device})", "model.init_weights()"]
     overlap = ", overlap=True" if choice.offload == "all" else ""

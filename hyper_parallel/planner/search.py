@@ -119,7 +119,7 @@ def plan(
     best = min(fitting, key=lambda each: (each.transfer_seconds, each.device_bytes), default=None)
     suggest_checkpointing = switch is not None and not gradient_checkpointing
     return ShardingPlan(
-        model=type(model).__name__ if origin is None else f"{origin.name} ({origin.model_class})",
+        model=type(model).__name__ if origin is None else origin.title,
         parameters=inventory.parameters,
         devices=devices,
         usable_bytes=usable,

@@ -1,9 +1,11 @@
 """A transformers model on the meta device, from a config.json. No code but transformers' runs."""
 
+import contextlib
+import copy
 import json
 import os
 import re
-import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,8 @@ class ModelSource:
     """What to give `load_pretrained`, if there are weights."""
     model_class: str
     config_class: str
+    title: str
+    """What was planned, with how that differs from what the config describes."""
     lora: tuple[int, torch.dtype] | None = None
     """The adapters' rank, and the dtype of the frozen weights."""
 
@@ -66,16 +70,46 @@ def build(name_or_path: str | os.PathLike[str]) -> tuple[nn.Module, ModelSource]
             f"transformers {transformers.__version__} has no model of type {kind!r}.{remote} "
             f"{_ADVICE}"
         )
-    if settings.get("quantization_config"):
-        warnings.warn(f"{name} is quantized, but the plan is for whole weights.", stacklevel=3)
-    try:
-        config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
-        model_class = _model_class(transformers, config)
+
+    def construct(settings: dict[str, Any]) -> Any:
+        config = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(settings))
         with torch.device("meta"):
-            model = model_class(config).float()
+            return _model_class(transformers, config)(config).float()
+
+    is_quantized, named = settings.get("quantization_config"), settings.get("architectures")
+    try:
+        model = construct(settings)
     except Exception as error:  # each architecture fails in its own way
-        raise ValueError(f"transformers cannot build {name}: {error}") from error
-    return model, ModelSource(name, local, weights, model_class.__name__, type(config).__name__)
+        blame = _blame(settings, construct)
+        raise ValueError(f"transformers cannot build {name}{blame}: {error}") from error
+    planned = model_class = type(model).__name__
+    planned += f" in place of {named}" if named and model_class not in named else ""
+    planned += ", without its quantization" if is_quantized else ""
+    config_class = type(model.config).__name__
+    return model, ModelSource(
+        name, local, weights, model_class, config_class, f"{name} ({planned})"
+    )
+
+
+def _blame(settings: dict[str, Any], construct: Callable[[dict[str, Any]], Any]) -> str:
+    """Names a key at fault, which transformers' errors often do not. It changes `settings`.
+
+    Doubtful values are dropped one after another until the model builds.
+    """
+
+    def doubtful(table: dict[str, Any], prefix: str) -> Iterator[str]:
+        for key, value in list(table.items()):
+            if isinstance(value, dict):
+                yield from doubtful(value, f"{prefix}{key}.")
+            if key != "model_type" and not (type(value) in (int, float) and value > 0):
+                del table[key]
+                yield f' with "{prefix}{key}": {json.dumps(value)}'
+
+    for blame in doubtful(settings, ""):
+        with contextlib.suppress(Exception):
+            construct(settings)
+            return blame
+    return ""
 
 
 def with_lora(
@@ -142,7 +176,5 @@ def _model_class(transformers: Any, config: Any) -> Any:
         mappings.insert(0, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
     for mapping in mappings:
         if type(config) in mapping and isinstance(found := mapping[type(config)], type):
-            if named:
-                warnings.warn(f"There is no {named}; planning a {found.__name__}.", stacklevel=4)
             return found
     raise ValueError('it names no known class under "architectures".')

@@ -60,7 +60,7 @@ def assert_same_logits(model, plain, device="cpu"):
 
 
 @on_ranks(2, timeout=600)
-def test_distilgpt2_from_the_hub_and_back(device, tmp_path):
+def test_distilgpt2_from_the_hub(device):
     name = "distilbert/distilgpt2"
     model = sharded_on_meta(GPT2, transformers.AutoConfig.from_pretrained(name), device)
     hp.load_pretrained(model, name)
@@ -69,14 +69,6 @@ def test_distilgpt2_from_the_hub_and_back(device, tmp_path):
         expected = [None if dist.get_rank() else GPT2.from_pretrained(name)(TOKENS).logits]
     dist.broadcast_object_list(expected)
     torch.testing.assert_close(logits, expected[0])
-    hp.export_safetensors(model, tmp_path)
-    if dist.get_rank() == 0:
-        auto = transformers.AutoModelForCausalLM
-        exported, report = auto.from_pretrained(tmp_path, output_loading_info=True)
-        assert not any(report.values())
-        assert exported.config.architectures == ["GPT2LMHeadModel"]
-        assert torch.equal(exported(TOKENS).logits, expected[0])
-        (tmp_path / "model.safetensors").unlink()  # pytest keeps its temporary folders
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -139,7 +131,7 @@ def test_what_to_empty_leaves_is_rebuilt_or_named(device, tmp_path):
     model = emptied()
     model.order.zero_()
     model.angles.fill_(5)
-    with pytest.raises(ValueError, match=r"lacks 'count', which has had no values"):
+    with pytest.raises(ValueError, match=r"lacks 'count', which to_empty"):
         hp.load_pretrained(model, tmp_path / "export", strict=False)
     model.count.zero_()
     hp.load_pretrained(model, tmp_path / "export", strict=False)

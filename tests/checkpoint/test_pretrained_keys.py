@@ -165,6 +165,15 @@ def test_quantized_weights_are_not_cast(tmp_path, dtype):
         hp.load_pretrained(nn.Linear(2, 2, bias=False), tmp_path)
 
 
+def test_a_layer_is_not_loaded_without_its_bias(tmp_path):
+    hp.export_safetensors(nn.Sequential(nn.Linear(2, 2)), tmp_path)
+    model = nn.Sequential(nn.Linear(2, 2, bias=False))
+    with pytest.raises(ValueError, match=r"layers lack '0\.bias'.*strict=False"):
+        hp.load_pretrained(model, tmp_path)
+    with pytest.warns(UserWarning, match=r"Leaving out '0\.bias'"):
+        hp.load_pretrained(model, tmp_path, strict=False)
+
+
 def test_an_index_that_was_edited(tmp_path, monkeypatch):
     monkeypatch.setattr(hub_files, "MAX_FILE_BYTES", 1)
     original, model, path = nn.Linear(2, 2), nn.Linear(2, 2), tmp_path / "model"

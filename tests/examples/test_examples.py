@@ -45,14 +45,22 @@ def losses(output):
 
 
 @on_ranks(2)
-def test_lora_learns_and_saves_an_adapter_that_peft_loads(model_folder, tmp_path, monkeypatch):
-    output = run(lora, monkeypatch, f"--model={model_folder}", f"--output={tmp_path}", "--steps=20")
+def test_lora_learns_resumes_and_exports_a_merged_model(model_folder, tmp_path, monkeypatch):
+    def train(folder, steps):
+        arguments = (f"--model={model_folder}", f"--output={tmp_path / folder}", f"--steps={steps}")
+        return run(lora, monkeypatch, *arguments)
+
+    output, first, second = train("unbroken", 10), train("broken", 6), train("broken", 10)
+    for export in "adapter", "merged":
+        check_same_files(tmp_path / "broken" / export, tmp_path / "unbroken" / export)
     if dist.get_rank() == 0:
-        assert sum(losses(output)[-5:]) < sum(losses(output)[:5])
-        base = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
-        model = lora.peft.PeftModel.from_pretrained(base, tmp_path)
-        assert all(param.any() for name, param in model.named_parameters() if "lora_B" in name)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model_folder)
+        assert losses(first) + losses(second) == losses(output)
+        assert sum(losses(output)[-3:]) < sum(losses(output)[:3])
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "broken/merged")
+        adapted = lora.peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "broken/adapter")
+        assert all(param.any() for name, param in adapted.named_parameters() if "lora_B" in name)
+        torch.testing.assert_close(adapted.merge_and_unload().state_dict(), model.state_dict())
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "broken/merged")
         prompt = tokenizer("A class can implement", return_tensors="pt")
         tokens = model.generate(**prompt, max_new_tokens=20, do_sample=False)
         assert output.endswith(tokenizer.decode(tokens[0]) + "\n")

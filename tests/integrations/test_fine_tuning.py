@@ -136,6 +136,20 @@ def test_a_new_head_and_new_tokens_start_as_in_transformers(tmp_path):
                 assert 0.8 < spreads < 1.25
 
 
+def test_a_block_that_is_used_twice_starts_once(tmp_path):
+    def twice():
+        model = build("llama")
+        model.model.layers[1] = model.model.layers[0]
+        return model
+
+    config = lora("up_proj", init_lora_weights="pissa")
+    hp.export_safetensors(twice(), tmp_path)
+    with torch.device("meta"):
+        model = adapted(twice(), config)
+    hp.load_pretrained(model, tmp_path)
+    torch.testing.assert_close(model.state_dict(), adapted(twice(), config).state_dict())
+
+
 def test_what_cannot_be_started_is_refused_before_anything_changes(tmp_path):
     build("llama").save_pretrained(tmp_path)
     for config in (
@@ -154,6 +168,11 @@ def test_what_cannot_be_started_is_refused_before_anything_changes(tmp_path):
     model.save_pretrained(tmp_path / "adapter")
     with pytest.raises(FileNotFoundError, match="load_adapter"):
         hp.load_pretrained(model, tmp_path / "adapter")
+
+
+def settings_in(file):
+    settings = json.loads(file.read_text())  # its lists were sets
+    return {key: set(v) if isinstance(v, list) else v for key, v in settings.items()}
 
 
 EXPORTS = [
@@ -183,8 +202,7 @@ def test_exports_open_in_peft_and_transformers(tmp_path, monkeypatch):
             plain.save_pretrained(folder / "peft")
             check_same_files(folder / "adapter", folder / "peft")
             configs = [folder / who / "adapter_config.json" for who in ("adapter", "peft")]
-            ours, theirs = (json.loads(file.read_text()) for file in configs)
-            assert ours == theirs | {"target_modules": ours["target_modules"]}  # it is a set
+            assert settings_in(configs[0]) == settings_in(configs[1])
             continue
         torch.testing.assert_close(
             kind.from_pretrained(folder / "merged")(**batch).logits, want, **CLOSE
@@ -193,7 +211,8 @@ def test_exports_open_in_peft_and_transformers(tmp_path, monkeypatch):
             load_file(folder / f"{who}/model.safetensors") for who in ("merged", "bf16")
         )
         torch.testing.assert_close(narrow, {key: t.bfloat16() for key, t in merged.items()})
-        assert kind.config_class.from_pretrained(folder / "bf16").dtype == torch.bfloat16
+        written = kind.config_class.from_pretrained(folder / "bf16")
+        assert (written.dtype, written.architectures) == (torch.bfloat16, [kind.__name__])
         if name == "mixtral":
             plain.merge_and_unload().save_pretrained(folder / "transformers")
             check_same_files(folder / "merged", folder / "transformers")

@@ -176,6 +176,15 @@ def test_configs_as_windows_saves_them(config, encoding):
     assert hp.plan(config, devices=2, memory="1GB") == expected
 
 
+LLAMA = '{"model_type": "llama", "num_hidden_layers": 1, %s}'
+
+
+def test_the_plan_says_how_it_differs_from_the_config(config):
+    config.write_text(LLAMA % '"architectures": ["Mine"], "quantization_config": {"bits": 4}')
+    title = hp.plan(config, devices=1, memory="80GB").model
+    assert title.endswith("(LlamaForCausalLM in place of ['Mine'], without its quantization)")
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
@@ -184,6 +193,10 @@ def test_configs_as_windows_saves_them(config, encoding):
         ("{}", "model_type"),
         ('{"model_type": "gpt2", "n_layer": 1, "n_layer": 2}', "twice"),
         ('{"model_type": "gpt2", "n_embd": 33, "n_head": 2}', "cannot build"),
+        (LLAMA % '"rope_theta": null', '"rope_theta": null'),
+        (LLAMA % '"rope_parameters": {"rope_theta": "1e4"}', 'rope_parameters.rope_theta": "1e4"'),
+        (LLAMA % '"hidden_act": "sliu", "mlp_bias": false', '"hidden_act": "sliu"'),
+        (LLAMA % '"num_attention_heads": 0, "rope_theta": []', '"rope_theta": \\[\\]'),
         ('{"model_type": "gpt2", "attn_implementation": "some/kernel"}', "remote code"),
         ('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}', "never run"),
     ],

@@ -25,12 +25,12 @@ def is_transformers_model(module: nn.Module) -> bool:
 
 @torch.no_grad()
 def initialised(
-    plain: nn.Module, places: Sequence[tuple[nn.Module, str]], fill: int, may_reset: bool = True
+    plain: nn.Module, places: Sequence[tuple[nn.Module, str]], fill: int, may_reset: bool
 ) -> list[torch.Tensor]:
     """What a model's own initialisers make of some tensors of its skeleton, on the host.
 
-    Those are transformers', or outside its models each `reset_parameters`. What they do not write
-    keeps the value `fill`.
+    Those are transformers'. Outside its models, with `may_reset`, they are `reset_parameters`.
+    What they do not write keeps the value `fill`.
     """
     blanks = [getattr(*place) for place in places]
     for place, blank in zip(places, blanks, strict=True):
@@ -95,7 +95,7 @@ def declared_ties(model: Any) -> dict[str, str]:
 def worth_reporting(model: Any, unexpected: Iterable[str]) -> list[str]:
     """Without the keys that the model knows its older files to hold."""
     patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
-    patterns = [*patterns, r"(^|\.)(rotary_emb\.inv_freq|position_ids)$"]
+    patterns = [*patterns, r"(^|\.)(rotary_emb\.inv_freq|position_ids|num_batches_tracked)$"]
     return [key for key in unexpected if not any(re.search(p, key) for p in patterns)]
 
 

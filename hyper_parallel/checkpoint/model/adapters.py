@@ -74,10 +74,13 @@ class BaseModel:
         plain, copies = skeleton(model)
         self._originals = {each: original for original, each in copies.items()}
         self._names: dict[str, str | None] = dict.fromkeys(_tensors_of(plain))
+        self._swaps: list[tuple[dict[str, Any], str, nn.Module]] = []
         self.layers: list[AdaptedLayer] = []
         """An outer one comes after those inside it."""
         self.plain = self._strip(plain, "", "", {})
         """The base model's skeleton."""
+        for children, name, child in self._swaps:  # only now, since a module may have two parents
+            children[name] = child
 
     def name_of(self, name: str) -> str | None:
         """What the base model calls a tensor. `None` for an adapter's own."""
@@ -94,7 +97,8 @@ class BaseModel:
         self._names.update({own + name: base + name for name in _tensors_of(module, recurse=False)})
         for name, child in (children := own_modules(module)).items():
             if child is not None:
-                children[name] = self._strip(child, f"{own}{name}.", f"{base}{name}.", configs)
+                bare = self._strip(child, f"{own}{name}.", f"{base}{name}.", configs)
+                self._swaps.append((children, name, bare))
         return module
 
 

@@ -1,7 +1,7 @@
 """What an export of a model holds, and how each tensor of it is made from the model's."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -133,15 +133,13 @@ def _published(plain: nn.Module, recipes: list[Recipe], left_out: Collection[str
     own = {name: t for r in recipes for name, t in r.outputs.items() if name not in left_out}
     public = transformers_models.published(plain, dict(own))
     renamed = {tensor: key for key, tensor in public.items()}
+    keys: dict[str, str] = {}  # of the tensors that are written as they are
     translator = transformers_models.Translator(plain, own)
-    converters: dict[str, Callable[[torch.Tensor], Tensors]] = {}
     for name, tensor in own.items():
-        converters[name] = partial(_converted, plain, name)
         if tensor in renamed:
-            converters[name] = partial(dict.fromkeys, [renamed[tensor]])
-        elif not _is_part_of(converters[name], tensor, public):
-            # The published files fuse it with others, but its own name may do as well.
-            converters[name] = partial(dict.fromkeys, [name])
+            keys[name] = renamed[tensor]
+        elif not _converts_alone(plain, {name: tensor}, public):
+            keys[name] = name  # the published files fuse it with others
             if not translator.reads_back(name):
                 raise ValueError(
                     f"from_pretrained would convert {name} as it loads it. Use the model's "
@@ -149,25 +147,19 @@ def _published(plain: nn.Module, recipes: list[Recipe], left_out: Collection[str
                 )
 
     def convert(tensors: Tensors) -> Tensors:
-        parts = (converters[name](tensor) for name, tensor in tensors.items() if name in own)
-        return {key: tensor for part in parts for key, tensor in part.items()}
+        kept = {keys[name]: tensor for name, tensor in tensors.items() if name in keys}
+        rest = {name: t for name, t in tensors.items() if name in own and name not in keys}
+        return kept | (transformers_models.published(plain, rest) if rest else {})
 
-    return [
-        Recipe(inputs, convert(outputs), lambda wholes, make=make: convert(make(wholes)))  # type: ignore[misc]
-        for inputs, outputs, make in recipes
-    ]
+    def converting(recipe: Recipe) -> Recipe:
+        return Recipe(recipe.inputs, convert(recipe.outputs), lambda x: convert(recipe.make(x)))
 
-
-def _converted(plain: nn.Module, name: str, tensor: torch.Tensor) -> Tensors:
-    return transformers_models.published(plain, {name: tensor})
+    return list(map(converting, recipes))
 
 
-def _is_part_of(
-    convert: Callable[[torch.Tensor], Tensors],
-    tensor: torch.Tensor,
-    public: Mapping[str, torch.Tensor],
-) -> bool:
+def _converts_alone(plain: nn.Module, one: Tensors, public: Tensors) -> bool:
     try:
-        return all(public[key].shape == part.shape for key, part in convert(tensor).items())
+        parts = transformers_models.published(plain, one)
+        return all(public[key].shape == part.shape for key, part in parts.items())
     except Exception:  # each of transformers' conversions fails in its own way
         return False

@@ -17,7 +17,7 @@ from hyper_parallel.checkpoint.huggingface.transformers_models import initialise
 from hyper_parallel.checkpoint.model import adapters
 from hyper_parallel.checkpoint.model.names import canonical_name
 from hyper_parallel.checkpoint.tensors.subclasses import as_plain, local_values
-from hyper_parallel.comm.ranks import RankSet
+from hyper_parallel.comm.ranks import RankSet, digest_of
 from hyper_parallel.comm.regions import Region, region_of
 from hyper_parallel.comm.whole.gather import gather
 from hyper_parallel.comm.whole.scatter import broadcast_object, scatter
@@ -36,16 +36,16 @@ class Start(NamedTuple):
 
 
 def new_tensor(plain: nn.Module, name: str, targets: Sequence[str]) -> Start | None:
-    """For a tensor of the skeleton `plain`, unless its model's initialisers leave it unwritten."""
+    """For a tensor of the skeleton `plain`, unless transformers would leave it unwritten."""
     path, _, leaf = name.rpartition(".")
-    make = partial(initialised, plain, [(plain.get_submodule(path), leaf)])
+    make = partial(initialised, plain, [(plain.get_submodule(path), leaf)], may_reset=False)
 
-    def trial(fill: int) -> torch.Tensor:
+    def trial(fill: int) -> int:
         with torch.random.fork_rng(devices=[]):
-            return make(fill)[0]
+            return digest_of(make(fill)[0])
 
     # What comes out the same from two different beginnings was really written.
-    if not torch.equal(trial(0), trial(1)):
+    if trial(0) != trial(1):
         return None
     return Start(lambda _: dict.fromkeys(targets, make(0)[0].detach()))
 
@@ -75,12 +75,13 @@ def new_tokens(old: StoredTensor, count: int, targets: Sequence[str]) -> Start:
 
 def new_adapters(base: adapters.BaseModel, names: Collection[str]) -> list[Start]:
     """For the adapters that have the tensors `names`."""
-    starts, left = [], set(names)
+    starts, left = {}, set(names)
     for layer in base.layers:
         for adapter, own in adapters.startable(layer).items():
             if left.intersection(own):
                 inputs = adapters.needed_to_start(layer, adapter)
-                starts.append(Start(partial(adapters.started, layer, adapter), inputs))
+                make = partial(adapters.started, layer, adapter)
+                starts[layer.module, adapter] = Start(make, inputs)  # once, if it has two names
                 left.difference_update(own)
     if left:
         raise ValueError(
@@ -89,7 +90,7 @@ def new_adapters(base: adapters.BaseModel, names: Collection[str]) -> list[Start
             "the weights before get_peft_model. To go on from a trained one, build a new one "
             "like it, and call load_adapter after load_pretrained."
         )
-    return starts
+    return list(starts.values())
 
 
 @torch.no_grad()
