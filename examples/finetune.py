@@ -6,6 +6,7 @@ torchrun --nproc-per-node 2 examples/finetune.py --data notes.txt --save run
 import argparse
 import codecs
 import os
+import shlex
 import sys
 import time
 from pathlib import Path
@@ -33,12 +34,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--tiny", action="store_true", help="a small random model instead, with no download")
     add("--data", type=Path, metavar="FILE", help="a text file (default: Python's help topics)")
     add("--encoding", default="utf-8", help="of a file that has no byte-order mark")
-    add("--ranks", type=positive, default=1, help="ranks to start, when not under torchrun")
+    add("--ranks", type=positive, help="ranks to start (default: one a device, or 2 on the CPU)")
     add("--replicas", type=positive, default=1, help="copies of the sharded model (HSDP)")
     add("--device", help="cpu, cuda or npu (default: the accelerator, if there is one)")
     add("--offload", action="store_true", help="keep shards and optimizer state on the host")
     add("--bf16", action="store_true", help="compute in bfloat16")
-    add("--steps", type=positive, default=60, help="steps to take in this run")
+    add("--steps", type=positive, default=30, help="steps to take in this run")
     add("--batch", type=positive, default=2, help="sequences a rank a step")
     add("--length", type=positive, default=128, help="tokens a sequence")
     add("--lr", type=float, default=1e-4, help="learning rate")
@@ -46,15 +47,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--save", type=Path, metavar="FOLDER", help="save there at the end, or on SIGTERM")
     add("--resume", type=Path, metavar="FOLDER", help="go on from the checkpoint there")
     args = parser.parse_args()
-    args.ranks = int(os.environ.get("WORLD_SIZE", args.ranks))
-    if args.ranks % args.replicas:
-        parser.error(f"--replicas {args.replicas} does not divide the {args.ranks} ranks")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     present = "cpu" if accelerator is None or accelerator.type == "mps" else accelerator.type
     args.device = args.device or present
     if args.device not in ("cpu", present):
         parser.error(f"--device {args.device}: torch finds no such device")
-    count = torch.accelerator.device_count()
+    count = 2 if args.device == "cpu" else torch.accelerator.device_count()
+    args.ranks = int(os.environ.get("WORLD_SIZE", args.ranks or count))
+    if args.ranks % args.replicas:
+        parser.error(f"--replicas {args.replicas} does not divide the {args.ranks} ranks")
     if args.device != "cpu" and "RANK" not in os.environ and args.ranks > count:
         parser.error(f"there are {count} {present} devices: use --ranks {count} or --device cpu")
     if args.resume and not args.resume.is_dir():
@@ -133,6 +134,22 @@ def say(line: str) -> None:
         print(line, flush=True)
 
 
+def closing_words(saved: Path | str | None) -> str:
+    ideas = {
+        "--data notes.txt": "train on a text of your own",
+        "--offload --bf16": "keep the shards on the host, and compute in bfloat16",
+        "--ranks 4 --replicas 2": "HSDP; add --device cpu if you have fewer devices",
+    }
+    wrote = "Wrote no checkpoint: --save FOLDER does."
+    if saved:
+        size = sum(file.stat().st_size for file in Path(saved).iterdir())
+        wrote = f"Wrote the weights and the optimizer state, {size / 1e6:,.0f} MB, to {saved}"
+        resume = f"--resume {shlex.quote(str(Path(saved).parent))} --ranks 1"
+        ideas = {resume: "go on from that save, on another mesh", **ideas}
+    options = "".join(f"\n  {flags}  # {effect}" for flags, effect in ideas.items())
+    return f"\n{wrote}\nNext, run it again with:{options}\nThen read docs/tutorial.md."
+
+
 def train(args: argparse.Namespace, model: Any, data: torch.Tensor, held_out: torch.Tensor) -> None:
     device = args.device
     if device != "cpu":
@@ -176,14 +193,16 @@ def train(args: argparse.Namespace, model: Any, data: torch.Tensor, held_out: to
             last = step
             break
 
+    saved = None
     if args.save:
-        hp.save_checkpoint(args.save, model, optimizer, extra={"step": last})
+        saved = hp.save_checkpoint(args.save, model, optimizer, extra={"step": last})
         say(f"saved step {last} in {args.save}")
     state = hp.consolidate_optimizer_state(model, optimizer)
     if state is not None:
         say(f"consolidated the optimizer state of {len(state['state'])} tensors on rank 0")
     after = evaluate(model, held_out.to(device))
     say(f"loss {before:.4f} -> {after:.4f}")
+    say(closing_words(saved))
     dist.destroy_process_group()
 
 
@@ -192,6 +211,8 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     if "RANK" in os.environ:
         transformers.logging.disable_progress_bar()
+    elif not args.tiny:
+        print(f"Loading {args.model}; a model from the hub is downloaded once", flush=True)
     text = read_text(args.data, args.encoding) if args.data else "\n".join(topics.values())
     model, tokens = load_model_and_tokens(args, text)
     if args.length > getattr(model.config, "max_position_embeddings", args.length):
@@ -202,6 +223,7 @@ def main() -> None:
     else:
         # Checked and downloaded here first, so that a mistake is reported once, not by each rank.
         del model
+        print(f"Starting {args.ranks} {args.device} ranks", flush=True)
         os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // args.ranks, 1)))
         torchrun.main(["--standalone", f"--nproc-per-node={args.ranks}", "--", *sys.argv])
 

@@ -22,20 +22,23 @@ TEXT = "Größe\nnaïve 文字\n"
 
 
 def losses(output):
-    return tuple(map(float, re.fullmatch(r"loss (\S+) -> (\S+)", output.splitlines()[-1]).groups()))
+    return tuple(map(float, re.search(r"^loss (\S+) -> (\S+)$", output, re.MULTILINE).groups()))
 
 
 def signalling(function):
     return lambda *args: signal.raise_signal(signal.SIGTERM) or function(*args)
 
 
-def test_the_demo_starts_its_ranks_and_learns():
-    command = [sys.executable, finetune.__file__, *QUICK, "--ranks=2", "--steps=10", "--device=cpu"]
+def test_the_demo_starts_its_ranks_and_learns(tmp_path):
+    options = [*QUICK, "--steps=10", "--device=cpu", f"--save={tmp_path}"]
+    command = [sys.executable, finetune.__file__, *options]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
     assert "on 2 " in result.stdout and "tokens/s" in result.stdout
     before, after = losses(result.stdout)
     assert after < before - 1
+    assert f"MB, to {next(tmp_path.glob('save-*'))}" in result.stdout
+    assert f"--resume {tmp_path} " in result.stdout
 
 
 def run_in_this_process(monkeypatch, *options):
