@@ -41,24 +41,31 @@ def fully_shard(
 
     The parameters that no inner unit owns become DTensors under their old names, and are gathered
     and reduced together. Every rank of `mesh` must call it, on inner modules first. Build the
-    optimizer afterwards. A call that is refused leaves the model as it was.
+    optimizer afterwards. Tensors that are not on the meta device move to the mesh's. A call that is
+    refused leaves the model as it was.
 
     Args:
         module: A module, or a list of modules that run one after another.
-        mesh: 1D to shard, or 2D as `(replicate, shard)`. By default, all ranks.
+        mesh: 1D to shard, or 2D as `(replicate, shard)`. By default, all ranks, on the
+            accelerator if there is one. That starts the process group if none is up.
         reshard_after_forward: Whether to free the unsharded parameters after forward. `None` frees
             all but those that backward needs first. An int keeps them spread over that many
             consecutive ranks.
         shard_placement_fn: From a parameter to `Shard(dim)`, a `ShardPlacementResult` or `None`.
+            Any dimension will do, an uneven one too.
         mp_policy: The dtypes to compute and to reduce in.
         offload_policy: `CPUOffloadPolicy` keeps shards and gradients on the host.
         ignored_params: Parameters to leave alone: not sharded, moved or reduced.
-        replicate_params: Parameters to keep whole on each rank, with averaged gradients.
+        replicate_params: Parameters to keep whole on each rank, as `Replicate` DTensors with
+            averaged gradients. Scalars always are.
         comm_fusion: `False` gives each parameter messages of its own.
-        comm_fusion_zero_copy: `False` gives each shard a storage of its own.
+        comm_fusion_zero_copy: `False` gives each shard a storage of its own, so that an optimizer
+            that rebinds `.data` causes no repacking.
         source_shard_infos: Says which plain parameters are tensor- or expert-parallel slices.
+            DTensor parameters describe themselves.
         dp_mesh_dims: Names the data-parallel dimensions of a larger mesh.
-        conditional: Whether some ranks may skip this unit in a step.
+        conditional: Whether some ranks may skip this unit in a step. It is then gathered for as
+            long as the unit around it runs.
         offload_activations: Whether what it saves for backward waits on the host. That includes
             what the units inside it save.
     """

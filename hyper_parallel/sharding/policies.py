@@ -26,8 +26,11 @@ class MixedPrecisionPolicy(fsdp.MixedPrecisionPolicy):
             it does in the installed torch: `param_dtype` before 2.15, and since then the
             parameter's `grad_dtype`.
         output_dtype: The dtype that the unit's floating outputs are cast to.
-        cast_forward_inputs: Whether to cast the unit's floating inputs to `param_dtype`.
+        cast_forward_inputs: Whether to cast the unit's floating inputs to `param_dtype`. By default
+            they are cast.
         apply_grad_on_fp32_main_grad: Accumulate reduced gradients in fp32, in `param.main_grad`.
+            `param.grad` is that same tensor. On 16-bit shards an optimizer's `step` then raises
+            unless it has `supports_main_grad = True`, as our `AdamW` does.
         param_dtype_override_fn: Asked about each parameter when it is sharded. It returns the
             parameter's own dtype to exempt it from `param_dtype`, or else `None`.
     """
@@ -45,7 +48,7 @@ class CPUOffloadPolicy(fsdp.CPUOffloadPolicy):
     All ranks must give the same.
 
     Args:
-        pin_memory: Whether to pin them, so that copies overlap the computation.
+        pin_memory: Whether to pin them, so that copies overlap the computation. On by default.
         cast_on_device: By default shards are cast to `param_dtype` on the host, which halves the
             bytes uploaded. With this they go up as they are, which suits a slow host.
     """

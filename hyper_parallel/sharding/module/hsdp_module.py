@@ -59,7 +59,8 @@ def _root(module: "HSDPModule", method: str) -> HSDPStateV2:
 class HSDPModule(SettingMethods, ModuleOverrides):
     """A sharded module. Methods that torch's `FSDPModule` has mean the same here.
 
-    All ranks of its mesh must make the same calls, unless a method says otherwise.
+    Its class keeps its name. All ranks of its mesh must make the same calls, unless a method says
+    otherwise.
     """
 
     _orig_cls_mro_index = 5  # where torch finds the user's class: after ours, and its own

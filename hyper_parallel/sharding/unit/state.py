@@ -87,7 +87,7 @@ class SubmoduleGuard:
 
 
 class HSDPStateV2:
-    """What `get_hsdp_state` returns. Its constructor is private, as is all that docs/api.md omits.
+    """What `get_hsdp_state` returns. Its constructor is private, as is all the reference omits.
 
     All ranks of the unit's mesh must call its methods alike.
 
