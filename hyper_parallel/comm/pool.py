@@ -24,15 +24,12 @@ if _ADVICE is not None:
     _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
-def prefer_huge_pages(storage: torch.UntypedStorage) -> None:
+def prefer_huge_pages(memory: torch.Tensor | torch.UntypedStorage) -> None:
     """Ask for huge pages under host memory that is about to be written whole, if it is large."""
-    if (
-        _ADVICE is not None
-        and storage.nbytes() >= _WORTHWHILE_BYTES
-        and storage.device.type == "cpu"
-    ):
-        skipped = -storage.data_ptr() % mmap.PAGESIZE
-        _madvise(storage.data_ptr() + skipped, storage.nbytes() - skipped, _ADVICE)
+    nbytes = memory.nbytes if isinstance(memory, torch.Tensor) else memory.nbytes()
+    if _ADVICE is not None and nbytes >= _WORTHWHILE_BYTES and memory.device.type == "cpu":
+        skipped = -memory.data_ptr() % mmap.PAGESIZE
+        _madvise(memory.data_ptr() + skipped, nbytes - skipped, _ADVICE)
 
 
 class HostPool:

@@ -1,5 +1,6 @@
 """Gathering and summing flat buffers, in the way that suits each backend."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,6 +45,7 @@ class Transport:
         self._coalesces = self.capabilities.coalesces and not distributed.is_debugged(group, device)
         # On a device the stream is the asynchrony, and a call is complete in stream order.
         self._asynchronous = device.type == "cpu"
+        self._collectives: dict[Any, distributed.FlatCollective] = {}
 
     def connect(self) -> None:
         """Make whatever connections it needs beyond the group's. Collective."""
@@ -64,27 +66,18 @@ class Transport:
         """
         return lambda shards: False
 
-    def _launch(
-        self,
-        each: Callable[..., Any],
-        together: Callable[..., Any],
-        pairs: distributed.Pairs,
-        *op: Any,
-    ) -> list[Waitable]:
-        options = (*op, self.group, self._asynchronous)
-        if self._coalesces and len(pairs) > 1:
-            return self._pending([together(pairs, *options)])
-        return self._pending([each(*pair, *options) for pair in pairs])
-
-    def _pending(self, requests: Sequence[Any]) -> list[Waitable]:
-        return [request for request in requests if request is not None]
+    def _collective(self, op: Any = None) -> distributed.FlatCollective:
+        """The all-gather, or the reduce-scatter with `op`."""
+        if (found := self._collectives.get(op)) is None:
+            found = self._collectives[op] = distributed.FlatCollective(
+                self.group, op, async_op=self._asynchronous, coalesces=self._coalesces
+            )
+        return found
 
     def plan_gather(self, outputs: Tensors) -> Issue:
         """A call that completes `outputs`, once this rank has written its own piece of each."""
         pairs = [(whole, whole.view(self.size, -1)[self.rank]) for whole in map(_on_wire, outputs)]
-        return lambda: self._launch(
-            distributed.all_gather_flat, distributed.all_gather_coalesced, pairs
-        )
+        return functools.partial(self._collective(), pairs)
 
     def reduce_scatter(
         self, outputs: Tensors, inputs: Tensors, op: Any, scratch: torch.Tensor | None
@@ -93,9 +86,7 @@ class Transport:
         if pairs[0][0].dtype in self.capabilities.unreducible:
             self.exchange_and_sum(*zip(*pairs, strict=True))
             return []
-        return self._launch(
-            distributed.reduce_scatter_flat, distributed.reduce_scatter_coalesced, pairs, op
-        )
+        return self._collective(op)(pairs)
 
     def exchange_and_sum(self, outputs: Tensors, inputs: Tensors) -> None:
         """A reduce-scatter that sends the inputs as they are, and sums in the outputs' dtype.
@@ -134,9 +125,8 @@ class Transport:
             )
             torch.sum(pieces.view(self.size, -1), 0, out=tensor)
             return []
-        return self._pending(
-            [dist.all_reduce(tensor, group=self.group, async_op=self._asynchronous)]
-        )
+        request = dist.all_reduce(tensor, group=self.group, async_op=self._asynchronous)
+        return [] if request is None else [request]
 
 
 class CustomTransport(Transport):

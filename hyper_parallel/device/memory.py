@@ -7,6 +7,7 @@ import contextlib
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -26,24 +27,27 @@ def available(device: torch.device) -> int:
         module = torch.get_device_module(device.type)
         return module.mem_get_info(device)[0] + module.memory_reserved(device)
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    share = _from_proc("meminfo", "MemAvailable") // ranks + allocated(device)
+    share = _from_proc("meminfo", "MemAvailable") // ranks + usage(device).allocated
     with contextlib.suppress(OSError, ValueError):  # "max" stands for no limit
         share = min(share, int(_CONTAINER_LIMIT.read_text()) // ranks)
     return share
 
 
-def allocated(device: torch.device) -> int:
-    """The bytes in tensors or, on the CPU, the process's resident size."""
-    if device.type == "cpu":
-        return _from_proc("self/status", "VmRSS")
-    return torch.get_device_module(device.type).memory_allocated(device)
+class Usage(NamedTuple):
+    """The bytes that this process uses. On the CPU both are of its resident size."""
 
-
-def peak_reserved(device: torch.device) -> int:
+    allocated: int
+    """In tensors, now."""
+    peak_reserved: int
     """The most that it has taken from the device since `restart_peak`, cached blocks included."""
+
+
+def usage(device: torch.device) -> Usage:
     if device.type == "cpu":
-        return _from_proc("self/status", "VmHWM")
-    return torch.get_device_module(device.type).max_memory_reserved(device)
+        return Usage(_from_proc("self/status", "VmRSS"), _from_proc("self/status", "VmHWM"))
+    # Each of torch's single figures would flatten and sort all of these, at every forward.
+    stats = torch.get_device_module(device.type).memory_stats_as_nested_dict(device)
+    return Usage(stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["peak"])
 
 
 def restart_peak(device: torch.device) -> None:

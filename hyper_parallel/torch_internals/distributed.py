@@ -11,43 +11,52 @@ from torch._C._distributed_c10d import AllgatherOptions
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
-# torch 2.13 renamed these two, and warns at the old names.
+# torch 2.13 renamed the flat collectives, and warns at the old names.
 all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-reduce_scatter_flat = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-
+_EARLIER_METHODS = {
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+}
 
 Pairs = Sequence[tuple[torch.Tensor, torch.Tensor]]
 """Each an output and its input."""
 
 
-def _coalesced(group: dist.ProcessGroup, names: tuple[str, str], pairs: Pairs, options: Any) -> Any:
-    # Not `_coalescing_manager`: after an exception in it, the group queues every later collective.
-    call = getattr(group, names[0], None) or getattr(group, names[1])
-    outputs, inputs = map(list, zip(*pairs, strict=True))
-    request = call(outputs, inputs, options)
-    if options.asyncOp:
-        return request
-    if request is not None:
-        request.wait()
-    return None
+class FlatCollective:
+    """A group's all-gather of flat tensors or, with a `reduce_op`, its reduce-scatter.
 
+    It calls the group itself. torch's functions check their arguments again at each call, and
+    after an exception in `_coalescing_manager` the group queues every later collective.
+    """
 
-def all_gather_coalesced(pairs: Pairs, group: dist.ProcessGroup, async_op: bool) -> Any:
-    """`all_gather_flat` for each pair, in one launch."""
-    options: Any = AllgatherOptions()
-    options.asyncOp = async_op
-    names = ("all_gather_single_coalesced", "allgather_into_tensor_coalesced")
-    return _coalesced(group, names, pairs, options)
+    def __init__(
+        self, group: dist.ProcessGroup, reduce_op: Any = None, *, async_op: bool, coalesces: bool
+    ) -> None:
+        options: Any = AllgatherOptions()
+        if reduce_op is not None:
+            options = dist.ReduceScatterOptions()
+            options.reduceOp = reduce_op
+        options.asyncOp = self._async_op = async_op
+        name = "all_gather_single" if reduce_op is None else "reduce_scatter_single"
+        self._one, self._many = (
+            getattr(group, each, None) or getattr(group, _EARLIER_METHODS[each])
+            for each in (name, f"{name}_coalesced")
+        )
+        self._options, self._coalesces = options, coalesces
 
-
-def reduce_scatter_coalesced(
-    pairs: Pairs, op: Any, group: dist.ProcessGroup, async_op: bool
-) -> Any:
-    """`reduce_scatter_flat` for each pair, in one launch."""
-    options: Any = dist.ReduceScatterOptions()
-    options.reduceOp, options.asyncOp = op, async_op
-    names = ("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced")
-    return _coalesced(group, names, pairs, options)
+    def __call__(self, pairs: Pairs) -> list[Any]:
+        """Launch it for each pair, together if it can. Returns the requests still to be awaited."""
+        if self._coalesces and len(pairs) > 1:
+            requests = [self._many(*map(list, zip(*pairs, strict=True)), self._options)]
+        else:
+            requests = [self._one(output, whole, self._options) for output, whole in pairs]
+        if self._async_op:
+            return requests
+        for request in filter(None, requests):
+            request.wait()
+        return []
 
 
 @contextlib.contextmanager

@@ -69,4 +69,4 @@ def running_statistics(module: nn.Module) -> torch.Tensor | None:
 @frame_not_compiled
 def compiler_is_on() -> bool:
     """Whether this code is being traced, or the next Python frame would be."""
-    return torch.compiler.is_compiling() or bool(get_eval_frame_callback())
+    return torch.compiler.is_dynamo_compiling() or bool(get_eval_frame_callback())

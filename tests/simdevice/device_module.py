@@ -18,6 +18,11 @@ max_memory_reserved = torch.accelerator.max_memory_reserved
 reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
 
 
+def memory_stats_as_nested_dict(device=None):
+    """All the allocator's figures, of which `memory_allocated` and the like each pick one."""
+    return torch._C._accelerator_getDeviceStats(current_device())
+
+
 def set_total_memory(nbytes):
     """The device's size from now on: 80 GB at first. An allocation beyond it raises."""
     counters().capacity = nbytes

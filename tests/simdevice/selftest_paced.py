@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.torch_internals.distributed import all_gather_coalesced
+from hyper_parallel.torch_internals.distributed import FlatCollective
 from hyper_parallel.torch_internals.fake_group import start_fake_group
 from tests import simdevice
 
@@ -116,8 +116,8 @@ def test_streams_overlap_until_one_waits_for_an_event():
             6,
         ),
         (
-            lambda: all_gather_coalesced(
-                [(megabytes(4), megabytes(1))] * 2, dist.group.WORLD, False
+            lambda: FlatCollective(dist.group.WORLD, async_op=False, coalesces=True)(
+                [(megabytes(4), megabytes(1))] * 2
             ),
             6,
         ),

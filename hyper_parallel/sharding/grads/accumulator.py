@@ -114,7 +114,7 @@ class GradientAccumulator:
         first = all(grad is None for grad in grads)
         if flat.dtype != plan.grad_dtype:  # the host adds unlike dtypes eight times slower
             converted = torch.empty_like(flat, dtype=plan.grad_dtype)
-            prefer_huge_pages(converted.untyped_storage())
+            prefer_huge_pages(converted)
             flat = converted.copy_(flat)
         if hooked_as is not None:
             self._run_gradient_hooks(plan, flat, missing, hooked_as, own)

@@ -121,7 +121,10 @@ class GradientPlan:
         dtype = dtypes.pop() if len(dtypes) == 1 else rows.dtype
         splits, pieces = self.layout.splits, []
         for index in bucket.members:
-            split, grad = splits[index], self._dense(index, grads, dtype)
+            split, grad = splits[index], grads[index]
+            if grad is None or grad.dtype is not dtype:
+                grad = self._dense(index, grads, dtype)
+            grads[index] = None
             if split.slot:
                 pieces.append(grad if split.dim == 0 < grad.ndim else self._as_rows(index, grad))
         if bucket.stop == self.layout.numel:

@@ -99,6 +99,8 @@ class HSDPParamGroup:
         )
         splits = [param.split for param in params]
         self.layout = plan_layout(splits, self.mesh_info.shard_count, own_bucket)
+        self.whole_bytes = self.layout.unsharded_offsets[-1] * self.dtypes.compute.itemsize
+        """The size of the gathered values."""
         self.shards = Shards(params, self.layout, settings.zero_copy)
         self.host: HostShards[Flat] = HostShards(device)
         self.streams = ComputeStreams(device)
@@ -236,8 +238,8 @@ class HSDPParamGroup:
 
     def release(self, holder: object, reason: Reason | None = None) -> None:
         """Withdraw the holder's reason, or only `reason`. Nothing is freed until `trim`."""
-        if reason is None or self._holds.get(holder) is reason:
-            self._holds.pop(holder, None)
+        if holder in self._holds and (reason is None or self._holds[holder] is reason):
+            del self._holds[holder]
 
     def trim(self, keep_on: int | None = None) -> None:
         """Free the gathered values, unless a reason keeps them, but for what is to outlive its use.
@@ -351,7 +353,7 @@ class HSDPParamGroup:
 
     # Keeping weights for later forwards. See Note [Keeping weights].
 
-    @property
+    @functools.cached_property
     def can_keep_weights(self) -> bool:
         """Whether gathering costs anything, and a change to the shards could be seen."""
         moves = self.layout.world > 1 or self.is_offloaded or len({*self.dtypes[:2]}) > 1
@@ -370,11 +372,12 @@ class HSDPParamGroup:
     @property
     def kept_bytes(self) -> int:
         """The memory that it holds now on account of the budget."""
-        return 0 if self._residency.state is SHARDED else self.bytes_on(self._holds.budgeted_on)
+        count = self._holds.budgeted_on
+        return 0 if self._residency.state is SHARDED or not count else self.whole_bytes // count
 
     def bytes_on(self, count: int) -> int:
         """One rank's part of the gathered values, if `count` ranks share them. For 0, nothing."""
-        return count and self.layout.unsharded_offsets[-1] * self.dtypes.compute.itemsize // count
+        return count and self.whole_bytes // count
 
     def keep_weights(self, count: int, *, until_backward: bool = False) -> None:
         """From now on keep the values over `count` ranks after their use. Collective."""

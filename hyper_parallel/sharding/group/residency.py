@@ -62,9 +62,12 @@ class Registration:
 
     def is_untouched(self) -> bool:
         """Whether every slot still holds what we last put there."""
-        for table, name, sharded, unsharded in self._slots:
-            if table.get(name) is not (unsharded if self.is_unsharded else sharded):
-                return False
+        try:
+            for table, name, sharded, unsharded in self._slots:
+                if table[name] is not (unsharded if self.is_unsharded else sharded):
+                    return False
+        except KeyError:
+            return False
         return True
 
     def use_unsharded(self) -> None:

@@ -85,8 +85,8 @@ class Forward:
         self.holds_inputs = False
         self._counts: dict[Unit, int] = {}
         self._key: CallKey | None = None
-        self.touched: dict[HSDPParamGroup, None] = {}
-        """The groups that it has used or prefetched."""
+        self.touched: dict[HSDPParamGroup, bool] = {}
+        """The groups that it has used or prefetched, and whether it has trimmed them since."""
         self._prefetched: Sequence[HSDPParamGroup] = ()
         self._deferred: Sequence[HSDPParamGroup] = ()
         """Those of the unit that ran last, which backward needs first unless another follows."""
@@ -95,7 +95,7 @@ class Forward:
 
     def adopt(self, groups: Sequence[HSDPParamGroup]) -> None:
         """Reshard these too at the end, unless something keeps them."""
-        self.touched.update(dict.fromkeys(groups))
+        self.touched.update(dict.fromkeys(groups, False))
 
     def start_casts(self) -> None:
         """Start the host's work on offloaded shards, in the order of use, ahead of the uploads."""
@@ -124,13 +124,13 @@ class Forward:
                 group.trim()
         stale = []
         for group in call.groups:
-            self.touched[group] = None
+            self.touched[group] = False
             if group.streams.has_streams:
                 group.streams.begin_call()
             if not group.is_fresh(self._id):
                 stale.append(group)
         self._mention(call, stale, arrived, records)
-        trailing = self._trailing_groups(call) if unit.children else ()
+        trailing = self._trailing_groups(call, stale) if unit.children else ()
         for group in stale:
             if group not in trailing:
                 group.request(self._id, order)
@@ -155,11 +155,11 @@ class Forward:
             reached = functools.partial(self._listener.input_reached, self._ticket, call.entered)
             self._last_hooked = hook_nodes(inputs, reached, self._last_hooked)
 
-    def _trailing_groups(self, call: Call) -> Sequence[HSDPParamGroup]:
-        """Those that need not be waited for yet. See Note [Trailing groups]."""
+    def _trailing_groups(self, call: Call, stale: list[HSDPParamGroup]) -> Sequence[HSDPParamGroup]:
+        """Those of `stale` that need not be waited for yet. See Note [Trailing groups]."""
         if call.is_compiled or call.via_submodule or self._deferred_wait is not None:
             return ()
-        return [group for group in call.unit.groups if group.is_trailing]
+        return [group for group in call.unit.groups if group.is_trailing and group in stale]
 
     def _to_prefetch(self, key: CallKey) -> Sequence[HSDPParamGroup]:
         """The groups of the call that followed this one last time."""
@@ -174,7 +174,7 @@ class Forward:
 
     def _prefetch(self, groups: Sequence[HSDPParamGroup], order: Order | None = None) -> None:
         for group in groups:
-            self.touched[group] = None
+            self.touched[group] = False
             group.request(self._id, order)
 
     def _mention(
@@ -263,6 +263,7 @@ class Forward:
             group.release(USER)
             if group not in self._prefetched:
                 group.trim(keep_on)
+                self.touched[group] = True
             group.show_shards()
 
     def _may_defer(self, call: Call) -> bool:
@@ -299,8 +300,8 @@ class Forward:
         """Free what was prefetched in vain, and show the shards where no backward is pending."""
         if self._deferred and self._peak_may_follow(output):
             self._deferred = ()
-        for group in self.touched:
-            if group not in self._deferred:
+        for group, is_trimmed in self.touched.items():
+            if not is_trimmed and group not in self._deferred:
                 group.trim()
             if group.is_kept() or group in self._deferred:
                 group.keep_edits()

@@ -228,7 +228,7 @@ class Reduction:
                 self._flat = torch.empty(
                     plan.layout.numel, dtype=plan.dtype, device=group.mesh_info.device
                 )
-            prefer_huge_pages(self._flat.untyped_storage())
+            prefer_huge_pages(self._flat)
         return self._flat
 
     def _pack(self) -> list[Launch]:
@@ -288,7 +288,9 @@ class Reduction:
         plan, flat = self._plan, self._output()
         for start, stop in () if part.start else plan.unsent[transport.needs_padding]:
             flat[start:stop].zero_()
-        outputs = [flat[bucket.start : bucket.stop] for bucket in plan.layout.buckets[part]]
+        outputs = [flat]
+        if len(plan.layout.buckets) > 1 or flat.numel() > plan.layout.numel:
+            outputs = [flat[bucket.start : bucket.stop] for bucket in plan.layout.buckets[part]]
         if not (self.sending.narrow or self._widening):
             return transport.reduce_scatter(outputs, inputs, op, scratch)
         for some_outputs, some_inputs in _cut(outputs, inputs, self.sending.cuts):

@@ -50,10 +50,11 @@ class DeferredWait:
 
     @torch.compiler.disable
     def wait(self) -> None:
+        groups = self._groups
+        self.cancel()  # first, since a group that is gathered looks its modules' tables up
         with autograd.outside_transforms():
-            for group in self._groups:
+            for group in groups:
                 group.acquire(self.call)
-        self.cancel()
 
     def cancel(self) -> None:
         """Give the modules their parameters back, as they are."""

@@ -26,7 +26,7 @@ class Advice:
 
     def __init__(self, groups: Sequence[HSDPParamGroup], device: torch.device) -> None:
         self._device, self._clock = device, Clock(device)
-        self._bytes = sum(group.bytes_on(1) for group in groups)
+        self._bytes = sum(group.whole_bytes for group in groups)
         self._shards: dict[int, list[tuple[torch.Tensor, int]]] = {}
         """By the id of their unit's label, each with its size."""
         for group in groups:
@@ -70,7 +70,8 @@ class Advice:
             return False
         between = self._clock.seconds_between
         waited = sum(share * between(start, end) for share, start, end in self._waits)
-        idle = memory.available(self._device) * (1 - RESERVE) - memory.peak_reserved(self._device)
+        idle = memory.available(self._device) * (1 - RESERVE)
+        idle -= memory.usage(self._device).peak_reserved
         saved, total = waited * min(1, idle / self._bytes), between(self._start, self._end)
         if total > saved > total - total / _WORTH_TELLING:
             logging.getLogger("hyper_parallel").warning(

@@ -57,7 +57,7 @@ class Budget:
         have been measured, which is infinite if none like them has.
         """
         size = size if isinstance(size, int) else self._available
-        kept, peak = self._kept(), memory.peak_reserved(self._device)
+        kept, (allocated, peak) = self._kept(), memory.usage(self._device)
         self._need = max(self._need, peak - max(self._most_kept, kept))
         if self._need > size > 0 and not self._has_warned:
             self._has_warned = True
@@ -65,7 +65,7 @@ class Budget:
                 f"The job needs {size_text(self._need)} with no weights kept, which is more than "
                 f"its memory budget of {size_text(size)}. Use a smaller batch, or offload."
             )
-        now = memory.allocated(self._device) - kept
+        now = allocated - kept
         need = self._need + max(0, now - self._most_between_passes)
         self._most_between_passes = max(self._most_between_passes, now)
         if growth > 1:  # attention's scores grow with the square of a sequence's length

@@ -14,6 +14,7 @@ groups that all have left alone, and on the room that the fullest of them has.
 import math
 import os
 from collections.abc import Sequence
+from operator import neg
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ def share_out(groups: Sequence[HSDPParamGroup], room: int, node_size: int) -> li
     A node's copy saves the most traffic for each byte, so those come first. So do frozen weights,
     which outlast a step.
     """
-    if sum(group.bytes_on(1) for group in groups) <= room:
+    if sum([group.whole_bytes for group in groups]) <= room:
         return [1] * len(groups)
     counts = {each: _ranks_in_node(each, node_size) for each in groups}
     kept_on = dict.fromkeys(groups, 0)
@@ -91,15 +92,16 @@ class Reuse:
         groups = [group for group in groups_of(units) if group.can_keep_weights]
         if root.mesh_info.order.is_suspended or all(group.is_pinned for group in groups):
             return ()  # ranks may run unequal numbers of such forwards
-        unresharded = set(groups_of(unit for unit in units if unit.reshard_policy() is False))
+        unresharded = set(groups_of([unit for unit in units if unit.reshard_policy() is False]))
         is_reusable, kept_on = [False] * len(groups), [0] * len(groups)
         if size is not None or any(g in self._until_backward and not g.is_pinned for g in groups):
             room = 0 if size is None else self._room(size, units, groups, inputs)
             is_reusable, room, node_size = self._agree(root, groups, room)
             kept_on = share_out(groups, room, node_size) if size is not None else kept_on
-        is_new_plan = False
+        replanned = self._budget if kept_on != [group.kept_on for group in groups] else None
+        if replanned is not None:
+            replanned.groups.update(groups)
         for group, reusable, count in zip(groups, is_reusable, kept_on, strict=True):
-            is_new_plan |= count != group.kept_on
             stays = group in unresharded
             group.keep_weights(count, until_backward=stays and by_default)
             group.admit(forward_id if reusable else None, if_only_once=stays)
@@ -107,8 +109,8 @@ class Reuse:
                 self._until_backward[group] = None
             elif group in self._until_backward:
                 del self._until_backward[group]
-        if is_new_plan and self._budget is not None:
-            self._budget.restart()
+        if replanned is not None:
+            replanned.restart()
         return [group for group in groups if group.is_gathered]
 
     def _advise(self, root: Unit) -> None:
@@ -124,14 +126,14 @@ class Reuse:
         self, root: Unit, groups: Sequence[HSDPParamGroup], room: int
     ) -> tuple[list[bool], int, int]:
         """Which groups all ranks have kept alike and unchanged, the least room, a node's size."""
-        mine = [self._node_size, *(group.unchanged_form() for group in groups)]
-        numbers = [room, *mine, *(-number for number in mine)]
+        mine = [self._node_size, *map(HSDPParamGroup.unchanged_form, groups)]
+        numbers = [room, *mine, *map(neg, mine)]
         action = f"runs {root.name}{'' if torch.is_grad_enabled() else ' without gradients'}"
-        for order in dict.fromkeys([root.mesh_info.order, *(g.mesh_info.order for g in groups)]):
+        for order in dict.fromkeys([root.mesh_info.order, *[g.mesh_info.order for g in groups]]):
             order.announce(f"{action}, and compares kept weights\0{root.label.serial}")
             numbers = order.least(numbers)
         room, *least = numbers
-        node_size, *forms = (a * (a == -b) for a, b in zip(least, least[len(mine) :], strict=False))
+        node_size, *forms = [a * (a == -b) for a, b in zip(least, least[len(mine) :], strict=False)]
         return list(map(bool, forms)), room, node_size or 1
 
     def _room(
@@ -140,7 +142,6 @@ class Reuse:
         """The bytes that this rank can spare for `groups`, having freed others' if it must."""
         root, trains = units[0], torch.is_grad_enabled()
         self._budget = budget = budget_of(root.mesh_info.device)
-        budget.groups.update(groups)
         kind = root, trains, trains and root.settings.sync_gradients
         count = 1 + sum(tensor.numel() for tensor in collect_tensors(inputs, []))
         self._being_measured[kind] = max(count, self._being_measured.get(kind, 0))
