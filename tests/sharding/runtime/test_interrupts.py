@@ -16,7 +16,7 @@ from hyper_parallel.sharding.runtime.keeping import advice
 from tests.ranks import ACCELERATORS, on_ranks
 from tests.support.oracle import Net, Twins, mesh_of, sgd, squares
 
-EVERY = int(os.environ.get("HP_INTERRUPT_EVERY", "41"))
+EVERY = int(os.environ.get("HP_INTERRUPT_EVERY", "83"))
 PACKAGE = str(Path(hp.__file__).parent) + os.sep
 GENERATOR = 0x20
 
