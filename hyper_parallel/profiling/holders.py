@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from hyper_parallel.device.discovery import HOST
-from hyper_parallel.device.memory import allocated
+from hyper_parallel.device.memory import usage
 from hyper_parallel.host.guards import peek
 from hyper_parallel.profiling.report import OPTIMIZER_STATE
 from hyper_parallel.sharding import HSDPStateV2, collect_tensors
@@ -51,7 +51,7 @@ class Holders:
     def _most_so_far(self, ours: int) -> int:
         if self._device != HOST:
             return torch.get_device_module(self._device.type).max_memory_allocated(self._device)
-        return allocated(HOST) or ours
+        return usage(HOST).allocated or ours
 
     def sample(self) -> None:
         before, self._last = self._last, self._held()

@@ -264,7 +264,8 @@ def test_bad_budgets_and_switches_that_change_only_speed():
 def test_a_job_that_a_budget_would_speed_up_is_told_once(link, is_told):
     dist.destroy_process_group()
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=2)
-    with simdevice.paced(simdevice.Speeds(link=link, latency=0)), torch.no_grad():
+    speeds = simdevice.Speeds(link=link, latency=0)
+    with simdevice.paced(speeds, host=simdevice.HostCosts()), torch.no_grad():
         model = shard(Wide(2), mesh_of("sim"))
         model.register_forward_pre_hook(lambda *_: torch.sim.occupy(0.002 if is_told else 0.05))
         with logged() as lines:
