@@ -3,9 +3,9 @@
 import codecs
 import contextlib
 import io
+import os
 import re
 import signal
-import subprocess
 import sys
 from functools import partial
 
@@ -29,16 +29,21 @@ def signalling(function):
     return lambda *args: signal.raise_signal(signal.SIGTERM) or function(*args)
 
 
-def test_the_demo_starts_its_ranks_and_learns(tmp_path):
-    options = [*QUICK, "--steps=10", "--device=cpu", f"--save={tmp_path}"]
-    command = [sys.executable, finetune.__file__, *options]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
-    assert "on 2 " in result.stdout and "tokens/s" in result.stdout
-    before, after = losses(result.stdout)
+@on_ranks(1, bare=True)  # as a process that has done the slow imports already
+def test_the_demo_starts_its_ranks_and_learns(tmp_path, monkeypatch):
+    monkeypatch.delenv("RANK")
+    monkeypatch.delenv("WORLD_SIZE")
+    options = [*QUICK, "--steps=10", "--device=cpu", f"--save={tmp_path / 'run'}"]
+    monkeypatch.setattr(sys, "argv", [finetune.__file__, *options])
+    with open(tmp_path / "output", "w") as file:
+        os.dup2(file.fileno(), 1)
+    finetune.main()
+    output = (tmp_path / "output").read_text()
+    assert "on 2 cpu ranks" in output and "tokens/s" in output
+    before, after = losses(output)
     assert after < before - 1
-    assert f"MB, to {next(tmp_path.glob('save-*'))}" in result.stdout
-    assert f"--resume {tmp_path} " in result.stdout
+    assert f"MB, to {tmp_path / 'run' / 'save-000001'}" in output
+    assert f"--resume {tmp_path / 'run'} " in output
 
 
 def run_in_this_process(monkeypatch, *options):
