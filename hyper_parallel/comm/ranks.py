@@ -372,7 +372,7 @@ def _digest(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:7], "little")
 
 
-def digest_of(tensor: torch.Tensor) -> int:
+def tensor_digest(tensor: torch.Tensor) -> int:
     """A number that is equal only for the same bits in the same order. It waits for the device."""
     digest, values = hashlib.sha256(), tensor.detach().to_dense().reshape(-1)
     for part in values.split(1 << 22) if values.numel() else ():

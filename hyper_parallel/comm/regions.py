@@ -11,8 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from hyper_parallel.torch_internals.dtensor import (
+    Spec,
     local_tensor,
     make_spec,
+    once_reduced,
     rebind,
     sharded_dim,
     spec_of,
@@ -186,6 +188,15 @@ def check_is_own(name: str, value: object, like: torch.Tensor) -> None:
                 "the part of the rank that called it. Use hp.save_checkpoint, or save a state "
                 "dict that was made with StateDictOptions(full_state_dict=True)."
             )
+
+
+def part_like(
+    whole: torch.Tensor, like: Spec, device: torch.device, dtype: torch.dtype, *, copy: bool = False
+) -> DTensor:
+    """This rank's part of a tensor that each rank has all of, cut as the DTensors of `like` are."""
+    spec = make_spec(like.mesh, once_reduced(like), whole.shape, dtype)
+    region = region_at(whole.shape, spec.placements, spec.mesh.shape, spec.mesh.get_coordinate())  # type: ignore[arg-type]
+    return wrap(region.of(whole).to(device, dtype, copy=copy).contiguous(), spec)
 
 
 def sharded_like(model: torch.Tensor, local: torch.Tensor) -> torch.Tensor:

@@ -17,7 +17,7 @@ from hyper_parallel.optim.adamw_offload import defer_offloaded, guarded_local_gr
 from hyper_parallel.optim.adamw_plan import AdamWPlan, KernelCall, Operands
 from hyper_parallel.optim.state import StatesOf, local_gradients, state_finder
 from hyper_parallel.torch_internals.optim import gradients, local_tensors
-from hyper_parallel.torch_internals.tensors import no_torch_function
+from hyper_parallel.torch_internals.tensors import bump_versions
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
@@ -88,8 +88,8 @@ class FlatAdamW:
             calls = self._plans[index].calls(operands)
         assert calls is not None
         self._plans[index].count_step()
-        with no_torch_function():
-            torch.autograd.graph.increment_version(params)
+        for changed in params, *map(operands.state, operands.keys):
+            bump_versions(changed)
         for call in calls:
             if updates is None:
                 _launch(group, call)

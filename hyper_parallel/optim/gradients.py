@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.host.groups import (
@@ -22,8 +22,9 @@ from hyper_parallel.host.groups import (
 from hyper_parallel.host.guards import guard_of, release
 from hyper_parallel.host.scaling import Scaling
 from hyper_parallel.optim.runs import Pattern, TensorRun, find_runs, views
-from hyper_parallel.torch_internals.dtensor import sharded_dim, spec_of
+from hyper_parallel.torch_internals.dtensor import is_partial, once_reduced, sharded_dim, spec_of
 from hyper_parallel.torch_internals.optim import foreach_mul_, gradients, local_tensors, specs_or
+from hyper_parallel.torch_internals.tensors import bump_versions
 
 
 class NoSpec:
@@ -53,7 +54,7 @@ class FlatGradients:
         self.params = params
         self.of_each = gradients(params)
         """Each parameter's gradient, or `None`."""
-        grads = [grad for grad in self.of_each if grad is not None]
+        grads = self._present = [grad for grad in self.of_each if grad is not None]
         self.offloaded: dict[OffloadedGroup, list[DTensor]] = {}
         if OFFLOADED_GROUPS and spares_offloaded:
             grads, self.offloaded = _set_offloaded_apart(params, self.of_each)
@@ -95,6 +96,7 @@ class FlatGradients:
         Beside an overlapping optimizer, offloaded ones that the user cannot reach are scaled
         later, by their update.
         """
+        bump_versions(self._present)
         for kind, tensors in self.runs.items():
             here = factor.to(kind.device)
             if kind.device != HOST or here.item() != 1:  # on the host, looking is free
@@ -152,7 +154,7 @@ def _plan_for(key: tuple[Any, ...]) -> _ClippingPlan:
         if spec is not NoSpec:
             for size, placement in zip(spec.mesh.shape, spec.placements, strict=True):
                 shards[index] *= 1 if sharded_dim(placement) is None else size
-            if any(placement.is_partial() for placement in spec.placements):
+            if is_partial(spec):
                 partial.append(index)
     return _ClippingPlan(_Flattener(shards), _Flattener(shards), partial, shards)
 
@@ -173,5 +175,4 @@ def _set_offloaded_apart(
 
 def _summed(grad: Any) -> Tensor:
     """The local part of a partial gradient's sum, which takes a collective of its own."""
-    placements = [Replicate() if each.is_partial() else each for each in grad.placements]
-    return grad.redistribute(placements=placements).to_local().clone()
+    return grad.redistribute(placements=once_reduced(grad)).to_local().clone()

@@ -26,6 +26,7 @@ from hyper_parallel.optim.state import (
     is_full_size,
     moved,
 )
+from hyper_parallel.sharding import derived
 from hyper_parallel.swapping import is_swap_optimizer
 from hyper_parallel.swapping.config import MASTER, SwapOptimizerConfig
 from hyper_parallel.torch_internals.dtensor import local_or_self
@@ -313,7 +314,8 @@ def _move(
     """Replace these tensors of the state by copies on `device`."""
     if tensors:
         copies = copies_on(device, list(map(local_or_self, tensors.values())), allocate)
-        new = dict(zip(tensors, map(sharded_like, tensors.values(), copies), strict=True))
+        laid_out = map(sharded_like, tensors.values(), copies)
+        new = dict(zip(tensors, map(derived, laid_out, tensors.values()), strict=True))
         _visit(optimizer.state, new.get)
 
 

@@ -12,8 +12,10 @@ from torch.optim import Optimizer
 
 from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.layout.nesting import map_leaves
+from hyper_parallel.sharding import derived
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.optim import local_tensors, specs_or
+from hyper_parallel.torch_internals.tensors import bump_versions
 
 LOW_PRECISION = (torch.float16, torch.bfloat16)
 SCALAR_KEYS = {"step", "eta", "mu", "mu_product"}
@@ -69,7 +71,15 @@ def moved(value: Tensor, device: torch.device, dtype: torch.dtype | None = None)
     """`value.to(device, dtype)`, whatever the device of its mesh."""
     local = local_or_self(value)
     result = local.to(device, dtype or local.dtype)
-    return value if result is local else sharded_like(value, result)
+    return value if result is local else derived(sharded_like(value, result), value)
+
+
+def note_stepped(optimizer: Optimizer) -> None:
+    """End a step that wrote to local tensors: count the writes, and mark new state as a shard's."""
+    for param in (param for group in optimizer.param_groups for param in group["params"]):
+        if param.grad is not None:
+            state = [t for t in optimizer.state.get(param, {}).values() if isinstance(t, DTensor)]
+            bump_versions([param, *(derived(each, param) for each in state)])
 
 
 def local_gradients(params: Sequence[Any], grads: Sequence[Any]) -> list[Tensor]:

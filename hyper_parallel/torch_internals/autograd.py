@@ -26,8 +26,11 @@ accumulation_hooks: Callable[[torch.Tensor], dict[int, Any] | None] = attrgetter
 )
 
 
+backward_id = torch._C._current_graph_task_id
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
 def backward_accumulates_everywhere() -> bool:

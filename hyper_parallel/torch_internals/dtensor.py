@@ -87,8 +87,26 @@ def sharded_dim(placement: Placement) -> int | None:
     return placement.dim if isinstance(placement, Shard | _StridedShard) else None
 
 
+def is_partial(layout: DTensor | Spec) -> bool:
+    """Whether a reduction over ranks is still to be done, as after the sum of a shard."""
+    return any(placement.is_partial() for placement in layout.placements)
+
+
+def is_replicated(tensor: DTensor) -> bool:
+    """Whether each rank has all of it."""
+    sizes = tensor.device_mesh.shape
+    return all(p.is_replicate() or n == 1 for p, n in zip(tensor.placements, sizes, strict=True))
+
+
+def once_reduced(layout: DTensor | Spec) -> list[Placement]:
+    """Its placements after any reduction that is still to be done."""
+    return [Replicate() if each.is_partial() else each for each in layout.placements]
+
+
 def as_replica(local: torch.Tensor, mesh: DeviceMesh) -> DTensor:
     """`local` as a whole that every rank has, so that no operation on it communicates."""
+    if local.grad_fn is not None:
+        return DTensor.from_local(local, mesh, shape=local.shape, stride=local.stride())
     meta = TensorMeta(local.shape, local.stride(), local.dtype)
     return wrap(local, DTensorSpec(mesh, (Replicate(),) * mesh.ndim, tensor_meta=meta))
 

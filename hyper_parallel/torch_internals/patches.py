@@ -109,6 +109,16 @@ def let_views_be_pickled(is_ours: Callable[[DTensor], bool]) -> None:
     _patch("DTensor.data_ptr", DTensor, "data_ptr", make)
 
 
+def on_dtensor_unpickled(callback: Callable[[DTensor], None]) -> None:
+    """Call `callback` on each DTensor that `torch.load` has rebuilt, once it has its attributes."""
+
+    def set_state(tensor: DTensor, state: Any) -> None:
+        torch._utils._set_obj_state(tensor, state)  # as torch does unless the method is overridden
+        callback(tensor)
+
+    _patch("DTensor.__setstate__", DTensor, "__setstate__", lambda _: set_state)
+
+
 def on_zero_grad(callback: Callable[[torch.optim.Optimizer, bool], Any]) -> None:
     """Call `callback` before every `Optimizer.zero_grad`, which runs in the context it returns."""
 

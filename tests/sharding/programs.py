@@ -56,6 +56,10 @@ class Program:
     streams: tuple = (None, None)
     """For each block, what of it runs on a second stream."""
     budget: bool = False
+    main_grad: bool = False
+    all_reduce_hook: bool = False
+    value_head: bool = False
+    """A unit of one row, which leaves a shard empty."""
 
 
 PROGRAMS = st.builds(
@@ -68,6 +72,9 @@ PROGRAMS = st.builds(
     overlap=st.booleans(),
     streams=st.tuples(*[st.sampled_from([None, None, "all", "up", "down"])] * 2),
     budget=st.booleans(),
+    main_grad=st.booleans(),
+    all_reduce_hook=st.booleans(),
+    value_head=st.booleans(),
 )
 
 
@@ -90,11 +97,12 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self):
+    def __init__(self, value_head):
         super().__init__()
         self.stem = nn.Linear(WIDTH, WIDTH, bias=False)
         self.blocks = nn.ModuleList([Block(), Block()])
         self.head = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.value = nn.Linear(WIDTH, 1) if value_head else None
 
     def forward(self, x, visit=lambda point, x: x, reentrant=None):
         x = self.stem(x)
@@ -105,7 +113,8 @@ class Model(nn.Module):
             else:
                 call = functools.partial(checkpoint, block, use_reentrant=reentrant)
             x = x + block.run("all", call, x)
-        return self.head(visit("before head", x))
+        x = visit("before head", x)
+        return self.head(x) if self.value is None else self.head(x) + self.value(x)
 
 
 def _fail(x):
@@ -158,7 +167,8 @@ class Runner:
         net, name = self.net, self.names[number % len(self.names)]
         param, block = net.get_parameter(name), net.blocks[number % 2]
         matrix = net.get_parameter(self.matrices[number % len(self.matrices)])
-        second = net.get_parameter(self.matrices[(number + 1 + number // 6) % len(self.matrices)])
+        alike = [each for each in map(net.get_parameter, self.matrices) if len(each) == len(matrix)]
+        second = alike[(number + 1 + number // 6) % len(alike)]
         if kind == "read for loss":
             self.read.add(self.matrices[number % len(self.matrices)])
         elif kind in WRITES and self.read & {name, self.matrices[number % len(self.matrices)]}:
@@ -196,7 +206,7 @@ class Runner:
         elif kind == "copy in":
             param.data.copy_(self.averages[name])
         elif kind == "set row":
-            matrix.data[WIDTH - 1] = 0.25
+            matrix.data[-1] = 0.25
         elif kind == "follow":
             matrix.data.lerp_(second.detach(), 0.3)
         elif kind == "average":
@@ -235,7 +245,7 @@ class Runner:
         elif kind == "merge":
             matrix.data += 0.1 * whole(second).to(matrix.device)
         elif not self.is_sharded:
-            param.data[: (WIDTH + 1) // 2] *= 0.9
+            param.data[: (len(param) + 1) // 2] *= 0.9
         elif param.device_mesh.get_coordinate()[-1] == 0:
             own_part().mul_(0.9)
         self.note(net(self.rows(3)))
@@ -264,8 +274,9 @@ class Runner:
         elif kind == "zero_grad":
             self.optimizer.zero_grad()
         elif rank == 0 and param.requires_grad:
-            kinds = {event[1] for step in self.program.steps for event in step}
-            if kinds.isdisjoint(("read for loss", "penalty")):  # which such a hook refuses
+            numbers = [n for step in self.program.steps for _, kind, n in step if kind == "penalty"]
+            penalised = [self.matrices[n % len(self.matrices)] for n in numbers]
+            if self.names[number % len(self.names)] not in penalised:  # which such a hook refuses
                 param.register_hook(lambda grad: [grad.reshape(-1).abs().sum().item()].clear())
 
     def accumulate(self, is_last):
@@ -302,14 +313,23 @@ class Runner:
 
 def run(program, mesh):
     """Returns whether it ran to its end: the plain model refuses some changes before a backward."""
-    twins = Twins(Model, tolerance=2e-5)
+    twins = Twins(lambda: Model(program.value_head), tolerance=2e-5)
     model, other = twins.model, Block()
     for block, part in zip(model.blocks, program.streams, strict=True):
         block.on_second_stream = part
     plain = Runner(program, twins.plain, copy.deepcopy(other), range(twins.ranks), "cpu")
     offload = hp.CPUOffloadPolicy() if program.offload else hp.OffloadPolicy()
-    for unit in (*model.blocks, model.head, model, other):
-        hp.fully_shard(unit, mesh, reshard_after_forward=program.reshard, offload_policy=offload)
+    options = {
+        "reshard_after_forward": program.reshard,
+        "offload_policy": offload,
+        "mp_policy": hp.MixedPrecisionPolicy(apply_grad_on_fp32_main_grad=program.main_grad),
+    }
+    for unit in filter(None, (*model.blocks, model.head, model.value, model, other)):
+        hp.fully_shard(unit, mesh, **options)
+    if program.all_reduce_hook:
+        model.blocks[0].set_all_reduce_hook(lambda reduced: reduced.mul_(0.5))
+        for param in twins.plain.blocks[0].parameters():
+            param.register_hook(lambda grad: grad * 0.5)
     for root in (model, other) * program.budget:
         root.set_memory_budget("1TB")
     ours = Runner(program, model, other, [twins.rank], mesh.device_type)

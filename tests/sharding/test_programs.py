@@ -41,6 +41,7 @@ def test_hybrid(device):
 
 RARE_PROGRAMS = [
     (None, ("start", "first rank hooks", 1), ("start", "hook", 1)),
+    (None, ("start", "first rank hooks", 7), ("before 1", "read for loss", 5)),
     (None, ("backward before 0", "freeze", 3)),
     (None, ("inside 0", "caught failure", 7), ("inside 0", "penalty", 15)),
     (False, ("before 0", "evaluate block", 17), ("before 0", "penalty", 9)),

@@ -94,7 +94,7 @@ class ChangeWatch:
         for step in self._latest_steps().values():
             step.tears_weights, step.backward = False, -1
         for param in filter(None, map(param_of, self._params)):
-            param.written_after = -1
+            param.written_at = -1
         for step in filter(None, map(steps.latest.get, self._optimizers)):
             step.tears_state = False
 
@@ -132,7 +132,7 @@ class ChangeWatch:
                 shard := ours.sharded_param
             ).requires_grad:
                 continue
-            if shard in stepped or ours.written_after == steps.backwards:
+            if shard in stepped or ours.written_at > steps.backward_began:
                 updated.append(name)
             elif _has_gradient(shard):
                 waiting.append(name)

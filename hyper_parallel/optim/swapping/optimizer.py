@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hyper_parallel.optim.mover import SwapSelection, mover_of
-from hyper_parallel.optim.state import local_gradients, run_closure, settings_of
+from hyper_parallel.optim.state import local_gradients, note_stepped, run_closure, settings_of
 from hyper_parallel.optim.swapping.pieces import ParamUpdate, PieceUpdate
 from hyper_parallel.optim.swapping.staging import DoubleBuffer, Transfers
 from hyper_parallel.optim.swapping.stepping import (
@@ -151,6 +151,7 @@ class SwapOptimizer(SwapOptimizerBase, Optimizer):
             for device, updates in self._updates().items():
                 self._step_in_batches(device, updates, settings)
         mark_stepped(self.optimizer)
+        note_stepped(self)
         self._keys_checked = self._keys_checked or self._check_state_keys()
         return loss
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.comm.whole.owners import OwnerTask, WholeSpec
 from hyper_parallel.device.discovery import rank_device
-from hyper_parallel.optim.state import local_gradients
+from hyper_parallel.optim.state import local_gradients, note_stepped
 from hyper_parallel.optim.whole.dispatcher import Dispatcher, Dispatchers, mesh_of
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.optim import adjusted_muon_lr, gradients, newton_schulz
@@ -64,6 +64,7 @@ class Muon(torch.optim.Muon):
                 self._step_on_mesh(
                     dispatcher, [n for n in positions if grads[n] is not None], params, groups
                 )
+        note_stepped(self)
         return loss
 
     def _step_on_mesh(

@@ -13,7 +13,7 @@ from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.whole.owners import OwnerTask, WholeSpec
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.layout.nesting import map_leaves
-from hyper_parallel.optim.state import Settings, local_gradients, settings_of
+from hyper_parallel.optim.state import Settings, local_gradients, note_stepped, settings_of
 from hyper_parallel.optim.trial import sandbox, stand_in, tiny_stand_in
 from hyper_parallel.optim.whole import state as owned_state
 from hyper_parallel.optim.whole.dispatcher import Dispatcher, Dispatchers
@@ -121,6 +121,7 @@ class WholeTensorOptimizer(Optimizer):
                 )
                 step.run(dispatcher, {n: params[n] for n in stepped})
             step.finish(RankSet.holding(params))
+        note_stepped(self)
         return loss
 
     def state_dict(self) -> dict[str, Any]:

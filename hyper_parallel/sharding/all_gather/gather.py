@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from hyper_parallel.comm.pool import Buffer
-from hyper_parallel.comm.ranks import digest_of
+from hyper_parallel.comm.ranks import tensor_digest
 from hyper_parallel.comm.transport import Issue, Read, Transport
 from hyper_parallel.device.streams import SideStream, Waitable, Work, streams_of
 from hyper_parallel.diagnostics import traced
@@ -276,7 +276,7 @@ def write_back(edited: Sequence[HSDPParamV2], *, check: bool) -> None:
 
 def _check_all_agree(param: HSDPParamV2, whole: torch.Tensor) -> None:
     param.mesh_info.order.announce(f"changes {param.name} in place")
-    if param.mesh_info.ranks.compare([str(digest_of(whole))]) is not None:
+    if param.mesh_info.ranks.compare([str(tensor_digest(whole))]) is not None:
         raise RuntimeError(
             f"{param.name} was changed in place while it was gathered, and differently on "
             "different ranks, as nn.Embedding's max_norm does. Make the change on the sharded "

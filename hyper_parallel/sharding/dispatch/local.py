@@ -18,22 +18,18 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.host.guards import PLAIN_CLASSES, give_class, release
-from hyper_parallel.sharding.group.param_group import group_of
-from hyper_parallel.sharding.params.origin import Origin, count_write, param_behind, share_memory
-from hyper_parallel.sharding.params.param import ORIGIN, HSDPParamV2, param_of
-from hyper_parallel.sharding.params.step_log import steps
+from hyper_parallel.sharding.dispatch.writes import Written, to_shards
+from hyper_parallel.sharding.params.origin import Origin, reference_behind, share_memory
+from hyper_parallel.sharding.params.param import ORIGIN, param_of
 from hyper_parallel.torch_internals import dtensor, operators
 from hyper_parallel.torch_internals.dtensor import spec_of
-from hyper_parallel.torch_internals.tensors import bump_versions, version_of
+from hyper_parallel.torch_internals.tensors import version_of
 
-LocalRoute = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
-"""Runs `func(*args, **kwargs)`, or changes nothing and returns `NotImplemented`."""
-
-_Written = list[tuple[HSDPParamV2, int | None]]
-"""The parameters whose shards a call changes, each with its version if that is by an alias."""
+Route = Callable[[Any, Any, dict[str, Any]], Any]
+"""Runs `func(*args, **kwargs)`. A local one may change nothing, and return `NotImplemented`."""
 
 
-def local_route(func: Any) -> LocalRoute | None:
+def local_route(func: Any) -> Route | None:
     """How to run `func` on local tensors, or `None` if its operator never allows that."""
     name = getattr(func, "__name__", "")
     if func not in (getattr(Tensor, name, None), getattr(torch, name, None), Tensor.__pow__):
@@ -64,7 +60,7 @@ _layouts_by_spec_id: dict[int, _Layout] = {}
 def _note_layout(tensor: DTensor) -> _Layout | None:
     """Work out and cache a layout. `None` for partial results, or for unusual strides."""
     spec = spec_of(tensor)
-    if any(each.is_partial() for each in spec.placements) or not tensor.is_contiguous():
+    if dtensor.is_partial(spec) or not tensor.is_contiguous():
         return None
     layout = _shared_layout(hash(spec.mesh), spec.placements, tuple(tensor.shape))
     _layouts_by_spec_id[id(spec)] = layout
@@ -72,7 +68,7 @@ def _note_layout(tensor: DTensor) -> _Layout | None:
     return layout
 
 
-def _layout(tensor: Any, written: _Written | None = None) -> _Layout | None:
+def _layout(tensor: Any, written: Written | None = None) -> _Layout | None:
     """A DTensor's layout, or `None` if it needs another route.
 
     Pass `written` with a tensor that is to be changed. If that changes a shard, it is added there.
@@ -104,7 +100,7 @@ def _run_on_tensors(in_place: bool, func: Any, args: Sequence[Any], kwargs: dict
     target = args[0] if in_place else kwargs.get("out")
     lead = layout = source = None
     values: list[Any] = []
-    written: _Written = []
+    written: Written = []
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) is float:
             values.append(value)
@@ -128,14 +124,14 @@ def _run_on_tensors(in_place: bool, func: Any, args: Sequence[Any], kwargs: dict
         kwargs = {**kwargs, key: values.pop()}
     if target is None:
         return _result(func(*values, **kwargs), spec_of(lead), source)
-    _write(func, values, kwargs, [target], written)
+    to_shards(written, functools.partial(func, *values, **kwargs), [target])
     return target
 
 
 def _run_on_lists(changed: int, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run a `_foreach_` or fused kernel, which changes the first `changed` of its lists."""
     values, lists, wanted = list(args), [], None
-    written: _Written = []
+    written: Written = []
     for index, value in enumerate(args):
         if isinstance(value, DTensor) and not value.ndim and _layout(value):  # as clipping's factor
             values[index] = release(value)
@@ -153,7 +149,7 @@ def _run_on_lists(changed: int, func: Any, args: Sequence[Any], kwargs: dict[str
     if not (lists and all(map(_is_number, kwargs.values()))):
         return NotImplemented
     if changed:
-        _write(func, values, kwargs, list(chain.from_iterable(args[:changed])), written)
+        to_shards(written, functools.partial(func, *values, **kwargs), [*chain(*args[:changed])])
         return args[0] if func.__name__.startswith("_foreach_") else None
     sources = next((each for each in lists if type(each[0]) not in PLAIN_CLASSES), lists[0])
     return tuple(map(_result, func(*values, **kwargs), map(spec_of, lists[0]), sources))
@@ -180,32 +176,7 @@ def _result(local: Tensor, like: Any, source: Any) -> DTensor:
     if source is not None and type(source) not in PLAIN_CLASSES:
         origin = source.__dict__.get(ORIGIN)
         if not (origin and origin.is_apart):
-            if (param := param_behind(source)) is None:  # its model has just been collected
-                return result
-            origin = Origin(weakref.ref(param), True)
+            origin = Origin(reference_behind(source), True)
         result.__dict__[ORIGIN] = origin
         give_class(result, type(source))
     return result
-
-
-def _write(
-    func: Any, args: list[Any], kwargs: dict[str, Any], targets: list[Tensor], written: _Written
-) -> None:
-    """Call `func`, which changes the local tensors of `targets`, and tell the shards' groups."""
-    groups, edits = {}, None
-    for param, _ in written:
-        if param.edits is not edits:  # which the parameters of a group share
-            edits, group = param.edits, group_of(param)
-            if group is not None and group.copies_shards:
-                groups[group] = param
-                group.before_shard_write()
-    func(*args, **kwargs)
-    bump_versions(targets)
-    for param, version in written:
-        param.written_after = steps.backwards
-        if version is None or version_of(param.sharded_param) != version:  # unlike through `.data`
-            param.note_changed()
-        else:
-            count_write(param)
-    for group, param in groups.items():
-        group.after_shard_write(param, breaks_graph=False)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.comm.regions import region_at
 from hyper_parallel.sharding.params.containers import map_tensors
 from hyper_parallel.torch_internals import dtensor, operators
 
@@ -54,26 +55,22 @@ def is_element_wise(name: str) -> bool:
     return name in _UNTAGGED or operators.is_element_wise(name)
 
 
-def _parts(tensor: DTensor) -> dict[int, int]:
-    """Into how many parts each sharded dimension is cut."""
-    parts: dict[int, int] = {}
-    for placement, size in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
-        if (dim := dtensor.sharded_dim(placement)) is not None:
-            parts[dim] = parts.get(dim, 1) * size
-    return parts
-
-
 def _has_empty_shard(tensor: DTensor) -> bool:
-    cuts = [(tensor.shape[dim], count) for dim, count in _parts(tensor).items()]
-    return any(-(-length // count) * (count - 1) >= length for length, count in cuts)
+    sizes = tensor.device_mesh.shape
+    last = [size - 1 for size in sizes]
+    return not region_at(tensor.shape, dtensor.once_reduced(tensor), sizes, last).numel
 
 
 def _reshape_keeps_shards(tensor: DTensor, shape: torch.Size) -> bool:
     """Whether each rank's elements are also a shard of the new shape."""
+    parts: dict[int, int] = {}
+    for placement, size in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
+        if (dim := dtensor.sharded_dim(placement)) is not None:
+            parts[dim] = parts.get(dim, 1) * size
     return shape == tensor.shape or all(
         (tensor.shape[: dim + 1] == shape[: dim + 1] and shape[dim] > 1)
         or (dim == 0 and len(shape) > 0 and not (tensor.shape[0] % count or shape[0] % count))
-        for dim, count in _parts(tensor).items()
+        for dim, count in parts.items()
     )
 
 

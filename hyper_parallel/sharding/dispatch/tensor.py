@@ -9,18 +9,16 @@ tensors: see local.py. The library's own loops run under `no_torch_function`.
 
 import functools
 import weakref
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.host.guards import PLAIN_CLASSES, GuardableTensor, give_class, release
 from hyper_parallel.sharding.dispatch import reads, writes
-from hyper_parallel.sharding.dispatch.local import local_route
+from hyper_parallel.sharding.dispatch.local import Route, local_route
 from hyper_parallel.sharding.dispatch.operation import Operation
 from hyper_parallel.sharding.dispatch.routes import names
-from hyper_parallel.sharding.group.host_memory import place_on_host
 from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.params.origin import (
     Origin,
@@ -29,13 +27,7 @@ from hyper_parallel.sharding.params.origin import (
     param_behind,
     successor_or_self,
 )
-from hyper_parallel.sharding.params.param import (
-    ORIGIN,
-    OwnHook,
-    UserHook,
-    param_aliased_by,
-    param_of,
-)
+from hyper_parallel.sharding.params.param import ORIGIN, UserHook, param_aliased_by, param_of
 from hyper_parallel.torch_internals import autograd, dtensor, patches
 from hyper_parallel.torch_internals.modules import never_compiled
 from hyper_parallel.torch_internals.tensors import (
@@ -44,6 +36,7 @@ from hyper_parallel.torch_internals.tensors import (
     no_torch_function,
     on_own_storage,
     torch_function_is_on,
+    version_of,
 )
 
 _CHANGE_NO_VALUE = names("requires_grad_ detach_ share_memory_ rename_")
@@ -78,20 +71,19 @@ class WatchedTensor(GuardableTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_compiling():
-            with no_torch_function():
-                return _route_of(func)(func, args, kwargs or {})
-        if _suits_dtensor(func, args):
-            with no_torch_function():
-                return func(*args, **(kwargs or {}))
-        return _uncompiled(func, args, kwargs or {})
+        is_compiling = torch.compiler.is_compiling()
+        if is_compiling and not _suits_dtensor(func, args):
+            return _uncompiled(func, args, kwargs or {})
+        with no_torch_function():
+            return (_call_as_it_is if is_compiling else _route_of(func))(func, args, kwargs or {})
 
     @property
     def data(self) -> torch.Tensor:
         """An alias whose changes autograd does not see. Assigning to it changes the shard."""
         with no_torch_function():
-            _settle(self)
             writes.refresh(self)
+            if (origin := vars(self).get(ORIGIN)) and origin.is_apart and not self.requires_grad:
+                return derived(self.detach(), self)  # its version tells a kept index of a write
             alias = dtensor.wrap(patches.get_data(release(self)), dtensor.spec_of(self))
             return derived(alias, self, patches.get_data)
 
@@ -108,30 +100,15 @@ class WatchedTensor(GuardableTensor):
             return member.__get__(self)
         return object.__getattribute__(self, name)
 
-    def register_hook(self, hook: Any) -> Any:
-        """As for any tensor. On a shard, it sees the sum of all that a backward gives it."""
-        with no_torch_function():
-            return super().register_hook(self._for_delivery(hook))
-
-    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
-        """As for any tensor. On a shard, it runs once, at the end of a backward."""
-        with no_torch_function():
-            return super().register_post_accumulate_grad_hook(self._for_delivery(hook))
-
-    def _for_delivery(self, hook: Any) -> Any:
-        is_shard = (param := param_of(self)) is not None and self is param.sharded_param
-        return UserHook(hook) if is_shard and not isinstance(hook, OwnHook) else hook
-
     def to_local(self, **options: Any) -> torch.Tensor:
         """This rank's part, as a plain tensor on the same memory.
 
         That of a shard's `detach()` or `data`, as of a state dict's value, gets a storage of its
         own, since savers take tensors on one storage for ties.
         """
-        _settle(self)
+        if (successor := successor_or_self(self)) is not self:
+            return successor
         with no_torch_function():
-            if (successor := successor_or_self(self)) is not self:
-                return successor
             writes.refresh(self)
         local = super().to_local(**options)
         origin = vars(self).get(ORIGIN)
@@ -152,7 +129,7 @@ class WatchedTensor(GuardableTensor):
             if (successor := successor_or_self(self)) is not self:
                 return successor
             param = param_behind(self) if autograd.needs_graph([self]) else None
-            if grad_placements is None and param and reads.is_data_parallel_only(param):
+            if grad_placements is None and param and not param.sharding_spec.is_model_parallel:
                 return reads.whole_of(self, param, [], announces=False).to(self.device)
             whole = super().full_tensor(grad_placements=grad_placements)
             return on_own_storage(whole) if is_from_state_dict(self) else whole
@@ -172,7 +149,7 @@ class WatchedTensor(GuardableTensor):
 
     def _as_plain(self) -> DTensor:
         plain = super()._as_plain()
-        vars(plain).pop(ORIGIN, None)
+        vars(plain)[ORIGIN] = None  # which marks it as ours in a file
         return plain
 
     @staticmethod
@@ -194,11 +171,8 @@ def _suits_dtensor(func: Any, args: Any) -> bool:
     return not (plain or torch.is_grad_enabled())
 
 
-_Route = Callable[[Any, Any, dict[str, Any]], Any]
-
-
 @functools.lru_cache(maxsize=1024)
-def _route_of(func: Any) -> _Route:
+def _route_of(func: Any) -> Route:
     """The function that handles calls of `func`, under `no_torch_function`."""
     name = getattr(func, "__name__", "")
     if name == "__get__":
@@ -207,11 +181,15 @@ def _route_of(func: Any) -> _Route:
             return lambda func, args, kwargs: Operation(func, attribute, args, {}).run()
         if attribute == "grad":  # in compiled code, or through the base class
             return lambda func, args, kwargs: derived(func(*args), args[0])
-        return _get_requires_grad if attribute == "requires_grad" else _call_as_it_is
+        return _on_attribute if attribute == "requires_grad" else _call_as_it_is
     if name in _NO_ARITHMETIC:
         return _call_as_it_is
+    if name == "__set__" and func.__self__.__name__ == "grad":
+        return _set_grad
     if name in ("__set__", "__delete__", *_CHANGE_NO_VALUE):
-        return _change_attribute
+        return _on_attribute
+    if name in ("register_hook", "register_post_accumulate_grad_hook"):
+        return _register_hook
     if name == "to":
         return _to
     if (run_locally := local_route(func)) is None:
@@ -234,6 +212,12 @@ def _call_as_it_is(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
+def _register_hook(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Leave a shard's hook to delivery, where it sees the sum of all that a backward gives."""
+    (tensor, hook), param = args, param_of(args[0])
+    return func(tensor, UserHook(hook) if param and tensor is param.sharded_param else hook)
+
+
 def _to(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`Tensor.to`, at once if it moves nothing, as when torch's clipping calls it on each norm."""
     origin = args[0].__dict__.get(ORIGIN)
@@ -248,42 +232,24 @@ def _operate(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = getattr(func, "__name__", "")
     if name == "__format__" and args[1] and not args[0].ndim:
         return format(Operation(torch.Tensor.item, "item", args[:1], {}).run(), args[1])
-    if args and not name.endswith("_"):
-        _settle(args[0])
     return Operation(func, name, args, kwargs).run()
 
 
-def _settle(tensor: Any) -> None:
-    """Pin an offloaded shard now, or the first forward would move it from under an alias."""
-    param = param_of(tensor) if isinstance(tensor, DTensor) else None
-    if param is not None and param.policy.pin_memory and (group := group_of(param)) is not None:
-        scheduler: Any = group.listener
-        if not (group.shards.pinned or group.shards.flat is None or scheduler.orders):
-            place_on_host(scheduler.groups(), for_training=False)
-
-
-def _get_requires_grad(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`requires_grad`, which the user may have set on the unsharded form."""
-    param = param_of(args[0])
-    whole, group = (None, None) if param is None else (param.unsharded, group_of(param))
-    if group and whole is not None and whole.requires_grad != args[0].requires_grad:
-        group.registration.trainable()
-    return func(*args)
-
-
-def _change_attribute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Set or delete an attribute, and keep one `requires_grad` on both forms of a parameter."""
-    param = param_of(args[0])
-    group = None if param is None else group_of(param)
-    is_grad = getattr(getattr(func, "__self__", None), "__name__", "") == "grad"
-    if is_grad and type(args[-1]) is torch.Tensor and args[-1].shape == args[0].shape:
-        return func(args[0], writes.laid_out_like(args[1], args[0]))
-    if group is None or is_grad:
+def _on_attribute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Get or set such as `requires_grad`, of which both forms of a parameter keep one."""
+    if (param := param_of(args[0])) is None or (group := group_of(param)) is None:
         return func(*args, **kwargs)
-    group.registration.trainable()
+    group.sync_requires_grad(param)
     result = func(*args, **kwargs)
-    group.registration.trainable()
+    group.sync_requires_grad(param)
     return result
+
+
+def _set_grad(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Assign to `grad`, and of a whole tensor take this rank's part."""
+    tensor, grad = args
+    is_whole = type(grad) is torch.Tensor and grad.shape == tensor.shape
+    return func(tensor, writes.laid_out_like(grad, tensor) if is_whole else grad)
 
 
 def assign_data(tensor: DTensor, value: torch.Tensor) -> None:
@@ -292,25 +258,18 @@ def assign_data(tensor: DTensor, value: torch.Tensor) -> None:
     if param is None:
         patches.set_data(tensor, value)
         return
-    if not isinstance(value, DTensor) and (aliased := param_aliased_by(value)) is not None:
+    if (aliased := param_aliased_by(value)) is not None:
         value = aliased.sharded_param.detach().clone()  # the gathered memory will not last
     if tensor is not param.sharded_param:
-        if not isinstance(value, DTensor):
-            value = writes.laid_out_like(value, tensor)
-        patches.set_wrapper_data(tensor, cast(DTensor, value))
+        laid_out = value if isinstance(value, DTensor) else writes.laid_out_like(value, tensor)
+        patches.set_wrapper_data(tensor, laid_out)
         vars(tensor)[ORIGIN] = Origin(weakref.ref(param))
         return
-    if isinstance(value, DTensor) and not param.fits(value):
-        value = value.redistribute(placements=tensor.placements)
-    local = dtensor.local_or_self(value).detach()
-    if not isinstance(value, DTensor) and local.shape == param.split.shape:
-        local = dtensor.local_or_self(param.shard_of(local))
-    if local.shape != param.local_shape:
-        raise ValueError(
-            f"Cannot assign a tensor of shape {tuple(value.shape)} to {param.name}.data: it must "
-            f"be whole, {param.split.shape}, or this rank's shard, {param.local_shape}."
-        )
-    with writes.reaching_the_gathered(tensor, param):
+    local = param.local_from(value)
+
+    def move() -> None:
         param.move_to(local)
         if (group := group_of(param)) is not None:
             group.shards.note_moved()
+
+    writes.to_shards([(param, version_of(tensor))], move)

@@ -4,106 +4,106 @@ DTensor alone loses a write to `weight[0]`, which is a copy and no view, refuses
 and on the host draws the same random numbers for every shard.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.comm.regions import region_of
+from hyper_parallel.comm.regions import part_like, region_of
 from hyper_parallel.sharding.dispatch import reads
+from hyper_parallel.sharding.group.host_memory import pin_for_alias
 from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.params.origin import (
     change_origin,
-    count_write,
+    first_base,
     param_behind,
-    path_to_root,
-    share_memory,
     stamp_of,
+    taken_from,
     view_behind,
 )
-from hyper_parallel.sharding.params.param import HSDPParamV2
+from hyper_parallel.sharding.params.param import HSDPParamV2, param_of
 from hyper_parallel.sharding.params.step_log import steps
-from hyper_parallel.torch_internals import dtensor
-from hyper_parallel.torch_internals.tensors import version_of
+from hyper_parallel.torch_internals.dtensor import local_or_self, local_tensor, rebind, spec_of
+from hyper_parallel.torch_internals.tensors import bump_versions, version_of
+
+Written = list[tuple[HSDPParamV2, int | None]]
+"""The parameters whose shards a call changes, each with its version unless that is sure to move."""
+
+
+def to_shards(written: Written, write: Callable[[], Any], targets: Sequence[Any] = ()) -> Any:
+    """Call `write`, and have what was gathered from the `written` shards follow.
+
+    `targets` are DTensors whose local tensors it changes behind their backs.
+    """
+    groups, edits = {}, None
+    for param, _ in written:
+        if param.edits is not edits:  # which the parameters of a group share
+            edits, group = param.edits, group_of(param)
+            if group is not None and group.copies_shards:
+                groups[edits] = group
+                group.before_shard_write()
+    result, now = write(), next(steps.clock)
+    bump_versions(targets)
+    for edits in groups:
+        edits.stop()
+    for param, version in written:
+        param.written_at = now
+        if version is None or version_of(param.sharded_param) != version:  # unlike through `.data`
+            param.note_changed()
+    for group in groups.values():
+        group.after_shard_write()
+    return result
 
 
 def refresh(tensor: DTensor) -> None:
-    """Take a copy that stands for a view again, if its base has changed. That is collective."""
+    """Get a tensor ready to be read or aliased.
+
+    A copy that stands for a view is taken again if its base has changed, which is collective.
+    """
+    if (param := param_of(tensor)) and (group := group_of(param)):
+        pin_for_alias(group)
     if (view := view_behind(tensor)) is None or (param := param_behind(tensor)) is None:
         return
     if (stamp := stamp_of(tensor, param)) != view.stamp:
-        root, views = path_to_root(tensor)
-        assert isinstance(root, DTensor)
-        whole = reads.gather(root, param).to(dtensor.local_tensor(root).device)
-        for each in views:
-            whole = each.take(whole)
-        dtensor.rebind(tensor, region_of(tensor).of(whole))
+        whole = taken_from(reads.gather(first_base(tensor), param), tensor)
+        rebind(tensor, region_of(tensor).of(whole))
         change_origin(tensor, view=view._replace(stamp=stamp))
 
 
-@contextlib.contextmanager
-def reaching_the_gathered(target: torch.Tensor, param: HSDPParamV2) -> Iterator[None]:
-    """A context for a write to `target`. If that changes the shard, what was gathered follows."""
-    group = group_of(param)
-    if group is None or not share_memory(path_to_root(target)[0], param.local):
-        yield
-        return
-    group.before_shard_write()
-    version = version_of(param.sharded_param)
-    yield
-    count_write(param)
-    param.written_after = steps.backwards
-    # As in a plain model, a write through `.data` goes unseen by a pending backward.
-    group.after_shard_write(param, breaks_graph=version_of(param.sharded_param) != version)
+def _among_zeros(tensor: DTensor) -> torch.Tensor:
+    """A stand-in for the whole in which only this rank's part is right."""
+    local = local_tensor(tensor).detach()
+    whole = local.new_zeros(tensor.shape)
+    region_of(tensor).of(whole).copy_(local)
+    return whole
 
 
 def write_as_whole(
-    target: torch.Tensor,
-    param: HSDPParamV2,
-    write: Callable[[torch.Tensor], object],
-    *,
-    reads_other_parts: bool,
+    target: DTensor, param: HSDPParamV2, write: Callable[..., Any], *, reads_other_parts: bool
 ) -> None:
     """Call `write` on a whole stand-in for `target`, and keep this rank's part of the result."""
-    root, views = path_to_root(target)
-    assert isinstance(root, DTensor)
+    root = first_base(target)
     if root.requires_grad and target.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(
             f"{param.name}, or what was computed from it, is changed in place while it requires "
             "grad. Do it under torch.no_grad(), or call full_tensor() first."
         )
-    local, region = dtensor.local_tensor(root).detach(), region_of(root)
-    if reads_other_parts:
-        whole = reads.gather(root, param).to(local.device)
-    else:
-        whole = local.new_zeros(root.shape)
-        region.of(whole).copy_(local)
-    stand_in = whole
-    for view in views:
-        stand_in = view.take(stand_in)
-    write(stand_in)
-    local.copy_(region.of(whole))
-    torch.autograd.graph.increment_version([target, root])
+    whole = reads.gather(root, param) if reads_other_parts else _among_zeros(root)
+    write(taken_from(whole, target))
+    local_tensor(root).detach().copy_(region_of(root).of(whole))
+    bump_versions([target, root])
 
 
 def laid_out_like(whole: torch.Tensor, target: DTensor) -> DTensor:
     """Cut a tensor that each rank has all of as `target` is cut, for an element-wise write."""
-    local, mesh = dtensor.local_tensor(target), target.device_mesh
+    local = local_tensor(target)
     dtype = local.dtype if whole.is_floating_point() and local.is_floating_point() else whole.dtype
-    whole = whole.detach().expand(target.shape)
-    if any(placement.is_partial() for placement in target.placements):
-        return dtensor.as_replica(whole.to(local.device, dtype).contiguous(), mesh)
-    part = region_of(target).of(whole).to(local.device, dtype).contiguous()
-    return dtensor.wrap(part, dtensor.make_spec(mesh, target.placements, target.shape, dtype))
+    whole = local_or_self(whole).detach().expand(target.shape)
+    return part_like(whole, spec_of(target), local.device, dtype)
 
 
 def draw_as_whole(like: DTensor, draw: Callable[[torch.Tensor], torch.Tensor]) -> DTensor:
     """This rank's part of what `draw` makes of the whole, element by element."""
-    local, region = dtensor.local_tensor(like).detach(), region_of(like)
-    whole = local.new_zeros(like.shape)
-    region.of(whole).copy_(local)
-    part = region.of(draw(whole)).clone(memory_format=torch.contiguous_format)
-    return dtensor.wrap(
-        part, dtensor.make_spec(like.device_mesh, like.placements, like.shape, part.dtype)
-    )
+    whole = draw(_among_zeros(like))
+    return part_like(whole, spec_of(like), whole.device, whole.dtype, copy=True)

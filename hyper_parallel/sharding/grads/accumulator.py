@@ -24,9 +24,14 @@ from hyper_parallel.sharding.grads.hooks import (
 )
 from hyper_parallel.sharding.grads.plan import GradientPlan
 from hyper_parallel.sharding.params.flat import Flat
-from hyper_parallel.sharding.params.param import HSDPParamV2
+from hyper_parallel.sharding.params.param import HSDPParamV2, newly_frozen
 from hyper_parallel.torch_internals.dtensor import local_tensor, wrap, wrap_each
-from hyper_parallel.torch_internals.tensors import add_each, get_grad, without_view_tracking
+from hyper_parallel.torch_internals.tensors import (
+    add_each,
+    bump_versions,
+    get_grad,
+    without_view_tracking,
+)
 
 _STAGING_BUFFERS = 2
 
@@ -49,6 +54,7 @@ def _existing(plan: GradientPlan, index: int, grad: torch.Tensor) -> torch.Tenso
         param.sharded_param.grad = grad
     if plan.keeps_main_grad:
         vars(param.sharded_param)["main_grad"] = grad
+    bump_versions([grad])
     return local_tensor(grad)
 
 
@@ -151,12 +157,13 @@ class GradientAccumulator:
     ) -> None:
         if not any(param.user_hooks(after=False) for param in plan.params):
             return
-        sent = [p for each in self.sent for p in each.params if p.sharded_param.requires_grad]
+        newly_frozen.clear()
         views = Flat([(0, flat)]).views(plan.layout, plan.params)
         for index, (param, view) in enumerate(zip(plan.params, views, strict=True)):
             if index not in missing or flat[plan.layout.flags_start + index].item():
                 run_gradient_hooks(param, view, serial, own)
-        if frozen := [param.name for param in sent if not param.sharded_param.requires_grad]:
+        sent = (param for each in self.sent for param in each.params) if newly_frozen else ()
+        if frozen := [param.name for param in sent if param in newly_frozen]:
             raise RuntimeError(
                 f"A parameter's gradient hook has frozen {frozen[0]}, whose gradient was sent "
                 "already: such hooks run after their unit's backward. Freeze it before or after "

@@ -20,7 +20,7 @@ from hyper_parallel.torch_internals import dtensor
 from hyper_parallel.torch_internals.tensors import version_of, with_torch_function
 
 OwnGradients = dict[HSDPParamV2, torch.Tensor | None]
-"""This rank's whole gradients. `None` stands for one of which a part came from outside the unit."""
+"""This rank's whole gradients. `None` stands for one to which a penalty on shards has added."""
 
 
 def _hooks(param: HSDPParamV2, *, after: bool) -> dict[str, Callable[..., Any]]:
@@ -64,6 +64,18 @@ def needs_own_gradient(param: HSDPParamV2) -> bool:
     return not all(map(param.hook_verdicts.get, _hooks(param, after=False)))
 
 
+def own_gradients(
+    params: Sequence[HSDPParamV2], grads: Sequence[torch.Tensor | None], outside: OwnGradients
+) -> OwnGradients:
+    """Copies of the unit's `grads` that such hooks need, added to those from `outside` it."""
+    own = dict(outside)
+    for param, grad in zip(params, grads, strict=True):
+        if grad is not None and needs_own_gradient(param):
+            earlier = own.get(param, 0)
+            own[param] = None if earlier is None else grad.to(param.dtypes.grad) + earlier
+    return own
+
+
 def _not_on_all_ranks(param: HSDPParamV2, deed: str) -> RuntimeError:
     return RuntimeError(
         f"Not every rank has this hook on {param.name}, so it cannot {deed}. Register it on all "
@@ -73,7 +85,7 @@ def _not_on_all_ranks(param: HSDPParamV2, deed: str) -> RuntimeError:
 
 def _show_own_gradient(param: HSDPParamV2, hook: Any, own: torch.Tensor | None) -> None:
     if own is None:
-        raise _not_on_all_ranks(param, "see a gradient from outside its unit")
+        raise _not_on_all_ranks(param, "see the gradient of a penalty, which is sharded")
     version = version_of(own)
     with with_torch_function():
         changed = hook(own)

@@ -6,8 +6,10 @@ from typing import Any, Protocol
 import torch
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.sharding.grads.outside import averaged
 from hyper_parallel.sharding.params.param import OwnHook
 from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks, running_node
+from hyper_parallel.torch_internals.dtensor import local_tensor
 from hyper_parallel.torch_internals.tensors import no_torch_function
 
 
@@ -52,12 +54,18 @@ class _ShardedHook(_Hook):
 
     def _take(self, grads: Any) -> tuple[None] | None:
         (grad,), group = grads, self.group()
-        if group is None or not isinstance(grad, DTensor):
+        if group is None or grad is None:
+            return None
+        param = group.params[self.index]
+        if not isinstance(grad, DTensor) and param.sharding_spec.is_model_parallel:
             return None
         if group.registration.trainable()[self.index]:  # or else it was frozen since the forward
-            param = group.params[self.index]
             with no_torch_function(), torch.no_grad():
-                if not param.fits(grad):
+                if not isinstance(grad, DTensor):  # this rank's own, from a custom `Function`
+                    mean = averaged(grad, param, group.gradient_factor)
+                    own, grad = grad, param.shard_of(mean.to(param.dtype))
+                    group.gradients.own_reads.note_sent(param, own, local_tensor(grad))
+                elif not param.fits(grad):
                     grad = grad.redistribute(placements=param.sharding_spec.placements)
                 group.listener.on_outside_gradient(group)
                 group.gradients.add_outside(param, grad.to_local().detach())

@@ -8,6 +8,7 @@ import torch
 
 from hyper_parallel.device.pinned import HostLoan
 from hyper_parallel.diagnostics import transition
+from hyper_parallel.sharding.grads.outside import OwnReads
 from hyper_parallel.sharding.grads.plan import GradientPlan, Gradients
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.autograd import will_get_gradient
@@ -54,6 +55,7 @@ class GradientState:
         """Local gradients, where they accumulate in another dtype than autograd gives them."""
         self._outside: dict[HSDPParamV2, torch.Tensor] = {}
         """Shards' gradients from reads outside the unit, which are already the ranks' mean."""
+        self.own_reads = OwnReads()
         self.is_read_outside = False
         """Whether such a read may ever have been recorded in a graph."""
         self._scattered: Scattered | None = None
@@ -136,6 +138,7 @@ class GradientState:
 
     def add_outside(self, param: HSDPParamV2, local: torch.Tensor) -> None:
         """Keep a shard's gradient from outside the unit, for the next delivery."""
+        self.own_reads.note_arrived(param, local)
         earlier = self._outside.get(param)
         self._outside[param] = local if earlier is None else local + earlier.to(param.dtypes.grad)
 
@@ -191,6 +194,7 @@ class GradientState:
         for param in params:
             self._widened.pop(param, None)
             self._outside.pop(param, None)
+            self.own_reads.wholes.pop(param, None)
             if param.unsharded is not None:
                 param.unsharded.grad = None
 

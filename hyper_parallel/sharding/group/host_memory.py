@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -39,6 +40,14 @@ def _requests(group: HSDPParamGroup, pin: bool, for_training: bool) -> Iterable[
     loan = group.gradients.host_loan
     if plan is not None and loan is not None and loan.runs is None:
         yield [list(loan.pieces)], functools.partial(_set_gradients, loan)
+
+
+def pin_for_alias(group: HSDPParamGroup) -> None:
+    """Pin offloaded shards now, or the first forward would move them from under an alias."""
+    scheduler: Any = group.listener
+    is_due = group.is_offloaded and group.params[0].policy.pin_memory and not group.shards.pinned
+    if is_due and group.shards.flat is not None and not scheduler.orders:
+        place_on_host(scheduler.groups(), for_training=False)
 
 
 def place_on_host(groups: Iterable[HSDPParamGroup], *, for_training: bool) -> None:

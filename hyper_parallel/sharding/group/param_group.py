@@ -278,6 +278,16 @@ class HSDPParamGroup:
         """
         self._residency.keep_edits(on_all_ranks=on_all_ranks)
 
+    def keep_edits_of(self, param: HSDPParamV2) -> None:
+        """As `keep_edits`, for one parameter and on this rank alone."""
+        self._residency.keep_edits(param, on_all_ranks=False)
+
+    def sync_requires_grad(self, param: HSDPParamV2) -> None:
+        """Give both forms of a parameter the `requires_grad` that was last set on either."""
+        whole = param.unsharded
+        if whole is not None and whole.requires_grad != param.sharded_param.requires_grad:
+            self.registration.trainable()
+
     def graph_dropped(self, tape: int) -> None:
         """Note that the outputs of a forward are gone.
 
@@ -450,12 +460,10 @@ class HSDPParamGroup:
         self._residency.keep_edits()
         self.host.wait_for_upload()
 
-    def after_shard_write(self, param: HSDPParamV2, *, breaks_graph: bool) -> None:
+    def after_shard_write(self) -> None:
         """Outdate the gathered values. If they are in use they follow now, which is collective."""
         self.host.forget_cast()
         self._residency.outdate()
-        if breaks_graph:
-            param.note_changed()
         if self.is_gathered and (self.registration.is_unsharded or self._holds.is_running):
             self.request(self._residency.forward_id, for_backward=True)
             self._finish_gather()

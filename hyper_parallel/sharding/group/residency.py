@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
-from operator import attrgetter, or_
+from itertools import compress
+from operator import attrgetter, gt, or_
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from hyper_parallel.device.streams import Work, streams_of
 from hyper_parallel.diagnostics import transition
 from hyper_parallel.sharding.all_gather.gather import Gather, write_back
 from hyper_parallel.sharding.params.flat import Flat
-from hyper_parallel.sharding.params.param import EditWatch, HSDPParamV2
+from hyper_parallel.sharding.params.param import EditWatch, HSDPParamV2, newly_frozen
 from hyper_parallel.torch_internals.modules import own_parameters
 from hyper_parallel.torch_internals.tensors import no_torch_function, version_of
 
@@ -102,6 +103,7 @@ class Registration:
                     self._sharded[index].requires_grad_(on_unsharded[index])
                 unsharded.requires_grad_(on_shards[index])
         if known:
+            newly_frozen.update(compress(self._params, map(gt, known, on_shards)))
             self._trained_earlier = list(map(or_, known, self._trained_earlier or known))
         self._trainable = on_shards
         return on_shards
@@ -232,9 +234,9 @@ class Residency:
         finally:
             self._edits.stop()
 
-    def keep_edits(self, *, on_all_ranks: bool = True) -> None:
+    def keep_edits(self, only: HSDPParamV2 | None = None, *, on_all_ranks: bool = True) -> None:
         """Carry in-place changes over to the shards. `on_all_ranks` also checks that all agree."""
-        if edited := self._edits.edited():
+        if edited := self._edits.edited(only):
             if on_all_ranks:
                 self._edits.start(self._registration.unsharded)
             was_current, self._versions = self.is_current(), None  # the edit may be refused

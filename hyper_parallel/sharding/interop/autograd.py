@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from hyper_parallel.comm.mesh import MeshInfo
+from hyper_parallel.sharding.grads.outside import averaged
 from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.interop.owners import groups_and_schedulers
 from hyper_parallel.sharding.params.origin import derived
@@ -63,24 +63,21 @@ def run_with_unsharded_forms(
 
 def _shard_gradient(param: HSDPParamV2, whole: torch.Tensor | None, outside: Any) -> Any:
     """The ranks' mean of `whole` as a shard, plus what came from `outside` its unit. Collective."""
-    mesh_info, group = param.mesh_info, group_of(param)
+    group = group_of(param)
     assert group is not None
     has_graph = any(each is not None and each.requires_grad for each in (whole, outside))
-    if has_graph or param.sharding_spec.mesh.ndim > mesh_info.mesh.ndim:
+    if has_graph or param.sharding_spec.is_model_parallel:
         raise RuntimeError(
             f"torch.autograd.grad cannot return the gradient of {param.name} with create_graph, or "
             "under tensor or expert parallelism. Call backward(inputs=...) and read its grad."
         )
-    wide = torch.promote_types(param.dtype, torch.float32)
-    total = torch.zeros(param.split.numel + 1, dtype=wide, device=mesh_info.device)
+    own = torch.zeros(param.split.numel + 1, dtype=param.dtype, device=param.mesh_info.device)
     if whole is not None:  # the last element says whether any rank has used it
-        total[:-1].copy_(local_or_self(whole).to_dense().reshape(-1))
-        total[-1].fill_(1)
-    group.announce(f"averages a gradient of {param.name} for torch.autograd.grad")
-    for process_group in mesh_info.ranks.groups:
-        dist.all_reduce(total, group=process_group)
+        own[:-1].copy_(local_or_self(whole).to_dense().reshape(-1))
+        own[-1].fill_(1)
+    total = averaged(own, param, group.gradient_factor)
     if whole is None and not total[-1].item():
         return outside
-    mean = total[:-1].mul_(group.gradient_factor).view(param.split.shape).to(param.dtype)
+    mean = total[:-1].view(param.split.shape).to(param.dtype)
     shard = derived(param.shard_of(mean), param.sharded_param)
     return shard if outside is None else shard + outside

@@ -12,6 +12,7 @@ from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.events import record_event
 from hyper_parallel.sharding.params.spec import is_on_our_mesh, mesh_device
+from hyper_parallel.torch_internals.tensors import bump_versions
 
 
 @contextlib.contextmanager
@@ -25,6 +26,7 @@ def unscaling(grads: list[DTensor], found_inf: torch.Tensor) -> Iterator[None]:
         for device in {mesh_device(grad) for grad in grads if is_on_our_mesh(grad)} - {HOST}:
             record_event(device).synchronize()
     yield
+    bump_versions(grads)
     groups = {
         grad.device_mesh.get_group(dim): None
         for grad in {(g.device_mesh, g.placements): g for g in grads}.values()

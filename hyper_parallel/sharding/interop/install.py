@@ -6,12 +6,14 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.sharding.dispatch.reads import whole_numbers
-from hyper_parallel.sharding.dispatch.tensor import assign_data
+from hyper_parallel.sharding.dispatch.tensor import assign_data, watch
 from hyper_parallel.sharding.interop import pipelines
 from hyper_parallel.sharding.interop.autograd import hook_entry_nodes, run_with_unsharded_forms
 from hyper_parallel.sharding.interop.grad_scaler import unscaling
 from hyper_parallel.sharding.interop.optimizers import before_optimizer_zero_grad, watch_steps
+from hyper_parallel.sharding.params.origin import NO_PARAMETER
 from hyper_parallel.sharding.params.param import (
+    ORIGIN,
     assign_unsharded_data,
     param_of,
     plain_if_unsharded,
@@ -29,10 +31,17 @@ def _assign_dtensor_data(tensor: DTensor, value: torch.Tensor) -> None:
     (assign_data if is_shard else assign_unsharded_data)(tensor, value)
 
 
+def _watch_if_saved_by_us(tensor: DTensor) -> None:
+    if ORIGIN in vars(tensor):
+        vars(tensor)[ORIGIN] = NO_PARAMETER
+        watch(tensor)
+
+
 @functools.cache
 def install_hooks() -> None:
     """Install them all, once a process. The first `fully_shard` calls it."""
     patches.let_views_be_pickled(is_on_our_mesh)
+    patches.on_dtensor_unpickled(_watch_if_saved_by_us)
     patches.on_zero_grad(before_optimizer_zero_grad)
     patches.on_dtensor_data(unsharded_data, _assign_dtensor_data)
     patches.on_new_parameter(plain_if_unsharded)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from hyper_parallel.host.guards import PLAIN_CLASSES, GuardableTensor, give_class, peek
 from hyper_parallel.sharding.params.param import ORIGIN, HSDPParamV2, param_of
@@ -16,7 +17,7 @@ from hyper_parallel.torch_internals.tensors import storage_id, version_of
 class View(NamedTuple):
     """How a tensor was taken from another. It stands for a view, but DTensor had to make a copy."""
 
-    base: torch.Tensor
+    base: DTensor
     take: Callable[[torch.Tensor], torch.Tensor]
     stamp: tuple[int, ...]
     """`stamp_of(base)` as it was when the copy was made."""
@@ -26,7 +27,7 @@ class Recipe(NamedTuple):
     """How a tensor with a graph was computed. See Note [Reading outside a unit]."""
 
     inputs: list[torch.Tensor]
-    compute: Callable[[list[torch.Tensor]], torch.Tensor]
+    compute: Callable[..., torch.Tensor]
     """Does it again, on stand-ins for `inputs`."""
     is_likely_per_rank: bool
 
@@ -38,7 +39,7 @@ class Origin:
     Tensors share these, so one is never changed: see `change_origin`.
     """
 
-    reference: "weakref.ref[HSDPParamV2]"
+    reference: Callable[[], HSDPParamV2 | None]
     """Weak, or a copy of a weight would keep its model alive."""
     is_apart: bool = False
     """Whether it is known to be only itself: no alias of the shard, with no view or successor."""
@@ -56,12 +57,8 @@ class Origin:
         return type(None), ()  # a tensor's attributes are saved and copied with it
 
 
-writes_by_alias: "weakref.WeakKeyDictionary[HSDPParamV2, int]" = weakref.WeakKeyDictionary()
-
-
-def count_write(param: HSDPParamV2) -> None:
-    """Note a write to a shard that may leave its version as it is, as one through `data` does."""
-    writes_by_alias[param] = writes_by_alias.get(param, 0) + 1
+NO_PARAMETER = Origin(lambda: None, is_apart=True)
+"""That of a tensor which was loaded from a file, or whose model is gone."""
 
 
 def change_origin(tensor: Any, **changes: Any) -> None:
@@ -82,22 +79,26 @@ def view_behind(tensor: torch.Tensor) -> View | None:
     return None if origin is None else origin.view
 
 
-def path_to_root(tensor: torch.Tensor) -> tuple[torch.Tensor, list[View]]:
-    """The tensor that a chain of false views was taken from, and those views in order."""
-    views: list[View] = []
+def first_base(tensor: Any) -> DTensor:
+    """The tensor that a chain of false views was taken from."""
     while (view := view_behind(tensor)) is not None:
-        views.insert(0, view)
         tensor = view.base
-    return tensor, views
+    return tensor
+
+
+def taken_from(whole: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """The real view of `whole` that `tensor` stands for, where `whole` stands for its root."""
+    view = view_behind(tensor)
+    return whole if view is None else view.take(taken_from(whole, view.base))
 
 
 def stamp_of(tensor: torch.Tensor, param: HSDPParamV2) -> tuple[int, ...]:
     """A value that changes with each write to what `tensor` is a view of."""
-    root = path_to_root(tensor)[0]
+    root = first_base(tensor)
     version = 0 if root.is_inference() else version_of(root)
     if not share_memory(root, param.local):
         return (version,)
-    return version, version_of(param.sharded_param), writes_by_alias.get(param, 0)
+    return version, version_of(param.sharded_param), param.written_at
 
 
 def recipe_of(tensor: torch.Tensor) -> Recipe | None:
@@ -131,17 +132,26 @@ def is_watched(tensor: torch.Tensor) -> bool:
     return type(tensor) not in PLAIN_CLASSES and isinstance(tensor, GuardableTensor)
 
 
-def derived(result: Any, source: torch.Tensor, take: Callable[..., Any] | None = None) -> Any:
+def reference_behind(tensor: torch.Tensor) -> Callable[[], HSDPParamV2 | None]:
+    """As `param_behind`, but a weak reference, for the origin of what is computed from it."""
+    param = param_behind(tensor)
+    return NO_PARAMETER.reference if param is None else weakref.ref(param)
+
+
+def derived(result: Any, source: Any, take: Callable[..., Any] | None = None) -> Any:
     """`result`, marked as computed from `source` or, with `take`, as a view of it."""
-    is_new = type(result) in PLAIN_CLASSES and is_watched(source) and param_of(result) is None
-    if is_new and (param := param_behind(source)) is not None:
-        before: Origin | None = vars(source).get(ORIGIN)
+    is_unknown = getattr(result, "__dict__", {}).get(ORIGIN) is NO_PARAMETER
+    is_new = (type(result) in PLAIN_CLASSES or is_unknown) and param_of(result) is None
+    if not (is_new and is_watched(source)):
+        return result
+    origin = NO_PARAMETER
+    if (param := param_behind(source)) is not None:
         origin, local = Origin(weakref.ref(param)), peek(result)
-        origin.is_in_state_dict = before is not None and before.is_in_state_dict
-        if take and ((before and before.view) or not share_memory(local, source)):
+        origin.is_in_state_dict = is_from_state_dict(source)
+        if take and (view_behind(source) or not share_memory(local, source)):
             origin.view = View(source, take, stamp_of(source, param))
         else:
             origin.is_apart = not share_memory(local, peek(param.sharded_param))  # type: ignore[arg-type]
-        vars(result)[ORIGIN] = origin
-        give_class(result, type(source))  # type: ignore[arg-type]
+    vars(result)[ORIGIN] = origin
+    give_class(result, type(source))
     return result

@@ -47,6 +47,9 @@ ORIGIN = "_hsdp_origin"
 _by_tensor_id: "weakref.WeakValueDictionary[int, HSDPParamV2]" = weakref.WeakValueDictionary()
 _by_address: "weakref.WeakValueDictionary[Any, HSDPParamV2]" = weakref.WeakValueDictionary()
 
+newly_frozen: "weakref.WeakSet[HSDPParamV2]" = weakref.WeakSet()
+"""Those that were found frozen since it was last cleared, as it is before gradient hooks run."""
+
 
 def _address(tensor: torch.Tensor) -> Any:
     return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
@@ -74,7 +77,9 @@ class EditWatch:
     def __init__(self) -> None:
         self._tensors: Sequence[torch.Tensor] = ()
         self._versions: list[int] = []
-        self._aliases: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._aliases: dict[int, list[torch.Tensor]] = {}
+        self._indices: dict[int, int] = {}
+        """Both are by the id of the tensor. This one is made when it is first needed."""
 
     @property
     def is_on(self) -> bool:
@@ -82,32 +87,35 @@ class EditWatch:
 
     def start(self, tensors: Sequence[torch.Tensor]) -> None:
         """Count changes to `tensors` from now on."""
-        self._tensors, self._aliases = tensors, []
+        self._tensors, self._aliases, self._indices = tensors, {}, {}
         with no_torch_function():  # or each read would first look for an override
             self._versions = list(map(version_of, tensors))
 
     def stop(self) -> None:
-        self._tensors, self._versions, self._aliases = (), [], []
+        self._tensors, self._versions, self._aliases = (), [], {}
 
     def add_alias(self, tensor: torch.Tensor, alias: torch.Tensor) -> None:
         """Watch `tensor.data` too, which has a version counter of its own that starts at 0."""
         if self._tensors and not alias.is_inference():
-            self._aliases.append((tensor, alias))
+            self._aliases.setdefault(id(tensor), []).append(alias)
 
-    def edited(self) -> list[int]:
-        """The indices of the tensors that have changed since `start`."""
-        if not self._tensors:
+    def edited(self, only: "HSDPParamV2 | None" = None) -> list[int]:
+        """The indices of the tensors that have changed since `start`: of all, or `only` of one."""
+        if not (tensors := self._tensors):
             return []
         with no_torch_function():
-            now = list(map(version_of, self._tensors))
-        if now == self._versions and not self._aliases:
-            return []
-        through_data = {id(tensor) for tensor, alias in self._aliases if version_of(alias)}
-        return [
-            index
-            for index, tensor in enumerate(self._tensors)
-            if now[index] != self._versions[index] or id(tensor) in through_data
-        ]
+            if only is not None:
+                self._indices = self._indices or {id(t): i for i, t in enumerate(tensors)}
+                index = self._indices.get(id(only.unsharded))
+                return [index] if index is not None and self._has_changed(index) else []
+            if not self._aliases and list(map(version_of, tensors)) == self._versions:
+                return []
+            return list(filter(self._has_changed, range(len(tensors))))
+
+    def _has_changed(self, index: int) -> bool:
+        tensor = self._tensors[index]
+        aliases = self._aliases.get(id(tensor), ())
+        return version_of(tensor) != self._versions[index] or any(map(version_of, aliases))
 
 
 def unsharded_data(tensor: torch.Tensor) -> torch.Tensor:
@@ -222,8 +230,8 @@ class HSDPParamV2:
         self.edits = EditWatch()
         """Shared by the parameters that are gathered together."""
         self.replicas_equal = False
-        self.written_after = -1
-        """How many backwards had begun when the shard was last written, through any alias."""
+        self.written_at = -1
+        """`steps.clock` at the last write to the shard, even by an alias with its own version."""
         self.group: weakref.ref[Any] | None = None
         """Set by the layer above, and read through `group_of`."""
         self.owners: list[weakref.ref[Any]] = []
@@ -320,6 +328,20 @@ class HSDPParamV2:
         else:
             local = part.to(device, copy=True, memory_format=torch.contiguous_format)
         return dtensor.wrap(local, self.spec(local.dtype))
+
+    def local_from(self, value: torch.Tensor) -> torch.Tensor:
+        """This rank's part of new data for the shard: a DTensor, the whole, or that part itself."""
+        if isinstance(value, DTensor):
+            if not self.fits(value):
+                value = value.redistribute(placements=self.sharding_spec.placements)
+        elif value.shape == self.split.shape:
+            value = self.shard_of(value)
+        if (local := dtensor.local_or_self(value).detach()).shape != self.local_shape:
+            raise ValueError(
+                f"Cannot assign a tensor of shape {tuple(value.shape)} to {self.name}.data: it "
+                f"must be whole, {self.split.shape}, or this rank's shard, {self.local_shape}."
+            )
+        return local
 
     def fits(self, tensor: Any) -> bool:
         """Whether `tensor` could be this parameter's shard."""

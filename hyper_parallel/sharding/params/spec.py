@@ -53,6 +53,11 @@ class ShardingSpec:
     def __post_init__(self) -> None:
         _our_meshes[hash(self.mesh)] = self.mesh_info.device
 
+    @property
+    def is_model_parallel(self) -> bool:
+        """Whether its mesh has dimensions beyond the data-parallel ones, as under TP or EP."""
+        return self.mesh.ndim > self.mesh_info.mesh.ndim
+
 
 def mesh_info_for(mesh: DeviceMesh, dims: Any = None) -> MeshInfo:
     """The data-parallel part of `mesh`, as `dims` names it: a `DataParallelMeshDims` or `None`."""

@@ -27,14 +27,17 @@ class StepLog:
     def __init__(self) -> None:
         self.latest: weakref.WeakKeyDictionary[Optimizer, StepRecord] = weakref.WeakKeyDictionary()
         self.clock = count()
-        """Puts steps, loads and saves in order."""
+        """Puts steps, backwards, writes, loads and saves in order."""
         self.backwards = 0
         """How many have begun, of any sharded model."""
+        self.backward_began = -1
+        """The clock at the start of the last one."""
         self.backward_is_open = False
         """Whether the last one is running, or was cut short."""
 
     def note_backward_begun(self) -> None:
         self.backwards, self.backward_is_open = self.backwards + 1, True
+        self.backward_began = next(self.clock)
 
     def note_backward_ended(self) -> None:
         self.backward_is_open = False

@@ -19,7 +19,7 @@ from hyper_parallel.layout.buckets import PIECE_ALIGNMENT, round_up
 from hyper_parallel.layout.sending import Sending
 from hyper_parallel.sharding.grads import narrow_wire
 from hyper_parallel.sharding.grads.accumulator import GradientAccumulator
-from hyper_parallel.sharding.grads.hooks import OwnGradients, needs_own_gradient, vote_for_hooks
+from hyper_parallel.sharding.grads.hooks import OwnGradients, own_gradients, vote_for_hooks
 from hyper_parallel.sharding.grads.plan import GradientPlan
 from hyper_parallel.sharding.grads.widening import Widening
 from hyper_parallel.sharding.group.gradient_state import Pending, Scattered
@@ -237,12 +237,9 @@ class Reduction:
         grads = self.group.gradients.take_local(plan)
         missing = [index for index, grad in enumerate(grads) if grad is None]
         self._missing = set(missing)
+        outside = self.group.gradients.own_reads.take() if self._outside else {}
         if self._hooked_as is not None:
-            self._own = {
-                param: grad.to(plan.grad_dtype, copy=True)
-                for param, grad in zip(plan.params, grads, strict=True)
-                if grad is not None and needs_own_gradient(param)
-            } | dict.fromkeys(self._outside)
+            self._own = own_gradients(plan.params, grads, outside)
         if transport is None:
             rows = self._output()[: plan.layout.numel].view(1, -1)
             plan.fuse(plan.layout.buckets[0], grads, missing, rows)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.comm.ranks import Difference, RankSet, digest_of
+from hyper_parallel.comm.ranks import Difference, RankSet, tensor_digest
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.modules import own_parameters
 
@@ -103,7 +103,9 @@ def unaveraged(tensors: Sequence[torch.Tensor]) -> list[tuple[str, torch.Tensor]
 def check_gradients_agree(named: Sequence[tuple[str, torch.Tensor]], ranks: RankSet) -> None:
     """Raise unless all ranks have the same gradient for each of these tensors. Collective."""
     ranks.announce("steps a parameter that is in no unit, and not in ignored_params")
-    facts = [f"{at} {t.grad is not None and digest_of(t.grad)}" for at, (_, t) in enumerate(named)]
+    facts = [
+        f"{at} {t.grad is not None and tensor_digest(t.grad)}" for at, (_, t) in enumerate(named)
+    ]
     with ranks.explaining_divergence():
         found = ranks.compare(facts)
     if isinstance(found, Difference):
@@ -118,7 +120,7 @@ def check_gradients_agree(named: Sequence[tuple[str, torch.Tensor]], ranks: Rank
 def has_unaveraged_dims(param: HSDPParamV2) -> bool:
     """Whether the parameter lies on a mesh with more dimensions than the data-parallel ones."""
     spec = param.sharding_spec
-    return bool(spec.undeclared_dims) or spec.mesh.ndim > param.mesh_info.mesh.ndim
+    return bool(spec.undeclared_dims) or spec.is_model_parallel
 
 
 def replica_problem(params: Sequence[HSDPParamV2]) -> str | None:
@@ -139,7 +141,7 @@ def replica_problem(params: Sequence[HSDPParamV2]) -> str | None:
                 by_dim.setdefault((mesh, dim), []).append(param)
     problem = None
     for (mesh, dim), copies in by_dim.items():
-        facts = [f"{param.name}\0{digest_of(param.local)}" for param in copies]
+        facts = [f"{param.name}\0{tensor_digest(param.local)}" for param in copies]
         found = RankSet([mesh.get_group(dim)]).compare(facts) if mesh.size(dim) > 1 else None
         if isinstance(found, Difference) and problem is None:
             name = (found.fact or found.other_fact or "").partition("\0")[0]

@@ -147,7 +147,8 @@ def test_a_shard_keeps_its_class_and_is_saved_as_a_plain_dtensor(device, monkeyp
         optimizer.step()
         torch.save(params, file := io.BytesIO())
         loaded, twins = torch.load(io.BytesIO(file.getvalue())), copy.deepcopy(params)
-        assert {(type(each), each.requires_grad) for each in loaded} == {(DTensor, True)}
+        assert b"hyper_parallel" not in file.getvalue()
+        assert all(isinstance(each, DTensor) and each.requires_grad for each in loaded)
         assert_same([loaded, twins, twins[0].grad], [params, params, params[0].grad])
 
 

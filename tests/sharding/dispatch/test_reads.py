@@ -1,5 +1,7 @@
 """Shards that the program reads outside their own unit."""
 
+import copy
+import gc
 import io
 
 import pytest
@@ -112,6 +114,14 @@ def test_a_number_from_a_shard_is_right_or_refused():
     got, want = twins.both(lambda net: net.stem.weight.grad.square().sum())
     dist.all_reduce(by_hand := torch.tensor(got.to_local().item()))
     torch.testing.assert_close(by_hand, want)
+    torch.save(twins.model.state_dict(), file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()))["stem.weight"]
+    outlived = shard(Net(), mesh_of("cpu")).stem.weight.detach().clone()
+    gc.collect()
+    for tensor in loaded, 2 * loaded, copy.deepcopy(loaded), outlived:
+        with pytest.raises(RuntimeError, match="full_tensor"):
+            tensor.norm().item()
+    torch.testing.assert_close(loaded.norm().full_tensor(), twins.plain.stem.weight.norm())
     for kind in torch.optim.Adam, torch.optim.AdamW, hp.optim.AdamW:
         (optimizer := kind(twins.model.parameters())).step()
         for _ in "made", "loaded":

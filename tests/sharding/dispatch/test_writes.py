@@ -2,12 +2,14 @@
 
 import contextlib
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import hyper_parallel as hp
+from hyper_parallel.sharding.group.residency import Registration
 from tests.ranks import ALL_DEVICES, on_ranks
 from tests.support.oracle import DIM, Net, Twins, batch, mesh_of, mlp, shard, squares
 from tests.support.record import no_races
@@ -187,6 +189,52 @@ def test_a_row_follows_every_kind_of_write_to_its_weight():
     twins.close(
         "drawn", *twins.both(lambda n: torch.manual_seed(1) and n.stem.weight.data[0].normal_())
     )
+
+
+@on_ranks(2, devices=ALL_DEVICES)
+def test_a_row_follows_its_gradient_and_its_moment(device):
+    twins = Twins(lambda: Net(depth=1), tolerance=1e-4).sharded(mesh_of(device))
+    twins.backward()
+    rows = twins.both(lambda net: net.stem.weight.grad[4])
+    for change in (
+        lambda: twins.backward(step=1),
+        lambda: twins.both(lambda net: nn.utils.clip_grad_norm_(net.parameters(), 0.1)),
+        lambda: twins.both(lambda net: net.stem.weight.grad.data.mul_(3)),
+    ):
+        change()
+        twins.close("gradient", *rows)
+    weights = twins.both(lambda net: net.stem.weight)
+    for ours, plain, key in (
+        (torch.optim.AdamW, torch.optim.AdamW, "exp_avg"),
+        (lambda params: hp.swap_optimizer(torch.optim.Adam(params)), torch.optim.Adam, "exp_avg"),
+        (hp.optim.Muon, torch.optim.Muon, "momentum_buffer"),
+    ):
+        pairs, rows = [(ours(weights[:1]), weights[0]), (plain(weights[1:]), weights[1])], None
+        for _ in range(2):
+            for optimizer, _ in pairs:
+                optimizer.step()
+            rows = rows or [optimizer.state[weight][key][4] for optimizer, weight in pairs]
+        twins.close(key, *rows)
+        with pytest.raises(RuntimeError, match="full_tensor"):
+            pairs[0][0].state[weights[0]][key].norm().item()
+
+
+@on_ranks(2)
+def test_a_state_dict_of_a_gathered_unit_looks_at_each_parameter_only_a_few_times(monkeypatch):
+    def counted(tensor):
+        looks.append(None)
+        return tensor._version
+
+    model = nn.Identity()
+    for index in range(40):
+        model.register_parameter(f"w{index}", nn.Parameter(torch.ones(2, 2)))
+    hp.fully_shard(model, mesh_of("cpu")).unshard()
+    looks, scans, trainable = [], [], Registration.trainable
+    monkeypatch.setattr("hyper_parallel.sharding.params.param.version_of", counted)
+    monkeypatch.setattr(Registration, "trainable", lambda self: scans.append(0) or trainable(self))
+    model.w7.data.mul_(3)
+    assert model.state_dict()["w7"].to_local().tolist() == [[3, 3]]
+    assert 0 < len(looks) < 5 * 40 and len(scans) < 3
 
 
 @on_ranks(2)

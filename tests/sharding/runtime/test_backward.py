@@ -286,13 +286,17 @@ def test_torch_func(name):
 
 @on_ranks(2, devices=ALL_DEVICES)
 def test_a_hook_on_one_rank_sees_the_whole_gradient_of_its_batch(device):
+    def reading_head(net, step, rank):
+        reads = sum((net.head.weight @ row).square().sum() for row in batch(step, rank, net))
+        return reads + squares(net, step, rank)
+
     twins, seen = Twins().sharded(mesh_of(device)), {}
     for name, param in twins.model.named_parameters() if twins.rank == 0 else ():
         param.register_hook(lambda grad, name=name: seen.update({name: grad.cpu()}))
-    for step in range(2):
+    for step, loss in enumerate((squares, reading_head, reading_head)):
         plain = dict(twins.plain.named_parameters())
-        own = torch.autograd.grad(squares(twins.plain, step, 0), list(plain.values()))
-        twins.backward(step=step)
+        own = torch.autograd.grad(loss(twins.plain, step, 0), list(plain.values()))
+        twins.backward(loss, step)
         twins.step()
         for name, want in zip(plain, own, strict=True) if twins.rank == 0 else ():
             twins.close(name, seen.pop(name), want)
@@ -313,10 +317,10 @@ def test_hooks_that_cannot_be_honoured_raise():
     fails(lambda net: net.head.bias.register_hook(hook), "cannot change the gradient")
     fails(lambda net: net.head.bias.register_post_accumulate_grad_hook(hook), "Not every rank")
 
-    def read_head(net, step, rank):
-        return (net.head.weight @ batch(step, rank, net)[0]).sum()
+    def with_penalty(net, step, rank):
+        return (net.head.weight @ batch(step, rank, net)[0]).sum() + net.head.weight.norm()
 
-    fails(lambda net: net.head.weight.register_hook(hook), "from outside its unit", read_head)
+    fails(lambda net: net.head.weight.register_hook(hook), "gradient of a penalty", with_penalty)
 
     def freeze_from_hook(net):
         net.head.weight.register_hook(lambda _: [net.blocks[0].requires_grad_(False)].clear())
