@@ -126,7 +126,9 @@ class PieceUpdate:
             self._transfers.down.append(self._spans[key])
             return self._slots[key].value
         if self._is_whole:
-            whole = sharded_like(update.param, local) if self._element_wise else value
+            whole = update.entry.get(key, value)
+            if key not in update.entry or local_or_self(whole) is not local:
+                whole = sharded_like(update.param, local) if self._element_wise else value
             # State that nobody foresaw leaves at once, and gets its slot at the next step.
             return moved(whole, HOST) if self._swapped.selects(update.param, key) else whole
         if key not in update.made:
