@@ -8,7 +8,7 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel import integrations
-from hyper_parallel.integrations import fsdp2
+from hyper_parallel.integrations import fsdp2, notice
 from hyper_parallel.optim import torch_functions
 from hyper_parallel.sharding import (
     MixedPrecisionPolicy,
@@ -74,6 +74,7 @@ def fully_shard(
     integrations.install()
     torch_functions.install()
     checked.shard()
+    notice.note_sharding()
     for top in checked.tops:
         integrations.guard_state_dict(top)
     return module

@@ -6,6 +6,7 @@ the script starts itself, as Lightning and `torch.multiprocessing.spawn` do.
 """
 
 import argparse
+import itertools
 import os
 import re
 import subprocess
@@ -13,7 +14,7 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from hyper_parallel.integrations.fsdp2 import MEMORY, announce
+from hyper_parallel.integrations.fsdp2 import MEMORY
 from hyper_parallel.sizes import parse_budget
 
 _STARTUP = str(Path(__file__).resolve().with_name("startup"))
@@ -30,6 +31,23 @@ def add_parser(subparsers: Any) -> None:
     parser.set_defaults(run=run)
 
 
+def respell(argv: list[str]) -> list[str]:
+    """Rewrite the forms of `run` that Python would take, but argparse does not.
+
+    `torch.distributed.launch` puts `--local-rank=N` before `run`, and means it for the script.
+    A module's name may be joined to its `-m`.
+    """
+    launchers = list(itertools.takewhile(re.compile("--local[-_]rank=").match, argv))
+    words, at = argv[len(launchers) :], 1
+    if words[:1] != ["run"]:
+        return argv
+    while at < len(words) and words[at].startswith("-"):
+        if re.match("-m.", words[at]):
+            words[at : at + 1] = "-m", words[at][2:]
+        at += 2 if re.fullmatch("--me[a-z]*", words[at]) else 1
+    return [*words[: at + 1], *launchers, *words[at + 1 :]]
+
+
 def run(args: argparse.Namespace) -> NoReturn:
     script = args.script[1:] if args.script[:1] == ["--"] else args.script
     if not script:
@@ -41,7 +59,6 @@ def run(args: argparse.Namespace) -> NoReturn:
         )
     if parse_budget(args.memory) is not None:
         os.environ[MEMORY] = args.memory
-    announce()
     path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
     command = [sys.executable, *_python_options(), "-m" if args.module else "--", *script]
     environment = {**os.environ, "PYTHONPATH": path}
@@ -52,7 +69,8 @@ def run(args: argparse.Namespace) -> NoReturn:
 
 def _python_options() -> list[str]:
     """Those that this interpreter was given, such as torchrun's -u, without the closing -m."""
-    options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
-    if options and re.fullmatch(r"-[a-zA-Z]*[cm]", options[-1]):
-        options[-1] = options[-1][:-1]
-    return [option for option in options if option != "-"]
+    *options, target = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    if options and re.fullmatch("-[^-WX]*[cm]", options[-1]):
+        target = options.pop()
+    joined = re.findall("^-[^cm]+", target)  # the -O of -Om
+    return [option for option in options + joined if option != "--"]

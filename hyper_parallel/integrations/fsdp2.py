@@ -7,7 +7,6 @@ variables that torch reads once.
 import functools
 import gc
 import inspect
-import logging
 import os
 import sys
 import warnings
@@ -17,6 +16,7 @@ from typing import Any
 
 from hyper_parallel.integrations.import_hook import when_imported
 from hyper_parallel.integrations.patching import patch
+from hyper_parallel.integrations.ray_workers import RAY_MODULE, adapt_ray
 from hyper_parallel.sizes import parse_budget
 from hyper_parallel.torch_internals.diverting import (
     FSDP2_MODULE,
@@ -37,7 +37,8 @@ def replace_fsdp2(memory: int | str | None = None) -> None:
 
     That holds under every import path, for code that imported it earlier too, and likewise for
     `register_fsdp_forward_method` and `share_comm_ctx`. Call it on every rank, before anything is
-    sharded and before an `Accelerator` is made. A second call can only give a budget.
+    sharded and before an `Accelerator` is made. A second call can only give a budget. Called
+    before `ray.init`, it holds in that job's workers too.
 
     Args:
         memory: A budget, as for `set_memory_budget`, that all models sharded from now on share.
@@ -56,7 +57,6 @@ def replace_fsdp2(memory: int | str | None = None) -> None:
             f"FSDP2 has already sharded a {theirs[-1].removeprefix('FSDP')}, and one job must not "
             "run half on each. Call replace_fsdp2() before anything is sharded."
         )
-    announce()
     switch_on()
 
 
@@ -65,18 +65,12 @@ def job_memory() -> int | str | None:
     return parse_budget(os.environ.get(MEMORY) or None)
 
 
-def announce() -> None:
-    dist = sys.modules.get("torch.distributed")
-    rank = dist.get_rank() if dist and dist.is_initialized() else os.environ.get("RANK", 0)
-    if str(rank) == "0" and not _is_on:  # as a warning, which shows where logging is not set up
-        logging.getLogger("hyper_parallel").warning("hyper_parallel replaces FSDP2 in this job.")
-
-
 def switch_on() -> None:
     global _is_on
     _is_on = True
     when_imported([FSDP2_MODULE], _divert)
     when_imported([_ACCELERATE_STATE], adapt_accelerate)
+    when_imported([RAY_MODULE], functools.partial(adapt_ray, replace_fsdp2, job_memory))
 
 
 def _divert(module: ModuleType) -> None:

@@ -24,7 +24,7 @@ from tests.sharding.interop import fsdp2_script
 from tests.support.oracle import Net, Twins, mesh_of, whole
 
 ROOT = Path(__file__).parents[2]
-NOTICE = "hyper_parallel replaces FSDP2"
+NOTHING = "hyper_parallel sharded nothing"
 IMPORT_PATHS = [
     *("torch.distributed.fsdp", "torch.distributed.fsdp._fully_shard"),
     *("torch.distributed.fsdp._fully_shard._fully_shard", "torch.distributed._composable"),
@@ -53,7 +53,6 @@ def test_every_reference_to_torchs_functions_leads_to_ours():
     logging.getLogger("hyper_parallel").addFilter(records.append)
     hp.replace_fsdp2()
     hp.replace_fsdp2()
-    assert [NOTICE in each.getMessage() for each in records] == [True] * (dist.get_rank() == 0)
 
     modules = map(importlib.import_module, IMPORT_PATHS)
     later = [module.fully_shard for module in modules if hasattr(module, "fully_shard")]
@@ -66,8 +65,12 @@ def test_every_reference_to_torchs_functions_leads_to_ours():
     assert _get_module_fsdp_state(nn.Linear(3, 3)) is None
     assert _get_module_fsdp_state(models[0]) is models[0]._get_fsdp_state()
     twins = Twins()
+    fsdp.fully_shard(twins.model.blocks[0], mesh=mesh_of("cpu"))
     fsdp.fully_shard(module=twins.model, mesh=mesh_of("cpu"))
-    twins.train(steps=1)
+    assert not records
+    twins.train(steps=2)
+    said = "sharded Net in place of FSDP2. Units: 2. Mesh (replicas x shards): 1 x 2 cpu."
+    assert [said in each.getMessage() for each in records] == [True] * (dist.get_rank() == 0)
     with pytest.raises(ValueError, match="already sharded"):
         fsdp.fully_shard(twins.model)
 
@@ -117,8 +120,10 @@ def test_the_script_finds_everything_as_python_leaves_it(tmp_path, command):
     got = python(tmp_path, "-u", "-Om", "hyper_parallel", "run", *command, **path)
     assert json.loads(got.stdout) == json.loads(want.stdout)
     assert got.returncode == want.returncode == (1 if "fail" in command else 7)
-    notice, _, rest = got.stderr.partition("\n")
-    assert NOTICE in notice and rest == want.stderr
+    if "fail" in command:
+        assert got.stderr == want.stderr
+    else:
+        assert got.stderr.startswith(NOTHING) and got.stderr.count("\n") == 1
     other = python(tmp_path, "-m", "hyper_parallel", "run", *command, RANK="1", **path)
     assert other.stderr == want.stderr
 
@@ -135,7 +140,35 @@ def test_ranks_that_the_script_starts_are_switched_too(tmp_path):
         "sys.exit(subprocess.call([sys.executable, 'rank.py']))\n"
     )
     result = python(tmp_path, "-m", "hyper_parallel", "run", "launch.py")
-    assert (result.stdout, result.stderr.count(NOTICE)) == ("True\n", 1), result.stderr
+    assert result.stdout == "True\n" and NOTHING not in result.stderr, result.stderr
+
+
+def test_only_the_launched_process_says_that_nothing_was_sharded(tmp_path):
+    (script := tmp_path / "launch.py").write_text(
+        "import os, subprocess, sys\n"
+        "subprocess.call([sys.executable, '-c', ''])\n"
+        "if os.fork():\n"
+        "    os.wait()\n"
+        "    print('the end', file=sys.stderr)\n"
+    )
+    result = python(tmp_path, "-m", "hyper_parallel", "run", script, TMPDIR=str(tmp_path))
+    assert result.stderr.startswith(f"the end\n{NOTHING}") and result.stderr.count(NOTHING) == 1
+    assert list(tmp_path.iterdir()) == [script]
+
+
+@pytest.mark.parametrize(
+    ("form", "seen"),
+    [
+        ("-u -m hyper_parallel --local-rank=0 run train.py x", "['--local-rank=0', 'x'] 0"),
+        ("-mhyper_parallel --local_rank=1 run --memory 1GB -mtrain", "['--local_rank=1'] 0"),
+        ("-Omhyper_parallel run -mtrain -mx --epochs 3", "['-mx', '--epochs', '3'] 1"),
+        ("-O -Wm -mhyper_parallel run -m -- train", "[] 1"),
+    ],
+)
+def test_launch_forms_that_python_takes(tmp_path, form, seen):
+    (tmp_path / "train.py").write_text("import sys; print(sys.argv[1:], sys.flags.optimize)")
+    result = python(tmp_path, *form.split())
+    assert result.stdout.strip() == seen, result.stderr
 
 
 def test_run_refuses_what_would_stay_on_fsdp2(tmp_path):

@@ -2,4 +2,9 @@
 
 import os
 
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.update(
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="1",
+    USE_HF="1",  # or ms-swift turns to ModelScope's hub, which has no such switch
+)

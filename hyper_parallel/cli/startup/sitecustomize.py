@@ -26,6 +26,7 @@ def _start() -> None:
     sys.modules[__name__] = this
     if hidden is not None:
         _execute(hidden)
+    importlib.import_module("hyper_parallel.integrations.notice").watch_job()
 
 
 if __name__ == "sitecustomize":

@@ -1,5 +1,7 @@
 """What happens once, before a module tree first runs or is saved."""
 
+import functools
+import logging
 from collections.abc import Callable, Sequence
 
 import torch
@@ -147,6 +149,24 @@ def _make_replicas_equal(group: HSDPParamGroup) -> None:
             del staged, window
 
 
+def _log_model(units: Sequence[Unit]) -> None:
+    """Tell a job that was written for FSDP2 what we have sharded, on its mesh's first rank."""
+    root = max(reversed(units), key=lambda unit: unit.parent is None)
+    if root.settings.replaces_fsdp2 and not any(root.mesh_info.mesh.get_coordinate() or ()):
+        meshes = dict.fromkeys(
+            f"{info.size // info.shard_count} x {info.shard_count} {info.device.type}"
+            for info in (unit.mesh_info for unit in reversed(units))
+        )
+        _warn_once(
+            f"hyper_parallel sharded {root.name} in place of FSDP2. Units: {len(units)}. "
+            f"Mesh (replicas x shards): {', '.join(meshes)}."
+        )
+
+
+# A warning shows where logging is not set up. Blocks that have no root would each repeat it.
+_warn_once = functools.cache(logging.getLogger("hyper_parallel").warning)
+
+
 @torch.inference_mode(False)
 def initialize(tree: Tree) -> list[Order]:
     """Name and check the units, connect their meshes, and make replicas equal.
@@ -195,6 +215,7 @@ def initialize(tree: Tree) -> list[Order]:
     for param in params:
         param.replicas_equal = True
     _finish(tree)
+    _log_model(units)
     return list(meshes)
 
 
