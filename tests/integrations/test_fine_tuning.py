@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import hyper_parallel as hp
 from hyper_parallel.checkpoint import export
+from hyper_parallel.checkpoint.model import starting
 from tests.integrations.hub_models import (
     CLOSE,
     MODELS,
@@ -68,12 +69,14 @@ STARTS = [
 ]
 
 
-def check_start(name, config, folder, mesh, **options):
+def check_start(name, config, folder, mesh, to_empty=False, **options):
     plain = build(name)
     saved(plain, folder)
     torch.manual_seed(7)
     plain, random_state = adapted(plain, config), torch.get_rng_state()
     model = on_meta(lambda: adapted(build(name), config), mesh, **options)
+    if to_empty:
+        model.to_empty(device="cpu")
     is_seeded_alike = dist.get_rank() < 2
     torch.manual_seed(7 if is_seeded_alike else 8)
     hp.load_pretrained(model, folder)
@@ -97,8 +100,17 @@ def test_adapters_start_as_in_peft(device, tmp_path):
 
 
 @on_ranks(4)
-def test_replicas_start_alike_whatever_their_seeds(tmp_path):
+def test_any_mesh_starts_alike_from_one_weight_at_a_time(tmp_path, monkeypatch):
+    def counting(tensors, *args, gather=starting.gather):
+        counts.append(len(tensors))
+        return gather(tensors, *args)
+
+    counts = []
+    monkeypatch.setattr(starting, "gather", counting)
+    check_start(*STARTS[0], tmp_path, mesh_of("cpu"), to_empty=True)  # some shards are empty
+    assert set(counts) == {0}
     check_start(*STARTS[1], tmp_path, mesh_of("cpu", (2, 2)))
+    assert max(counts) == 1
 
 
 @on_ranks(2)

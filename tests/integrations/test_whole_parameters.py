@@ -130,7 +130,8 @@ def test_merged_adapters_are_pefts_own_and_the_model_is_untouched(device):
         model = hp.auto_shard(copy.deepcopy(plain), mesh_of(device), offload_policy=offload)
         merged = copy.deepcopy(plain).merge_and_unload()
         check(model, merged, device, 1e-6, merge_adapters=True)
-        check(model, merged, device, 1e-2, merge_adapters=True, dtype=torch.bfloat16)
+        if config is ADAPTERS[0][1]:  # the cast comes after any kind of merge
+            check(model, merged, device, 1e-2, merge_adapters=True, dtype=torch.bfloat16)
         with model.disable_adapter():
             check(model, build(name), device, merge_adapters=True)
         check(model, plain, device)

@@ -1,6 +1,11 @@
-"""The planner against the simulated device's counters. Run with -s to see each error."""
+"""The planner against the simulated device's counters. Run with -s to see each error.
+
+Each model runs in some of the settings, or with HP_TEST_PLANS=all in every one.
+"""
 
 import gc
+import itertools
+import os
 
 import pytest
 import torch
@@ -116,14 +121,17 @@ def check(build, shape, backend, batch=None, mp_policy=MIXED, **options):
         assert choice.host_bytes == pytest.approx(pinned, rel=0.1)
 
 
-@pytest.mark.parametrize("backend", ["nccl", "hccl"])
-@pytest.mark.parametrize("build", [llama, gpt2, t5])
+RUNS_ALL = os.environ.get("HP_TEST_PLANS") == "all"
+LAYOUTS = list(itertools.product([llama, gpt2, t5], ["nccl", "hccl"]))
+
+
+@pytest.mark.parametrize(("build", "backend"), LAYOUTS if RUNS_ALL else [(gpt2, "hccl")])
 @on_ranks(2, devices=("sim",))
 def test_peak_without_activations(build, backend):
     check(build, (1, 2), backend)
 
 
-@pytest.mark.parametrize("build", [llama, gpt2, t5])
+@pytest.mark.parametrize("build", [llama, gpt2, t5] if RUNS_ALL else [t5])
 @on_ranks(2, devices=("sim",))
 def test_peak_with_activations(build):
     check(build, (1, 2), "nccl", batch=(2, 64), mp_policy=FP32)
@@ -147,4 +155,4 @@ def test_peak_when_accumulating_in_bf16():
 
 @on_ranks(4, devices=("sim",))
 def test_peak_under_hsdp():
-    check(llama, (2, 2), "nccl")
+    check(llama if RUNS_ALL else gpt2, (2, 2), "nccl")
