@@ -17,7 +17,7 @@ from hyper_parallel.checkpoint.huggingface.transformers_models import initialise
 from hyper_parallel.checkpoint.model import adapters
 from hyper_parallel.checkpoint.model.names import canonical_name
 from hyper_parallel.checkpoint.tensors.subclasses import as_plain, local_values
-from hyper_parallel.comm.ranks import RankSet, digest_of
+from hyper_parallel.comm.ranks import RankSet, tensor_digest
 from hyper_parallel.comm.regions import Region, region_of
 from hyper_parallel.comm.whole.gather import gather
 from hyper_parallel.comm.whole.scatter import broadcast_object, scatter
@@ -42,7 +42,7 @@ def new_tensor(plain: nn.Module, name: str, targets: Sequence[str]) -> Start | N
 
     def trial(fill: int) -> int:
         with torch.random.fork_rng(devices=[]):
-            return digest_of(make(fill)[0])
+            return tensor_digest(make(fill)[0])
 
     # What comes out the same from two different beginnings was really written.
     if trial(0) != trial(1):
