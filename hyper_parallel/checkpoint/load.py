@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 
 from hyper_parallel.checkpoint import background
+from hyper_parallel.checkpoint.format.listed_order import ListedOrder
 from hyper_parallel.checkpoint.format.pieces import Reads
 from hyper_parallel.checkpoint.format.store import Save
 from hyper_parallel.checkpoint.model.changes import being_loaded, not_reentrant
@@ -17,6 +18,7 @@ from hyper_parallel.checkpoint.model.stages import (
     Stages,
     is_list_of_stages,
     listed,
+    meshes_of,
 )
 from hyper_parallel.checkpoint.optimizer.loading import OptimizerLoad
 from hyper_parallel.checkpoint.reading.choice import use_newest
@@ -51,6 +53,7 @@ def load_checkpoint(
             the meta device.
         optimizer: One or a list, whose state is loaded too.
         strict: `False` loads the names that both the save and the model have, and logs the rest.
+            It also accepts ranks' own values that cannot follow to a new world or new stages.
 
     Returns:
         The `extra` that this rank saved, or rank 0's if the world size has changed.
@@ -91,10 +94,11 @@ def _read(
         loads = list(map(ModelLoad, stages.modules))
     held = names_in_all_stages(loads, rank_set) if stages.is_part else None
     with rank_set.raising_together():
-        record, reads = record_for(save, stages, loads), Reads()
-        plan_model(save, record, loads, held, reads, strict=strict)
         tensors = {name: tensor for load in loads for name, tensor in load.tensors.items()}
-        extra = plan_extra(save, record["extra"]["value"], tensors, reads)
+        save.listed_order = ListedOrder(meshes_of(tensors.values()))
+        record, reads = record_for(save, stages, loads, strict), Reads()
+        plan_model(save, record, loads, held, reads, strict=strict)
+        extra = plan_extra(save, record["extra"]["value"], tensors, reads, strict)
         optimizer_loads = plan_optimizers(save, record, stages, optimizers, reads, strict=strict)
     with rank_set.raising_together():
         reads.run()

@@ -34,9 +34,10 @@ def add_parser(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from hyper_parallel.checkpoint.format import folder
-    from hyper_parallel.checkpoint.format.opening import first_undamaged, open_save
     from hyper_parallel.checkpoint.huggingface import hub_files
+    from hyper_parallel.checkpoint.reading.choice import use_newest
     from hyper_parallel.checkpoint.storage.paths import locate
+    from hyper_parallel.comm.ranks import RankSet
 
     path = locate(args.path)
     real = path.resolved()
@@ -46,9 +47,7 @@ def run(args: argparse.Namespace) -> int:
     for name in (hub_files.SINGLE_FILE, hub_files.INDEX_FILE, OPTIMIZER_FILE):
         if (output / name).is_file() and not args.force:
             raise FileExistsError(f"{output / name} exists. Pass --force, or another --output.")
-    used = first_undamaged(
-        folder.find_saves(path), lambda each: _write(open_save(each), output, not args.no_optimizer)
-    )
+    used = use_newest(path, [], RankSet(), lambda save: _write(save, output, not args.no_optimizer))
     print(printable(f"Wrote {used} to {output}"))
     return 0
 

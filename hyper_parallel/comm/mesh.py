@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from hyper_parallel.comm.groups import state_of
 from hyper_parallel.comm.order import order_of
 from hyper_parallel.comm.ranks import RankSet
-from hyper_parallel.comm.regions import check_ascending
+from hyper_parallel.comm.regions import check_can_shard
 from hyper_parallel.comm.shared.transport import SharedTransport
 from hyper_parallel.comm.transport import Transport
 from hyper_parallel.device.discovery import claim_device
@@ -31,7 +31,7 @@ class MeshInfo:
     ) -> None:
         """`replicas` spans all the other dimensions, so that one all-reduce serves for them."""
         if shard_dim is not None:
-            check_ascending(mesh, shard_dim)
+            check_can_shard(mesh, shard_dim)
         self.mesh, self.shard_dim = mesh, shard_dim
         self.device = claim_device(mesh.device_type)
         self.ranks = RankSet.of_mesh(mesh)

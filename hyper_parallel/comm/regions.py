@@ -1,12 +1,19 @@
-"""Which box of a DTensor's global tensor each rank owns."""
+"""Which box of a DTensor's global tensor each rank owns.
+
+Note [Group order]
+A mesh may list its ranks in any order, but torch sorts them in most process groups. Collectives put
+shards together in the groups' order, so a rank's place here is the one that its groups give it.
+"""
 
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
@@ -22,10 +29,8 @@ from hyper_parallel.torch_internals.dtensor import (
 )
 from hyper_parallel.torch_internals.state_dicts import earlier_splits
 
-_UNSORTED = (
-    "The mesh lists its ranks in another order than its process groups do, which would permute "
-    "the shards. List the ranks of each dimension in ascending order."
-)
+_Orders = list[list[int] | None]
+_orders: weakref.WeakKeyDictionary[DeviceMesh, _Orders] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -120,31 +125,81 @@ def cutting_order(
     return orders
 
 
+def lines_along(ranks: torch.Tensor, dim: int) -> list[list[int]]:
+    """The lists of ranks in a grid that differ only in their index along `dim`."""
+    return ranks.movedim(dim, -1).reshape(-1, ranks.size(dim)).tolist()
+
+
+def group_orders(mesh: DeviceMesh) -> _Orders:
+    """For each dimension, the mesh's indices in the order of its groups, if they share one."""
+    if (orders := _orders.get(mesh)) is None:
+        orders, ranks, is_member = [], mesh.mesh, mesh.get_coordinate() is not None
+        for dim, size in enumerate(mesh.shape):
+            lines, listed = lines_along(ranks, dim), list(range(size))
+            order, *others = (sorted(listed, key=line.__getitem__) for line in lines)
+            is_shared = all(other == order for other in others)
+            if is_shared and order != listed and is_member:
+                line = next(line for line in lines if dist.get_rank() in line)
+                order = list(map(line.index, dist.get_process_group_ranks(mesh.get_group(dim))))
+            orders.append(order if is_shared else None)
+        _orders[mesh] = orders
+    return orders
+
+
+def check_can_shard(mesh: DeviceMesh, dim: int) -> None:
+    """Refuse, on all its ranks, a mesh on which replicas would hold different shards."""
+    if group_orders(mesh)[dim] is None:
+        raise ValueError(
+            f"Cannot shard along dimension {dim} of {mesh}: sorting its groups would pair the "
+            "wrong replicas. List the ranks of that dimension in ascending order."
+        )
+
+
+def check_torch_can_cut(tensor: DTensor, who: str) -> None:
+    """Refuse a DTensor that `who` would misplace, since it goes by the order of the mesh's list."""
+    spec = spec_of(tensor)
+    for placement, order in zip(spec.placements, group_orders(spec.mesh), strict=True):
+        if order and order != sorted(order) and not placement.is_replicate():
+            raise RuntimeError(
+                f"{who} would permute the shards on {spec.mesh}. List the ranks of each dimension "
+                "in ascending order."
+            )
+
+
+def rank_grid(mesh: DeviceMesh) -> torch.Tensor:
+    """The global ranks of `mesh`, each in its place. See Note [Group order]."""
+    ranks = mesh.mesh
+    for dim, order in enumerate(group_orders(mesh)):
+        if order is not None and order != sorted(order):
+            ranks = ranks.index_select(dim, ranks.new_tensor(order))
+    return ranks
+
+
 def coordinates_of(mesh: DeviceMesh) -> dict[int, tuple[int, ...]]:
-    """The coordinate of each global rank in `mesh`, from the first to the last."""
+    """The place of each global rank in `mesh`, from the first to the last."""
     coordinates = itertools.product(*map(range, mesh.shape))
-    return dict(zip(mesh.mesh.flatten().tolist(), coordinates, strict=True))
+    return dict(zip(rank_grid(mesh).flatten().tolist(), coordinates, strict=True))
 
 
-def _coordinate(tensor: DTensor, rank: int | None) -> Sequence[int]:
-    mesh = tensor.device_mesh
-    coordinate = mesh.get_coordinate() if rank is None else coordinates_of(mesh).get(rank)
-    if coordinate is None:
-        raise ValueError(f"{'this rank' if rank is None else f'rank {rank}'} is not in its mesh")
-    return coordinate
+def own_coordinate(mesh: DeviceMesh) -> list[int]:
+    """This rank's place in `mesh`. See Note [Group order]."""
+    if (listed := mesh.get_coordinate()) is None:
+        raise ValueError("this rank is not in its mesh")
+    pairs = zip(group_orders(mesh), listed, strict=True)
+    return [index if order is None else order.index(index) for order, index in pairs]
 
 
-def region_of(tensor: torch.Tensor, rank: int | None = None) -> Region:
-    """The box that a global rank owns, by default this one. A plain tensor is owned whole."""
+def region_of(tensor: torch.Tensor) -> Region:
+    """The box that this rank owns. A plain tensor is owned whole."""
     if not isinstance(tensor, DTensor):
         return Region((0,) * tensor.ndim, tuple(tensor.shape))
-    coordinate = _coordinate(tensor, rank)
-    return region_at(tensor.shape, tensor.placements, tensor.device_mesh.shape, coordinate)
+    spec = spec_of(tensor)
+    return region_at(spec.shape, spec.placements, spec.mesh.shape, own_coordinate(spec.mesh))
 
 
-def is_first_replica(tensor: DTensor, rank: int | None = None) -> bool:
-    """Whether a global rank, by default this one, is the first in the mesh to own its box."""
-    pairs = zip(tensor.placements, _coordinate(tensor, rank), strict=True)
+def is_first_replica(tensor: DTensor) -> bool:
+    """Whether this rank is the first in the mesh to own its box."""
+    pairs = zip(tensor.placements, own_coordinate(tensor.device_mesh), strict=True)
     return all(index == 0 for placement, index in pairs if placement.is_replicate())
 
 
@@ -153,24 +208,14 @@ def check_layout(name: str, tensor: torch.Tensor) -> None:
     if not isinstance(tensor, DTensor):
         return
     try:
+        for dim, placement in enumerate(tensor.placements):
+            if not placement.is_replicate():
+                check_can_shard(tensor.device_mesh, dim)
         expected, found = region_of(tensor).sizes, tuple(local_tensor(tensor).shape)
         if expected != found:
             raise ValueError(f"its shard has shape {found}, but its placements imply {expected}")
     except ValueError as error:
-        raise ValueError(f"{name} cannot be put together: {error}.") from None
-    mesh = tensor.device_mesh
-    for dim, index in enumerate(_coordinate(tensor, None)):
-        if not tensor.placements[dim].is_replicate() and mesh.get_group(dim).rank() != index:
-            raise ValueError(f"{name} cannot be put together. {_UNSORTED}")
-
-
-def check_ascending(mesh: DeviceMesh, dim: int) -> None:
-    """Refuse, on all its ranks, a mesh on which shards along `dim` would not lie in their order."""
-    last: dict[tuple[int, ...], int] = {}
-    for rank, coordinate in coordinates_of(mesh).items():
-        if last.get(line := coordinate[:dim] + coordinate[dim + 1 :], -1) > rank:
-            raise ValueError(f"Cannot shard on {mesh}. {_UNSORTED}")
-        last[line] = rank
+        raise ValueError(f"{name} cannot be put together: {str(error).rstrip('.')}.") from None
 
 
 def check_is_own(name: str, value: object, like: torch.Tensor) -> None:
@@ -180,7 +225,9 @@ def check_is_own(name: str, value: object, like: torch.Tensor) -> None:
     theirs, ours = (spec_of(each).mesh for each in (value, like))
     if theirs is ours or theirs.shape != ours.shape:
         return
-    places = zip(theirs.get_coordinate() or (), ours.get_coordinate() or (), strict=False)
+    if theirs.get_coordinate() is None or ours.get_coordinate() is None:
+        return
+    places = zip(own_coordinate(theirs), own_coordinate(ours), strict=True)
     for placement, (their_place, our_place) in zip(value.placements, places, strict=False):
         if their_place != our_place and not placement.is_replicate():
             raise RuntimeError(
@@ -195,7 +242,7 @@ def part_like(
 ) -> DTensor:
     """This rank's part of a tensor that each rank has all of, cut as the DTensors of `like` are."""
     spec = make_spec(like.mesh, once_reduced(like), whole.shape, dtype)
-    region = region_at(whole.shape, spec.placements, spec.mesh.shape, spec.mesh.get_coordinate())  # type: ignore[arg-type]
+    region = region_at(whole.shape, spec.placements, spec.mesh.shape, own_coordinate(spec.mesh))
     return wrap(region.of(whole).to(device, dtype, copy=copy).contiguous(), spec)
 
 

@@ -10,7 +10,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.tensor import Shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import hyper_parallel as hp
@@ -71,20 +72,22 @@ def check_resumes(tmp_path, name, square, row, column):
 
 
 @on_ranks(4, devices=ALL_DEVICES)
-def test_a_run_saved_in_each_format_resumes_on_another_mesh(device):
+def test_a_run_saved_in_each_format_resumes_on_another_mesh(device, tmp_path):
     for version, shape in itertools.product((1, 2, "2_released"), [(4,), (2, 2)]):
-        check_fixture(device, version, shape)
+        check_fixture(version, mesh_of(device, *shape))
+    if device == "cpu":
+        check_saves_from_unsorted_meshes(tmp_path)
+        check_unsorted_meshes(tmp_path)
 
 
-def check_fixture(device, version, shape):
+def check_fixture(version, mesh):
     """The fixtures are `trained` on two ranks. Never write them again.
 
-    c42a7e7 wrote `2_released`, and an earlier commit `2`.
+    80e50be wrote `1`, c42a7e7 `2_released`, and an earlier commit `2`.
     """
     plain = plain_net()
     reference = OPTIMIZERS["adamw"](two_groups(plain))
     train(plain, reference)
-    mesh = mesh_of(device, *shape)
     model, _ = twins(mesh, seed=1)
     optimizer = OPTIMIZERS["adamw"](two_groups(model))
     saves = Path(__file__).parents[1] / f"fixtures/format_{version}_trained"
@@ -94,6 +97,65 @@ def check_fixture(device, version, shape):
     assert_same_weights(model, plain)
     state = hp.consolidate_optimizer_state(model, optimizer, recipient_rank=None)
     assert_same(state, reference.state_dict())
+
+
+def check_saves_from_unsorted_meshes(tmp_path):
+    """80e50be and c42a7e7 wrote the fixtures, after the same step as `plain` takes."""
+
+    def build(seed, mesh=None):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(4, 4))
+        if mesh is not None:
+            hp.fully_shard(model, mesh=mesh)
+        return model, torch.optim.Adam(model.parameters(), lr=0.1)
+
+    plain, reference = build(0)
+    plain(torch.ones(2, 4)).square().mean().backward()
+    reference.step()
+    for version, name, ranks in [(1, "1302", [1, 3, 0, 2]), (2, "32_10", [[3, 2], [1, 0]])]:
+        saves = Path(__file__).parents[1] / f"fixtures/format_{version}_mesh_{name}"
+        with pytest.raises(ValueError, match="Load it on that mesh and save again"):
+            hp.load_checkpoint(saves, *build(1, mesh_of("cpu")))
+        names = ("replicate", "shard")[-version:]
+        hp.load_checkpoint(
+            saves, *(own := build(1, DeviceMesh("cpu", ranks, mesh_dim_names=names)))
+        )
+        hp.save_checkpoint(tmp_path / name, *own)
+        model, optimizer = build(2)
+        hp.load_checkpoint(tmp_path / name, model, optimizer)
+        assert_same(model.state_dict(), plain.state_dict())
+        assert_same(optimizer.state_dict()["state"], reference.state_dict()["state"])
+
+
+def check_unsorted_meshes(tmp_path):
+    names = ("replicate", "shard")
+    with pytest.raises(ValueError, match="ascending order"):
+        twins(DeviceMesh("cpu", [[0, 3], [2, 1]], mesh_dim_names=names))
+    unsorted = DeviceMesh("cpu", [[3, 2], [1, 0]], mesh_dim_names=names)
+    for mesh, other in (
+        (DeviceMesh("cpu", [1, 3, 0, 2]), mesh_of("cpu")),
+        (mesh_of("cpu"), unsorted),
+    ):
+        model, optimizer, plain, reference = trained(mesh)
+        assert_same_weights(model, plain)
+        hp.save_checkpoint(tmp_path / "run", model, optimizer)
+        hp.export_safetensors(model, tmp_path / "export")
+        model, _ = twins(other, seed=1)
+        hp.load_pretrained(model, tmp_path / "export")
+        with torch.no_grad():
+            assert_same(model.first.weight.full_tensor(), plain.first.weight)
+        optimizer = OPTIMIZERS["adamw"](two_groups(model))
+        hp.load_checkpoint(tmp_path / "run", model, optimizer)
+        go_on(model, optimizer, other)
+        go_on(plain, reference)
+        assert_same_weights(model, plain)
+    weight = model.first.weight.detach()
+    with pytest.raises(RuntimeError, match="ascending order"):  # DTensor would cut it wrongly
+        weight.add_(weight.redistribute(placements=[Replicate()] * 2))
+    with pytest.raises(dcp.CheckpointException, match="ascending order"):
+        dcp.save(model.state_dict(), checkpoint_id=tmp_path / "dcp")
+    check_fixture(1, unsorted)
+    check_fixture("2_released", unsorted)
 
 
 @on_ranks(2, devices=ALL_DEVICES)
@@ -247,8 +309,10 @@ def test_what_is_local_to_a_rank_stays_its_own(device, tmp_path):
     dist.destroy_process_group()
     if rank == 0:
         alone = Stateful()
-        with pytest.warns(UserWarning, match="each had their own 'local'"):
+        with pytest.raises(ValueError, match=r"each had their own 'local'.*strict=False"):
             hp.load_checkpoint(tmp_path, alone)
+        hp.load_checkpoint(tmp_path, alone, strict=False)
+        assert torch.equal(alone.local, model.local)
         assert torch.equal(alone.norm.running_mean, model.norm.running_mean)
 
 

@@ -98,5 +98,9 @@ def test_averaged_copies_follow_their_layers_or_the_load_says_so(tmp_path):
     wholes = ({n: oracle.whole(t) for n, t in each.items()} for each in (found, copies(new)))
     torch.testing.assert_close(*wholes)
     hp.save_checkpoint(tmp_path, [old], extra=copies(old) | {"a buffer": torch.ones(2)})
-    with pytest.warns(UserWarning, match="plain tensors in extra are those that this rank saved"):
+    with pytest.raises(ValueError, match="plain tensors in extra are those that this rank saved"):
+        hp.load_checkpoint(tmp_path, [new])
+    assert "a buffer" in hp.load_checkpoint(tmp_path, [new], strict=False)
+    hp.save_checkpoint(tmp_path, [old], extra=[p.detach() for p in old.parameters()])
+    with pytest.raises(ValueError, match=r"layers\.2\.weight', which this rank no longer has"):
         hp.load_checkpoint(tmp_path, [new])

@@ -80,6 +80,35 @@ def test_float8_weights(tmp_path):
         assert torch.equal(again(x), model(x))
 
 
+class Scaled(torch.Tensor):
+    """Integers, with a scale that is in no tensor."""
+
+    def __new__(cls, codes, settings):
+        tensor = cls._make_wrapper_subclass(cls, codes.shape, dtype=torch.float32)
+        tensor.codes, tensor.settings = codes, settings
+        return tensor
+
+    def __tensor_flatten__(self):
+        return ["codes"], self.settings
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs=None):
+        return cls(args[0].codes, args[0].settings)  # for `detach`, and `copy_` onto itself
+
+
+def test_a_subclass_loads_only_into_one_with_its_settings(tmp_path):
+    def build(code, scale, device):
+        codes = torch.full((3,), code, dtype=torch.int8)
+        (model := nn.Module()).register_buffer("weight", Scaled(codes, (scale, device)))
+        return model
+
+    hp.save_checkpoint(tmp_path, build(5, 0.5, torch.device("cuda:1")))
+    with pytest.raises(ValueError, match=r"weight was saved.*0\.5.*0\.25"):
+        hp.load_checkpoint(tmp_path, build(0, 0.25, torch.device("cuda:1")))
+    hp.load_checkpoint(tmp_path, model := build(0, 0.5, torch.device("cpu")))
+    assert model.weight.codes.tolist() == [5] * 3
+
+
 @pytest.mark.parametrize("name", ["AdamW8bit", "AdamW4bit"])
 @on_ranks(2)
 def test_quantized_optimizer_state(tmp_path, name):

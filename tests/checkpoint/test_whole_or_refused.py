@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 import hyper_parallel as hp
 from tests.checkpoint.state_twins import assert_same, local_copy, mesh_of
@@ -202,9 +201,6 @@ class NeedsWidth(torch.optim.Optimizer):
 
 @on_ranks(2)
 def test_a_load_gives_what_was_saved_or_raises(tmp_path):
-    with pytest.raises(ValueError, match="ascending"):
-        net(mesh=DeviceMesh("cpu", [1, 0]))
-
     model, rank = net(), dist.get_rank()
     backward(model)
     (optimizer := NeedsWidth(model.parameters())).step()

@@ -41,12 +41,8 @@ def test_any_layout_round_trips(device, monkeypatch):
             shards[key] = distribute_tensor(wholes[key], mesh, placements, src_data_rank=None)
             local = shards[key].to_local().cpu()
             assert torch.equal(region_of(shards[key]).of(wholes[key]), local)
-            owned = [
-                region_of(shards[key], r).numel
-                for r in range(4)
-                if is_first_replica(shards[key], r)
-            ]
-            assert sum(owned) == wholes[key].numel()
+            owned = local.numel() * is_first_replica(shards[key])
+            assert sum(RankSet.world().gather_numbers([owned])) == wholes[key].numel()
     for limit in (mover.STAGING_BYTES, 40_000):
         monkeypatch.setattr(mover, "STAGING_BYTES", limit)
         for recipient in (3, None):

@@ -126,6 +126,12 @@ def as_damage(file: Location) -> Iterator[None]:
         raise DamagedFileError(f"{file} is damaged ({repr(error)[:200]})") from None
 
 
+def check_size(file: Location, expected: int) -> None:
+    with as_damage(file):
+        if (size := file.size()) != expected:
+            raise DamagedFileError(f"{file} has {size} bytes, and was written with {expected}")
+
+
 def read_whole(file: Location, most: int) -> bytearray:
     with as_damage(file):
         if (size := file.size()) > most:

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from operator import mul
 from typing import NamedTuple
 
+import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.comm.regions import Region, cutting_order
+from hyper_parallel.comm.regions import Region, cutting_order, rank_grid
 
 
 class Grid(NamedTuple):
@@ -26,7 +27,7 @@ class Grid(NamedTuple):
         cutting = [(dim, m) for dim in sorted(order) for m in order[dim] if mesh.size(m) > 1]
         dims = [mesh_dim for _, mesh_dim in cutting]
         others = [mesh_dim for mesh_dim in range(mesh.ndim) if mesh_dim not in dims]
-        writers = mesh.mesh.permute(*others, *dims)[(0,) * len(others)]
+        writers = rank_grid(mesh).permute(*others, *dims)[(0,) * len(others)]
         cuts = tuple((dim, mesh.size(mesh_dim)) for dim, mesh_dim in cutting)
         ranks = writers.flatten().tolist()
         strides = tuple(ranks[step] - ranks[0] for step in writers.contiguous().stride())
@@ -35,6 +36,11 @@ class Grid(NamedTuple):
 
     def writers(self) -> list[int]:
         return list(map(self._writer, itertools.product(*(range(n) for _, n in self.cuts))))
+
+    def ascends(self, writers: list[int]) -> bool:
+        """Whether these ranks, as the writers of its boxes, would grow along every cut."""
+        ranks = torch.tensor(writers, device="cpu").view([count for _, count in self.cuts])
+        return all(bool((ranks.diff(dim=dim) > 0).all()) for dim in range(ranks.ndim))
 
     def _writer(self, parts: Sequence[int]) -> int:
         if self.strides is not None:

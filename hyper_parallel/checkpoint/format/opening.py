@@ -1,8 +1,6 @@
-"""Opens a save of any version, and falls back past damaged ones."""
+"""Opens a save of any version."""
 
 import json
-from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 from hyper_parallel.checkpoint.format.checksums import as_damage, is_sealed, read_whole
 from hyper_parallel.checkpoint.format.names import FORMAT, MANIFEST
@@ -10,9 +8,6 @@ from hyper_parallel.checkpoint.format.store import Save
 from hyper_parallel.checkpoint.format.version_1 import SaveVersion1
 from hyper_parallel.checkpoint.format.version_2 import VERSION, SaveVersion2
 from hyper_parallel.checkpoint.storage.location import DamagedFileError, Location
-from hyper_parallel.checkpoint.warning import warn_loudly
-
-T = TypeVar("T")
 
 _MAX_MANIFEST_BYTES = 16 << 20  # format 1 lists every file in it: this is some 50,000 ranks
 
@@ -40,26 +35,3 @@ def open_save(path: Location) -> Save:
         f"{file} is in checkpoint format version {version}, and this release reads up to version "
         f"{VERSION}. Upgrade hyper-parallel."
     )
-
-
-def first_undamaged(paths: Iterable[Location], use: Callable[[Location], T]) -> T:
-    """What `use` makes of the first save in which it finds no damage."""
-    faults = []
-    for path in paths:
-        try:
-            result = use(path)
-        except DamagedFileError as error:
-            faults.append(str(error))
-            continue
-        warn_of_damage(faults, path)
-        return result
-    raise all_damaged(faults)
-
-
-def warn_of_damage(faults: list[str], used: Location) -> None:
-    if faults:
-        warn_loudly(f"DAMAGED CHECKPOINT: {'; '.join(faults)}. Using the earlier save {used}.")
-
-
-def all_damaged(faults: Iterable[str]) -> DamagedFileError:
-    return DamagedFileError(f"No save is undamaged: {'; '.join(faults)}")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from hyper_parallel.checkpoint.format import values
+from hyper_parallel.checkpoint.format.listed_order import ListedOrder
 from hyper_parallel.checkpoint.format.pieces import Reads, StoredTensor
 from hyper_parallel.checkpoint.storage.location import DamagedFileError, Location
 
@@ -28,6 +29,8 @@ class Save(ABC):
 
     def __init__(self, path: Location) -> None:
         self.path = path
+        self.listed_order = ListedOrder()
+        """A load sets its model's, before it asks for a tensor."""
         self._tensors: dict[str, StoredTensor] = {}
 
     @abstractmethod

@@ -1,6 +1,5 @@
 """Matches a stored tensor with the memory of a model's own, which may be inside a subclass."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,11 +32,11 @@ def targets_in(name: str, tensor: torch.Tensor, stored: StoredTensor) -> list[Ta
             "only from a save of that class, with the same settings and sharding. Load other "
             "weights before converting the model."
         )
-    if piece.settings != (settings := subclasses.settings_text(context)):
-        warnings.warn(
-            f"A {kind} was saved with the settings {piece.settings}, and is loaded into one with "
-            f"{settings}.",
-            stacklevel=1,
+    saved, own = map(subclasses.without_place, (piece.settings or "", repr(context)))
+    if saved != own:
+        raise ValueError(
+            f"{name} was saved as a {kind} with the settings {saved}, but the model's has {own}. "
+            "Convert the model with the settings that it was saved with."
         )
     return [each for n, t in inner.items() for each in targets_in(f"{name}.{n}", t, piece.inner[n])]
 

@@ -50,10 +50,7 @@ class SaveVersion1(Save):
         return self.path / name
 
     def _checked_size(self, name: str) -> int:
-        with as_damage(file := self._listed(name)):
-            size, expected = file.size(), self._files[name][0]
-        if size != expected:
-            raise DamagedFileError(f"{file} has {size} bytes, and was written with {expected}")
+        checksums.check_size(self._listed(name), size := self._files[name][0])
         return size
 
     def _check_crc(self, name: str, crc: int) -> None:
@@ -114,16 +111,26 @@ class SaveVersion1(Save):
 
     def _tensor(self, kind: str, about: dict[str, Any]) -> StoredTensor:
         with as_damage(self.path / INDEX):
-            pieces = [
-                StoredPiece(self.path / name, offset, Region(tuple(start), tuple(size)))
-                for name, offset, start, size in self._pieces.get(about["key"], ())
-            ]
-        if sum(piece.box.numel for piece in pieces) != math.prod(about["shape"]):
+            listed = sorted(self._pieces.get(about["key"], ()), key=lambda piece: piece[2])
+            pieces = {
+                int(name.rpartition("-")[2].removesuffix(".safetensors")): StoredPiece(
+                    self.path / name, offset, Region(tuple(start), tuple(size))
+                )
+                for name, offset, start, size in listed
+            }
+        if sum(piece.box.numel for piece in pieces.values()) != math.prod(about["shape"]):
             raise DamagedFileError(f"{self.path / INDEX} lacks part of {about['key']}")
 
+        def may_ascend(ranks: list[int]) -> bool:
+            """The cuts are not recorded, and two along one dimension interleave the ranks."""
+            is_even = len({piece.box.sizes for piece in pieces.values()}) == 1
+            return not is_even or (ranks[0], ranks[-1]) == (min(ranks), max(ranks))
+
         def pieces_in(box: Region) -> Iterator[StoredPiece]:
-            for piece in pieces:
-                if piece.box.overlap(box).numel:
-                    yield replace(piece, checksums=self._scan(piece.file.name))
+            holders = self.listed_order.holders(about["key"], list(pieces), may_ascend)
+            for rank, named in pieces.items():
+                if named.box.overlap(box).numel:
+                    piece = pieces[holders[rank]]
+                    yield replace(piece, box=named.box, checksums=self._scan(piece.file.name))
 
         return StoredTensor(values.dtype_named(about["dtype"]), tuple(about["shape"]), pieces_in)

@@ -134,6 +134,7 @@ def seal(folder: Location, save_id: str, run: str, index: Index, written: list[i
         "block_bytes": checksums.BLOCK_BYTES,
         "bytes": sum(sizes.values()),
         "listing": expected,
+        "group_order": True,
     }
     checksums.write_sealed(folder / MANIFEST, manifest)
     folder.sync()
@@ -147,6 +148,8 @@ class SaveVersion2(Save):
         self.id, self.run, self.created = manifest["id"], manifest["run"], manifest["created"]
         self.world_size, self.nbytes = manifest["world_size"], manifest["bytes"]
         self._block_bytes, self._listing = manifest["block_bytes"], manifest["listing"]
+        self._is_in_group_order = manifest.get("group_order", False)
+        self._holders: dict[int, dict[int, int]] = {}
         self._tables: dict[int, dict[str, Any]] = {}
         self._files: dict[tuple[str, int], Location] = {}
 
@@ -174,9 +177,7 @@ class SaveVersion2(Save):
             self.path, tensor_file(kind, rank), self.path / record_file(rank)
         )
         with as_damage(file):
-            size, expected = file.size(), self._table(rank)["files"][kind]["bytes"]
-        if size != expected:
-            raise DamagedFileError(f"{file} has {size} bytes, and was written with {expected}")
+            checksums.check_size(file, self._table(rank)["files"][kind]["bytes"])
         return file
 
     def _file(self, kind: str, rank: int) -> Location:
@@ -242,8 +243,13 @@ class SaveVersion2(Save):
             if kind == "tensor":
                 return [self._piece(key, about["rank"], whole)]
             with as_damage(self.path / INDEX):
-                grid = Grid(**self._index["grids"][self._index["sharded"][key]])
+                grid = Grid(**self._index["grids"][number := self._index["sharded"][key]])
                 found = list(grid.boxes_in(box, whole))
+            if not self._is_in_group_order:
+                if number not in self._holders:
+                    holders = self.listed_order.holders(key, grid.writers(), grid.ascends)
+                    self._holders[number] = holders
+                found = [(self._holders[number][rank], its_box) for rank, its_box in found]
             return [self._piece(key, rank, its_box) for rank, its_box in found]
 
         return StoredTensor(dtype, shape, pieces_in)

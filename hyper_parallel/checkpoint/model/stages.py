@@ -64,9 +64,12 @@ class Stages:
         return RankSet.of_mesh(widest_mesh(tensors))
 
 
+def meshes_of(tensors: Iterable[torch.Tensor]) -> list[DeviceMesh]:
+    return list(dict.fromkeys(t.device_mesh for t in tensors if isinstance(t, DTensor)))
+
+
 def widest_mesh(tensors: Iterable[torch.Tensor]) -> DeviceMesh | None:
-    meshes = dict.fromkeys(t.device_mesh for t in tensors if isinstance(t, DTensor))
-    return max(meshes, key=DeviceMesh.size, default=None)
+    return max(meshes_of(tensors), key=DeviceMesh.size, default=None)
 
 
 def listed(optimizer: Any) -> list[Optimizer]:

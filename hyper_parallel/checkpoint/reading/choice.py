@@ -6,9 +6,10 @@ from typing import TypeVar
 from torch import nn
 
 from hyper_parallel.checkpoint.format import folder, retention
-from hyper_parallel.checkpoint.format.opening import all_damaged, open_save, warn_of_damage
+from hyper_parallel.checkpoint.format.opening import open_save
 from hyper_parallel.checkpoint.format.store import Save
 from hyper_parallel.checkpoint.storage.location import DamagedFileError, Location, attempts
+from hyper_parallel.checkpoint.warning import warn_loudly
 from hyper_parallel.comm.ranks import RankSet
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ def use_newest(
     while True:
         saves = _down_to_untried(path, faults, rank_set)
         if saves[-1] in faults:
-            raise all_damaged(faults[each] for each in saves)
+            raise DamagedFileError(f"No save is undamaged: {'; '.join(faults[s] for s in saves)}")
         *damaged, candidate = saves
         if len(faults) - len(damaged) >= _MOST_OVERTAKEN:
             raise OSError(f"The saves in {path} are deleted faster than they load. Raise keep=.")
@@ -38,7 +39,8 @@ def use_newest(
         except DamagedFileError as error:
             faults[candidate] = str(error)
             continue
-        warn_of_damage([faults[each] for each in damaged], candidate)
+        if damage := "; ".join(faults[each] for each in damaged):
+            warn_loudly(f"DAMAGED CHECKPOINT: {damage}. Using the earlier save {candidate}.")
         retention.note_resumed(save, damaged, models)
         return result
 

@@ -1,6 +1,5 @@
 """Reads `extra`. Its DTensors are sharded anew, as the parameters that they follow now are."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,21 +11,18 @@ from hyper_parallel.checkpoint.format.pieces import Reads
 from hyper_parallel.checkpoint.format.store import Save
 from hyper_parallel.checkpoint.model.stages import widest_mesh
 from hyper_parallel.checkpoint.tensors.placement import storage_device
-from hyper_parallel.comm.regions import region_at, region_of, sharded_like
+from hyper_parallel.checkpoint.warning import refuse_if_strict
+from hyper_parallel.comm.regions import own_coordinate, region_at, region_of, sharded_like
 from hyper_parallel.device.discovery import HOST, rank_device
 from hyper_parallel.text import listing
 from hyper_parallel.torch_internals.dtensor import make_spec, wrap
 
 
-def plan_extra(save: Save, encoded: Any, tensors: Mapping[str, torch.Tensor], reads: Reads) -> Any:
+def plan_extra(
+    save: Save, encoded: Any, tensors: Mapping[str, torch.Tensor], reads: Reads, strict: bool
+) -> Any:
     """`tensors` are this rank's of the model. The result is whole once `reads` has run."""
-    if problems := _follow_stages(encoded, save.copies(), tensors):
-        warnings.warn(
-            f"The stages have changed, and {' and '.join(problems)}. Only DTensors follow their "
-            "layers, and only in a dict that is at the same place in every rank's `extra`.",
-            stacklevel=1,
-        )
-    strays = []
+    problems, strays = _follow_stages(encoded, save.copies(), tensors), []
 
     def fetch(reference: dict[str, Any]) -> torch.Tensor:
         stored, about = save.tensor(reference), reference.get("sharded")
@@ -40,18 +36,20 @@ def plan_extra(save: Save, encoded: Any, tensors: Mapping[str, torch.Tensor], re
         if (mesh := widest_mesh(tensors.values())) is None:
             return reads.new(stored)
         placements = _placements(about, tuple(mesh.shape))
-        box = region_at(stored.shape, placements, mesh.shape, mesh.get_coordinate() or ())
+        box = region_at(stored.shape, placements, mesh.shape, own_coordinate(mesh))
         device = HOST if about["on_host"] else rank_device(mesh.device_type)
         spec = make_spec(mesh, placements, stored.shape, stored.dtype)
         return wrap(reads.new(stored, box, device), spec)
 
     extra = values.decode(encoded, fetch)
     if strays:
-        warnings.warn(
-            f"`extra` holds copies of {listing(strays)}, which are now in another stage. To have "
-            "them follow their parameters, keep them in a dict by name.",
-            stacklevel=1,
+        problems.append(f"extra holds copies of {listing(strays)}, which this rank no longer has")
+    if problems:
+        problem = (
+            f"The stages have changed, and {' and '.join(problems)}. Copies follow their layers "
+            "only in a dict of DTensors alone, at the same place in every rank's `extra`."
         )
+        refuse_if_strict(problem, "each rank keeps what cannot follow", strict)
     return extra
 
 

@@ -1,7 +1,5 @@
 """Checks a save against a model, and plans the reads of this rank's part."""
 
-import logging
-import warnings
 from collections.abc import Sequence
 
 from torch.distributed.tensor import DTensor
@@ -11,13 +9,12 @@ from hyper_parallel.checkpoint.format.store import Record, Save
 from hyper_parallel.checkpoint.model.loading import ModelLoad
 from hyper_parallel.checkpoint.model.names import LEFT_OUT
 from hyper_parallel.checkpoint.model.stages import LIST_HINT, Stages
+from hyper_parallel.checkpoint.warning import refuse_if_strict
 from hyper_parallel.comm.ranks import RankSet, this_rank, world_size
 from hyper_parallel.text import listing
 
-_log = logging.getLogger("hyper_parallel")
 
-
-def record_for(save: Save, stages: Stages, loads: Sequence[ModelLoad]) -> Record:
+def record_for(save: Save, stages: Stages, loads: Sequence[ModelLoad], strict: bool) -> Record:
     """This rank's own values, where it can have its own."""
     same_world = save.world_size == world_size()
     first = save.record()
@@ -34,11 +31,11 @@ def record_for(save: Save, stages: Stages, loads: Sequence[ModelLoad]) -> Record
     if merged and any(this_rank() == load.rank_set.ranks[0] for load in loads):
         differing = set(save.differing())
         if lost := [name for name in merged if name in differing]:
-            warnings.warn(
-                f"The ranks that saved {save.path} each had their own {listing(lost)}. "
-                "All now get the first rank's.",
-                stacklevel=1,
+            problem = (
+                f"The ranks that saved {save.path} each had their own {listing(lost)}, which only "
+                f"a world of {save.world_size} that does not shard them can keep apart."
             )
+            refuse_if_strict(problem, "all ranks get the first one's", strict)
     return record
 
 
@@ -69,11 +66,10 @@ def plan_model(
         )
         if len(unexpected) == len(saved):
             raise ValueError(mismatch)
-        if strict:
-            hint = f" {LIST_HINT}" if held is None and not missing and world_size() > 1 else ""
-            raise ValueError(f"{mismatch}{hint} To load what both have, pass strict=False.")
-        if any(this_rank() == load.rank_set.ranks[0] for load in loads):
-            _log.warning("%s The rest is loaded.", mismatch)
+        if strict and held is None and not missing and world_size() > 1:
+            mismatch += f" {LIST_HINT}"
+        is_first = any(this_rank() == load.rank_set.ranks[0] for load in loads)
+        refuse_if_strict(mismatch, "what both have is loaded", strict, logs=is_first)
     for load in loads:
         sources = {n: save.outline(saved[n]) for n in load.tensors if n in saved}
         sources = {name: value for name, value in sources.items() if saved[name] != LEFT_OUT}

@@ -1,6 +1,5 @@
 """Gives each optimizer its parameters' state, whichever optimizer or stage saved it."""
 
-import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from hyper_parallel.checkpoint.optimizer.forms import from_named
 from hyper_parallel.checkpoint.optimizer.loading import OptimizerLoad
 from hyper_parallel.checkpoint.optimizer.members import Member, members_of
 from hyper_parallel.checkpoint.tensors.source import Remote, Saved, StateSource
+from hyper_parallel.checkpoint.warning import refuse_if_strict
 from hyper_parallel.comm.ranks import RankSet, this_rank
 from hyper_parallel.comm.regions import check_layout, region_of, sharded_like
 from hyper_parallel.device.discovery import HOST
@@ -85,12 +85,8 @@ def plan_optimizers(
         if member.param.requires_grad and not any(name in saved for name in member.names)
     ]:
         lack = f"The optimizer in {save.path} did not have {listing(new)}."
-        if strict:
-            raise ValueError(
-                f"{lack} Build the optimizer as it was, or pass strict=False to start them afresh."
-            )
-        if this_rank() == stages.ranks_holding(names).ranks[0]:
-            logging.getLogger("hyper_parallel").warning("%s They start without state.", lack)
+        is_first = this_rank() == stages.ranks_holding(names).ranks[0]
+        refuse_if_strict(lack, "they start without state", strict, logs=is_first)
     taken = {name for its in members for member in its for name in member.names}
     here = {name for each in names.values() for name in each}
     if left := [n for n in saved if saved[n] is not None and n in here and n not in taken]:
@@ -145,9 +141,6 @@ def _plan(
     indexed["state"].update(common_part(abouts, "other_state"))
     for group, current in zip(indexed["param_groups"], optimizer.param_groups, strict=True):
         group.update({key: current[key] for key in _NOT_RESTORED if key in current})
-        for key, value in group.items():
-            if isinstance(value, torch.Tensor) and isinstance(current.get(key), torch.Tensor):
-                group[key] = value.to(current[key].device)
     return OptimizerLoad(optimizer, members, {**common_part(abouts, "other"), **indexed}, source)
 
 

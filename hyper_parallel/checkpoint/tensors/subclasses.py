@@ -28,8 +28,11 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return not (has_no_memory or is_special)
 
 
-def settings_text(context: Any) -> str:
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(context))
+def without_place(settings: str) -> str:
+    """The `repr` of a subclass's context, less what says where it is and whether it trains."""
+    return re.sub(
+        r" at 0x[0-9a-f]+|device\(type=[^)]*\)|, device='[^']*'|requires_grad=\w+", "", settings
+    )
 
 
 def class_name(tensor: torch.Tensor) -> str:

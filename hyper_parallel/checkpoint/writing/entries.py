@@ -17,6 +17,7 @@ from hyper_parallel.checkpoint.format.pieces import byte_blocks
 from hyper_parallel.checkpoint.format.version_2 import HeldPiece
 from hyper_parallel.checkpoint.tensors import subclasses
 from hyper_parallel.comm.regions import check_layout, is_first_replica, region_of
+from hyper_parallel.torch_internals.dtensor import local_tensor, spec_of
 
 About = dict[str, Any]
 """The part of an encoded value that refers to a tensor. Its key and rank are filled in last."""
@@ -25,6 +26,34 @@ About = dict[str, Any]
 class Plain(NamedTuple):
     about: About
     piece: HeldPiece
+
+
+class Layout(NamedTuple):
+    """What DTensors of one shape and sharding have in common."""
+
+    grid: Grid
+    is_first_replica: bool
+    start: tuple[int, ...]
+
+
+class Layouts:
+    """Works out and checks each layout once, since training waits for that."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, Layout] = {}
+        self._grids: dict[Any, Grid] = {}
+
+    def of(self, tensor: DTensor, key: str) -> Layout:
+        spec = spec_of(tensor)
+        if (layout := self._known.get(kind := (spec, local_tensor(tensor).shape))) is None:
+            check_layout(key, tensor)
+            if (cuts := (spec.mesh, spec.placements, tensor.ndim)) not in self._grids:
+                self._grids[cuts] = Grid.of(tensor)
+            region = region_of(tensor)
+            is_first = is_first_replica(tensor) and region.numel > 0
+            layout = Layout(self._grids[cuts], is_first, region.offsets)
+            self._known[kind] = layout
+        return layout
 
 
 @dataclass(eq=False)
@@ -60,10 +89,10 @@ class Entry:
         section: str,
         where: str,
         value: Any,
-        grid_of: Callable[[DTensor], Grid] | None,
+        layouts: Layouts | None,
         describe: Callable[[DTensor, str], About] = lambda *_: {},
     ) -> "Entry":
-        """Without `grid_of`, it may hold no DTensor. `describe` adds to what is said of one."""
+        """Without `layouts`, it may hold no DTensor. `describe` adds to what is said of one."""
         entry = Entry(section)
         # A model has a tensor of its own to load into. Anything else is rebuilt from the file.
         is_rebuilt = not (section == "model" and isinstance(value, torch.Tensor))
@@ -71,21 +100,18 @@ class Entry:
         def store(tensor: torch.Tensor, key: str) -> dict[str, Any]:
             if not isinstance(tensor, DTensor):
                 return _take_apart(entry.plain, is_rebuilt, tensor, key)
-            if grid_of is None:
+            if layouts is None:
                 raise TypeError(
                     f"Cannot save {key}, a DTensor. Make it a parameter or buffer of the model, or "
                     "put it in `extra`."
                 )
-            check_layout(key, tensor)
             held: list[Plain] = []
-            local, start = _take_apart(held, is_rebuilt, tensor, key), region_of(tensor).offsets
-            subclass = local if "subclass" in local else None
+            grid, is_first, start = layouts.of(tensor, key)
+            local = _take_apart(held, is_rebuilt, tensor, key)
             about = {**_about(tensor), **describe(tensor, key)}
-            is_first = is_first_replica(tensor) and region_of(tensor).numel > 0
+            subclass = local if "subclass" in local else None
             entry.shards.append(
-                Shard(
-                    about, about.get("key", key), grid_of(tensor), is_first, start, held, subclass
-                )
+                Shard(about, about.get("key", key), grid, is_first, start, held, subclass)
             )
             return {"sharded": about}
 
@@ -146,7 +172,7 @@ def _take_apart(
         if is_rebuilt:
             raise
     if not is_rebuilt:
-        about["settings"] = subclasses.settings_text(context)
+        about["settings"] = subclasses.without_place(repr(context))
     return {"subclass": about}
 
 

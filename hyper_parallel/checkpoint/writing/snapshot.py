@@ -10,7 +10,6 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from hyper_parallel.checkpoint.format.checksums import digest_of
-from hyper_parallel.checkpoint.format.grid import Grid
 from hyper_parallel.checkpoint.model.changes import ChangeWatch
 from hyper_parallel.checkpoint.model.names import LEFT_OUT, canonical_name
 from hyper_parallel.checkpoint.model.stages import Stages
@@ -18,7 +17,7 @@ from hyper_parallel.checkpoint.model.ties import repeats, ties_of
 from hyper_parallel.checkpoint.optimizer.members import Member, members_of
 from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
 from hyper_parallel.checkpoint.staging import HostCopy
-from hyper_parallel.checkpoint.writing.entries import About, Entry
+from hyper_parallel.checkpoint.writing.entries import About, Entry, Layouts
 from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.regions import coordinates_of
 from hyper_parallel.torch_internals.dtensor import local_or_self, sharded_dim
@@ -55,7 +54,7 @@ class Snapshot:
         self.span: set[int] = set()
         """The ranks of the model's meshes."""
         self._keys: set[str] = set()
-        self._grids: dict[Any, Grid] = {}
+        self._layouts = Layouts()
         self._alike: dict[Any, OrderedDict[str, None]] = defaultdict(OrderedDict)
         """The model's DTensors, by shape and sharding. Those last copied in `extra` come last."""
         self._on_host: dict[str, bool] = {}
@@ -115,14 +114,14 @@ class Snapshot:
                 self._add(name, entry)
                 continue
             is_sharded, saved = isinstance(value, DTensor), LEFT_OUT if name in left_out else value
-            entry = Entry.of("model", f"model.{name}", saved, self._grid if is_sharded else None)
+            entry = Entry.of("model", f"model.{name}", saved, self._layouts if is_sharded else None)
             seen[name] = self._add(name, entry)
             if is_sharded:
                 self._alike[value.shape, value.device_mesh, value.placements][name] = None
                 self._on_host[name] = local_or_self(value).is_cpu
 
     def _add_extra(self, extra: Any) -> None:
-        self._add("value", Entry.of("extra", "extra", extra, self._grid, self._describe_copy))
+        self._add("value", Entry.of("extra", "extra", extra, self._layouts, self._describe_copy))
 
     def _describe_copy(self, tensor: DTensor, key: str) -> About:
         """How to shard a DTensor of `extra` on another mesh: like a parameter, if one matches."""
@@ -133,7 +132,7 @@ class Snapshot:
         endings = (".".join(parts[start:]) for start in range(1, len(parts)))
         if like := next((name for name in endings if name in alike), next(iter(alike), "")):
             alike.move_to_end(like)
-        writer = self._grid(tensor).ranks[0]  # `extra` is each rank's own, and so each mesh's
+        writer = self._layouts.of(tensor, key).grid.ranks[0]  # `extra` is each mesh's own
         return {
             "key": f"rank{writer}.{key}" if writer else key,
             "like": like or None,
@@ -148,7 +147,7 @@ class Snapshot:
         names = {member.index: member.name for member in members}
         for index, name in names.items():
             state = indexed["state"].get(index) or None
-            self._add(name, Entry.of("state", f"optimizer.state.{name}", state, self._grid))
+            self._add(name, Entry.of("state", f"optimizer.state.{name}", state, self._layouts))
         about = {
             "class": type(getattr(optimizer, "optimizer", optimizer)).__name__,
             "param_groups": [
@@ -161,12 +160,6 @@ class Snapshot:
         # The same on the ranks that have this optimizer, wherever it is in their lists.
         name = f"{about['class']}-{digest_of(ascii([*names.values()]).encode())}"
         self._add(name, Entry.of("optimizer", f"optimizer.{name}", about, None))
-
-    def _grid(self, tensor: DTensor) -> Grid:
-        kind = tensor.device_mesh, tensor.placements, tensor.ndim
-        if kind not in self._grids:
-            self._grids[kind] = Grid.of(tensor)
-        return self._grids[kind]
 
     def _add(self, name: str, entry: Entry) -> Entry:
         """Returns the entry that stands for it, which may be an equal one of another stage."""

@@ -98,23 +98,15 @@ def _gather_on_mesh(
         dims = tuple(d for d, n in enumerate(ranks.shape) if n > 1 and not cuts[d].is_replicate())
         by_dims[dims].append(Assembly(shard, [cuts[dim] for dim in dims], whole))
     for dims, alike in by_dims.items():
-        cutting, order = RankSet(ranks.groups[dim] for dim in dims), None
-        if list(coordinates) != ranks.ranks:  # its groups list the ranks in another order
-            places = cutting.gather_objects([mine[dim] for dim in dims])
-            order = sorted(range(len(places)), key=places.__getitem__)
-        all_gather(alike, cutting, HOST if to_host else ranks.device, recipient is None, order)
+        cutting = RankSet(ranks.groups[dim] for dim in dims)
+        all_gather(alike, cutting, HOST if to_host else ranks.device, recipient is None)
 
 
 def all_gather(
-    assemblies: Sequence[Assembly],
-    ranks: RankSet,
-    device: torch.device,
-    to_all: bool,
-    order: list[int] | None = None,
+    assemblies: Sequence[Assembly], ranks: RankSet, device: torch.device, to_all: bool
 ) -> None:
     """Fill each whole with all ranks' shards, none of them a replica, through staging on `device`.
 
-    `order` has the position in the grid of each shard's rank, if that is not the shard's own.
     With `to_all`, no rank has a whole on the meta device, so large ones can arrive in place.
     """
     if ranks.is_alone:
@@ -122,15 +114,14 @@ def all_gather(
             whole.copy_(shard)
         return
     transfers, count = Mover(ranks, device), math.prod(ranks.shape)
-    rows = count if order is None else 2 * count  # sorting makes a copy
-    limit = max(mover.STAGING_BYTES // rows // ROW_ALIGNMENT, 1) * ROW_ALIGNMENT
+    limit = max(mover.STAGING_BYTES // count // ROW_ALIGNMENT, 1) * ROW_ALIGNMENT
     direct, pieces = [], []
     for each in assemblies:
         shard, placements, whole = each
         # The first rank's shard is the largest, and every rank sends as much.
         largest = region_at(whole.shape, placements, ranks.shape, [0] * len(ranks.shape))
         is_in_rows = len(placements) == 1 and largest.sizes[0] * count == len(whole)
-        is_reachable = to_all and order is None and whole.device == transfers.device
+        is_reachable = to_all and whole.device == transfers.device
         if is_reachable and is_in_rows and shard.numel() * whole.itemsize >= mover.ALONE_BYTES:
             whole.view(count, *shard.shape)[ranks.coordinate].copy_(shard)
             direct.append(whole)
@@ -142,21 +133,16 @@ def all_gather(
     for message in mover.messages((placeholder(b.sizes, a.whole.dtype) for a, b in pieces), limit):
         batch = list(itertools.islice(remaining, len(message.tensors)))
         own = [box.of(each.shard) for each, box in batch]
-        _place(batch, transfers.all_gather(message, own), ranks.shape, order)
+        _place(batch, transfers.all_gather(message, own), ranks.shape)
 
 
 def _place(
-    pieces: Sequence[tuple[Assembly, Region]],
-    stacks: Sequence[Tensor],
-    grid: Sequence[int],
-    order: list[int] | None,
+    pieces: Sequence[tuple[Assembly, Region]], stacks: Sequence[Tensor], grid: Sequence[int]
 ) -> None:
     """Copy the same box of every rank's shard into its whole, for each of `pieces`."""
     for ((_, placements, whole), box), stack in zip(pieces, stacks, strict=True):
         if whole.is_meta:
             continue
-        if order is not None:
-            stack = stack.flatten(0, len(grid) - 1)[order].view(stack.shape)
         for rows, block in _blocks(whole, placements, grid):
             target = block[(slice(None),) * len(grid) + box.slices]
             target.copy_(region_of(target).of(stack[rows]))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.comm.regions import region_at
+from hyper_parallel.comm.regions import check_torch_can_cut, region_at
 from hyper_parallel.sharding.params.containers import map_tensors
 from hyper_parallel.torch_internals import dtensor, operators
 
@@ -76,6 +76,14 @@ def _reshape_keeps_shards(tensor: DTensor, shape: torch.Size) -> bool:
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def check_mesh_order(name: str, tensors: Sequence[DTensor]) -> None:
+    """Refuse a call in which DTensor may cut an operand wrongly. See Note [Group order]."""
+    placements = {spec.placements for spec in map(dtensor.spec_of, tensors) if spec.shape}
+    if len(placements) > 1 and not name.startswith("_foreach_"):
+        for tensor in tensors:
+            check_torch_can_cut(tensor, f"{name}, on operands that are sharded differently,")
 
 
 def dtensor_is_right(

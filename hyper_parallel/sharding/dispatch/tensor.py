@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.comm.regions import check_torch_can_cut
 from hyper_parallel.host.guards import PLAIN_CLASSES, GuardableTensor, give_class, release
 from hyper_parallel.sharding.dispatch import reads, writes
 from hyper_parallel.sharding.dispatch.local import Route, local_route
@@ -143,6 +144,10 @@ class WatchedTensor(GuardableTensor):
                 "its module in the unit that reads it."
             )
         return 0
+
+    def __create_write_items__(self, fqn: str, object: Any) -> Any:
+        check_torch_can_cut(self, "Unlike hp.save_checkpoint, torch.distributed.checkpoint")
+        return super().__create_write_items__(fqn, object)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return derived(super().__deepcopy__(memo), self)
