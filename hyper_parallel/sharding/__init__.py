@@ -29,7 +29,7 @@ from hyper_parallel.sharding.policies import (
 )
 from hyper_parallel.sharding.runtime.forward import hook_nodes
 from hyper_parallel.sharding.runtime.reduction import ALL_REDUCES_IN_FLIGHT
-from hyper_parallel.sharding.unit.blank_buffers import blank_buffers, blank_parameters
+from hyper_parallel.sharding.unit.blank_buffers import blank_buffers, blank_parameters, is_watched
 from hyper_parallel.sharding.unit.membership import OWNED
 from hyper_parallel.sharding.unit.offload import units_on_host
 from hyper_parallel.sharding.unit.state import HSDPStateV2, get_hsdp_state, state_of, states_owning
@@ -70,6 +70,7 @@ __all__ = [
     "derived",
     "get_hsdp_state",
     "hook_nodes",
+    "is_watched",
     "join",
     "map_tensors",
     "param_of",

@@ -77,20 +77,30 @@ def test_garbage_from_to_empty_is_replaced(tmp_path):
         setattr(rotary, name, torch.full_like(table, -9))  # which a program might have chosen
     with pytest.raises(ValueError, match=r"whether you set model\.rotary_emb\.inv_freq"):
         hp.load_pretrained(model, tmp_path)
-    for table in rotary.buffers():
-        table.view(torch.int32).fill_(7)
-    hp.load_pretrained(model, tmp_path)
-    assert_equal(model, original)
+    rotary.inv_freq = original.model.rotary_emb.inv_freq / 2  # as another model's freed table is
+    with pytest.raises(ValueError, match=r"whether you set model\.rotary_emb\.inv_freq"):
+        hp.load_pretrained(model, tmp_path)
+    for bits in 7, 0:
+        with torch.device("meta"):
+            model = llama()
+        rotary = model.to_empty(device="cpu").model.rotary_emb
+        for name, table in list(rotary.named_buffers()):
+            setattr(rotary, name, torch.full(table.shape, bits).int().view(torch.float32))
+        hp.load_pretrained(model, tmp_path)
+        assert_equal(model, original)
 
 
 def test_a_load_keeps_a_table_that_was_stretched(tmp_path):
     rotary = (model := llama()).model.rotary_emb
     hp.save_checkpoint(tmp_path, model)
-    for stretch in lambda table: table.div_(4), lambda table: table / 4:
+    for stretch in lambda table: table.div_(4), lambda table: table / 4, torch.Tensor.zero_:
         rotary.inv_freq = stretch(rotary.inv_freq)
         expected = rotary.inv_freq.clone()
         hp.load_checkpoint(tmp_path, model)
         assert torch.equal(rotary.inv_freq, expected)
+    rotary.inv_freq = rotary.inv_freq.clone()  # zeros, of which nothing says who made them
+    with pytest.raises(ValueError, match="whether you set"):
+        hp.load_checkpoint(tmp_path, model)
 
 
 def test_prefix_old_names_new_head_and_dtype(tmp_path):

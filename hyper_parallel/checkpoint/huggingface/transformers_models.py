@@ -87,6 +87,11 @@ def published(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.T
     return loading.revert_weight_conversion(model, tensors)
 
 
+def has_had_values(module: nn.Module) -> bool:
+    """Whether transformers has given it values, which it does not do on the meta device."""
+    return getattr(module, "_is_hf_initialized", False)
+
+
 def declared_ties(model: Any) -> dict[str, str]:
     """The names that files leave out, each with the name that it is tied to."""
     return dict(getattr(model, "all_tied_weights_keys", None) or {})

@@ -1,29 +1,35 @@
 """Buffers that no file holds, such as rotary tables, in a model that was built on meta."""
 
+import weakref
+
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.checkpoint.huggingface.transformers_models import (
+    has_had_values,
     initialised,
     is_transformers_model,
 )
 from hyper_parallel.checkpoint.model.skeleton import skeleton
 from hyper_parallel.comm.regions import region_of
 from hyper_parallel.device.discovery import HOST, rank_device
-from hyper_parallel.sharding import blank_buffers
+from hyper_parallel.sharding import blank_buffers, is_watched
 from hyper_parallel.torch_internals.checkpoint import non_persistent_buffer_names, own_tensors
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.tensors import version_of
 
 Place = tuple[nn.Module, str]
+_filled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""The modules whose buffers a load has recomputed."""
 
 
 def recompute_buffers(model: nn.Module) -> dict[Place, torch.Tensor]:
     """Values for the non-persistent buffers that need them. The model is not changed.
 
     They need them if they are on meta, or `to_empty` has left them. Only a sharded model tells
-    that, so a transformers model's are also compared with those that it starts with.
+    that. A transformers model's table that nobody has seen being written is kept or recomputed if
+    its history and its values agree on which is right, and is otherwise an error.
     """
     from_transformers = any(map(is_transformers_model, model.modules()))
     blank = set(blank_buffers(model))
@@ -37,7 +43,7 @@ def recompute_buffers(model: nn.Module) -> dict[Place, torch.Tensor]:
     wanted = {
         place: name
         for place, name in every.items()
-        if place in empty or (from_transformers and not isinstance(getattr(*place), DTensor))
+        if place in empty or (from_transformers and not _is_known_to_have_values(place))
     }
     if not wanted:
         return {}
@@ -48,10 +54,14 @@ def recompute_buffers(model: nn.Module) -> dict[Place, torch.Tensor]:
         value, current = first[place], getattr(*place)
         if value.is_meta or value.shape != current.shape or not torch.equal(value, second[place]):
             lost += [name] if place in empty else []
-        elif place in empty or _is_uninitialised(held := current.to(HOST), value):
+        elif place in empty:
             computed[place] = value
-        elif not (_is_rescaled(held, value) or current.is_inference() or version_of(current)):
-            changed.append(name)
+        elif not _is_rounded(held := current.to(HOST), value):
+            had_values = has_had_values(place[0]) or place[0] in _filled
+            if _has_stray_bits(held, value) or not (had_values or held.any()):
+                computed[place] = value
+            elif not (had_values and _is_rescaled(held, value)):
+                changed.append(name)
     if lost:
         raise ValueError(
             "These buffers have had no values since they were built on the meta device, and no "
@@ -67,23 +77,32 @@ def recompute_buffers(model: nn.Module) -> dict[Place, torch.Tensor]:
     return computed
 
 
-def _is_uninitialised(current: torch.Tensor, value: torch.Tensor) -> bool:
-    """Whether it has what no program would put there: only zeros, NaNs, or stray small bits."""
-    if not current.any():
+def _is_known_to_have_values(place: Place) -> bool:
+    """For a buffer that is not blank: whether it is sharded, written, or seen to be filled."""
+    buffer = getattr(*place)
+    if isinstance(buffer, DTensor) or buffer.is_inference():
         return True
+    return version_of(buffer) > 0 or is_watched(*place)
+
+
+def _has_stray_bits(current: torch.Tensor, value: torch.Tensor) -> bool:
+    """Whether it has what no model can compute with: NaNs, or numbers that all but underflow."""
     if not current.is_floating_point():
         return False
     size, usual = current.double().abs(), value.to(current.dtype) == current
     return bool(((size.isnan() | ((size > 0) & (size < 1e-35))) & ~usual).any())
 
 
+def _is_rounded(current: torch.Tensor, value: torch.Tensor) -> bool:
+    """Whether it is `value`, which may have been through a narrower dtype."""
+    rtol = 2**-7 * value.is_floating_point()
+    return torch.allclose(current.double(), value.double(), rtol=rtol, atol=1e-7)
+
+
 def _is_rescaled(current: torch.Tensor, value: torch.Tensor) -> bool:
-    """Whether each element is near its first value, as in a table that was rounded or stretched."""
-    if not value.is_floating_point():
-        return torch.equal(current, value.to(current.dtype))
-    ratio = current.double() / value.double()
-    is_same = torch.isclose(current.double(), value.double(), rtol=2**-7, atol=1e-7)
-    return bool((is_same | (ratio.log2().abs() <= 12)).all())
+    """Whether each element is near its first value, as in a table that was stretched."""
+    is_near = (current == value) | ((current.double() / value.double()).log2().abs() <= 12)
+    return value.is_floating_point() and bool(is_near.all())
 
 
 def _initialise(
@@ -111,5 +130,6 @@ def place_buffers(model: nn.Module, computed: dict[Place, torch.Tensor]) -> None
                     made[buffer] = torch.empty_like(buffer, device=device)
                 buffers[name] = made[buffer]
     for place, value in computed.items():
+        _filled.add(place[0])
         buffer = getattr(*place)
         local_or_self(buffer).copy_(region_of(buffer).of(value))

@@ -16,6 +16,11 @@ _Mark = tuple[object, int]
 _marks: weakref.WeakKeyDictionary[nn.Module, dict[str, _Mark]] = weakref.WeakKeyDictionary()
 
 
+def is_watched(module: nn.Module, name: str) -> bool:
+    """Whether we saw this buffer leave the meta device, and so know if it has values."""
+    return name in _marks.get(module, {})
+
+
 def _is_blank(module: nn.Module, name: str) -> bool:
     buffer, mark = own_buffers(module).get(name), _marks.get(module, {}).get(name)
     if (
