@@ -22,19 +22,6 @@ def save_checkpoint(
     optimizer: Optimizers = None,
     *,
     extra: Any = None,
-    blocking: Literal[True] = True,
-    keep: int | None = None,
-    frozen: bool = True,
-) -> Any: ...
-
-
-@overload
-def save_checkpoint(
-    path: PathOrUrl,
-    model: Models,
-    optimizer: Optimizers = None,
-    *,
-    extra: Any = None,
     blocking: Literal[False],
     keep: int | None = None,
     frozen: bool = True,
@@ -48,7 +35,7 @@ def save_checkpoint(
     optimizer: Optimizers = None,
     *,
     extra: Any = None,
-    blocking: bool,
+    blocking: bool = True,
     keep: int | None = None,
     frozen: bool = True,
 ) -> Any: ...

@@ -2,8 +2,8 @@
 
 Note [Warm staging]
 Copying into fresh memory costs many times the copy itself, in page faults. So the memory of one
-save serves the next. In between it is marked free: the kernel takes it if it runs short. Pinned
-memory needs none of this, since torch caches it.
+save serves the next, as torch's cache of pinned memory does for a device. It is not marked free in
+between, since the kernel would then take it in preference to the page cache.
 """
 
 import contextlib
@@ -47,15 +47,10 @@ class HostCopy:
             self._memory = None  # the old goes before the new comes
             # Untouched pages cost nothing, and leave room for an `extra` that grows.
             self._memory = mmap.mmap(-1, total + total // 8, access=mmap.ACCESS_COPY)
-            _advise(self._memory, "MADV_HUGEPAGE")
+            with contextlib.suppress(AttributeError, OSError):  # not every kernel knows it
+                self._memory.madvise(getattr(mmap, "MADV_HUGEPAGE"))  # noqa: B009
         return list(torch.frombuffer(self._memory, dtype=torch.uint8, count=total).split(sizes))
 
     def release(self) -> None:
         if self._memory is not None:
-            _advise(self._memory, "MADV_FREE")
             _spare[:], self._memory = [self._memory], None
-
-
-def _advise(memory: mmap.mmap, advice: str) -> None:
-    with contextlib.suppress(AttributeError, OSError):  # not every kernel knows it
-        memory.madvise(getattr(mmap, advice))

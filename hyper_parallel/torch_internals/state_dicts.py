@@ -9,6 +9,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.modules.module import _IncompatibleKeys
 
 IncompatibleKeys = _IncompatibleKeys
+WRAPPED_CHILDREN = frozenset({"module", "_checkpoint_wrapped_module", "_orig_mod"})
+"""All that `wrapped_child` can return."""
 
 
 def wrapped_child(module: nn.Module) -> str | None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyper_parallel.torch_internals.state_dicts import wrapped_child
+from hyper_parallel.torch_internals.state_dicts import WRAPPED_CHILDREN, wrapped_child
 
 LEFT_OUT = "(frozen)"
 """What a save holds under the name of a parameter that `frozen=False` left out."""
@@ -25,9 +25,11 @@ def canonical_name(model: nn.Module, name: str, modifiers: str | None = None) ->
     `modifiers` names a module's method that maps a key of its state dict to the child that holds
     it, where its hooks leave that child out of the key.
     """
-    kept = []
+    kept, parts = [], name.split(".")
+    if not modifiers and WRAPPED_CHILDREN.isdisjoint(parts):
+        return name
     module: Any = model
-    for part in name.split("."):
+    for part in parts:
         child = None
         while module is not None and child != part and (child := wrapped_child(module)):
             module = getattr(module, child)
