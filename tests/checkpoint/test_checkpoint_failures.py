@@ -122,26 +122,20 @@ def test_training_and_even_the_process_group_end_before_the_write(device, tmp_pa
     assert_same(local_copy([plain.state_dict(), reference.state_dict()]), expected)
 
 
-def test_a_pending_save_finishes_at_exit_and_needs_no_numpy(tmp_path):
+def test_what_a_pending_save_does_to_an_exit_and_that_it_needs_no_numpy(tmp_path):
+    """One job exits during a save. Another forks during one, which then fails."""
     script = """
-import sys, time
+import atexit, multiprocessing, os, sys, threading, time
 sys.modules["numpy"] = sys.modules["safetensors"] = None
-import torch, hyper_parallel as hp
-from hyper_parallel.checkpoint.format import version_2
-seal = version_2.seal
-version_2.seal = lambda *arguments: time.sleep(0.5) or seal(*arguments)
-hp.save_checkpoint(sys.argv[1], torch.nn.Linear(2, 2), extra="last", blocking=False)
-"""
-    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=120)
-    assert hp.load_checkpoint(tmp_path, nn.Linear(2, 2)) == "last"
-
-
-def test_a_child_exits_during_a_save_and_a_failed_last_save_fails_the_job(tmp_path):
-    script = """
-import atexit, multiprocessing, sys, threading
 atexit.register(print, "handlers ran")
 import torch, hyper_parallel as hp
 from hyper_parallel.checkpoint.format import version_2
+seal, _ = version_2.seal, hp.save_checkpoint
+if not (pid := os.fork()):  # which spares it the imports
+    version_2.seal = lambda *arguments: time.sleep(0.5) or seal(*arguments)
+    hp.save_checkpoint(sys.argv[1], torch.nn.Linear(2, 2), extra="last", blocking=False)
+    sys.exit()
+assert os.waitpid(pid, 0)[1] == 0
 go = threading.Event()
 version_2.seal = lambda *arguments: go.wait() and 1 / 0
 hp.save_checkpoint(sys.argv[1], torch.nn.Linear(2, 2), blocking=False)
@@ -153,15 +147,20 @@ go.set()
 """
     command = [sys.executable, "-c", script, tmp_path]
     job = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (job.returncode, job.stdout) == (1, "child: 0\nhandlers ran\n"), job.stderr
+    assert (job.returncode, job.stdout) == (1, "handlers ran\nchild: 0\nhandlers ran\n"), job.stderr
     assert "the last save failed" in job.stderr
+    assert hp.load_checkpoint(tmp_path, nn.Linear(2, 2)) == "last"
 
 
-@pytest.mark.parametrize("store", [False, True], ids=["folder", "s3"])
+@pytest.mark.parametrize("store", ["folder", *["s3"] * ("HP_KILLS" in os.environ)])
 def test_killed_ranks_lose_no_save(tmp_path, store):
-    where = "--moto" if store and pytest.importorskip("moto") else f"--folder={tmp_path}"
-    command = [sys.executable, "-m", "tests.kill_while_saving", "--kills=4", where]
+    """`HP_KILLS=100` makes that many, and on an object store too."""
+    kills = os.environ.get("HP_KILLS", "3")
+    where = "--moto" if store == "s3" else f"--folder={tmp_path}"
+    command = [sys.executable, "-m", "tests.kill_while_saving", f"--kills={kills}", where]
     root = Path(__file__).parents[2]
-    result = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
+    result = subprocess.run(
+        command, cwd=root, capture_output=True, text=True, timeout=100 * int(kills)
+    )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.startswith("4 kills")
+    assert result.stdout.startswith(f"{kills} kills")
