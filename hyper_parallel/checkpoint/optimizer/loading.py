@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -214,6 +215,8 @@ def _layout_for(
         return None
     elif isinstance(value, DTensor):
         like = value
+    elif example is None and shape in combinations(param.shape, len(shape)):
+        return None  # a mean over some of the parameter's dimensions
     else:
         like = param
     if shape != like.shape:

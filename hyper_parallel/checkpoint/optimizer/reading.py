@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from hyper_parallel.checkpoint.optimizer.initial_state import (
 )
 from hyper_parallel.checkpoint.optimizer.members import Member
 from hyper_parallel.checkpoint.tensors.placement import state_device
-from hyper_parallel.comm.ranks import RankSet
+from hyper_parallel.comm.ranks import RankSet, digest_of
 from hyper_parallel.comm.regions import check_layout, sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.layout.nesting import Path, dotted, leaves, map_leaves
@@ -88,17 +89,23 @@ def _shards_among(
         objections.append(tensor.shape != local_or_self(member.param).shape)
         objections.append(tensor.shape != member.param.shape and tensor.numel() != 1)
     objections = rank_set.max(objections)
-    shards = {}
+    shards, means = {}, {}
     for (key, tensor), not_shard, not_whole in zip(
         bare.items(), objections[::2], objections[1::2], strict=True
     ):
         if not not_shard:
             shards[key] = sharded_like(key[0].param, tensor)
         elif not_whole:
+            is_mean = tuple(tensor.shape) in combinations(key[0].param.shape, tensor.ndim)
+            means[key] = digest_of(tensor) if is_mean else None
+    # Means of the whole gradient over some dimensions, as Adafactor's, are equal on all ranks.
+    all_ranks = rank_set.gather_objects(list(means.values())) if means else []
+    for key, *digests in zip(means, *all_ranks, strict=True):
+        if None in digests or len(set(digests)) > 1:
             raise ValueError(
-                f"Cannot put together {describe(*key)}: it is a plain tensor that is not a scalar, "
-                f"and has neither the parameter's shape {tuple(key[0].param.shape)} nor its "
-                "shard's. Keep it as a DTensor, which says how it is sharded."
+                f"Cannot put together {describe(*key)}: it is a plain tensor that is no mean of "
+                f"the whole, and has neither the parameter's shape {tuple(key[0].param.shape)} "
+                "nor its shard's. Keep it as a DTensor, which says how it is sharded."
             )
     return shards
 
