@@ -15,7 +15,7 @@ from hyper_parallel.checkpoint.optimizer.initial_state import (
 )
 from hyper_parallel.checkpoint.optimizer.members import Member
 from hyper_parallel.checkpoint.tensors.placement import state_device
-from hyper_parallel.comm.ranks import RankSet, digest_of
+from hyper_parallel.comm.ranks import RankSet, tensor_digest
 from hyper_parallel.comm.regions import check_layout, sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.layout.nesting import Path, dotted, leaves, map_leaves
@@ -97,7 +97,7 @@ def _shards_among(
             shards[key] = sharded_like(key[0].param, tensor)
         elif not_whole:
             is_mean = tuple(tensor.shape) in combinations(key[0].param.shape, tensor.ndim)
-            means[key] = digest_of(tensor) if is_mean else None
+            means[key] = tensor_digest(tensor) if is_mean else None
     # Means of the whole gradient over some dimensions, as Adafactor's, are equal on all ranks.
     all_ranks = rank_set.gather_objects(list(means.values())) if means else []
     for key, *digests in zip(means, *all_ranks, strict=True):

@@ -20,6 +20,7 @@ from hyper_parallel.sharding.params.param import (
     unsharded_data,
 )
 from hyper_parallel.sharding.params.spec import is_on_our_mesh
+from hyper_parallel.sharding.unit.averaging import refuse_ddp
 from hyper_parallel.sharding.unit.state import explain_use_of_shard
 from hyper_parallel.torch_internals import patches
 from hyper_parallel.torch_internals.pipelining import STAGE_MODULE
@@ -51,3 +52,4 @@ def install_hooks() -> None:
     patches.around_adafactor(whole_numbers)
     patches.apply_once_imported(STAGE_MODULE, pipelines.install)
     watch_steps()
+    torch.nn.modules.module.register_module_module_registration_hook(refuse_ddp)

@@ -43,6 +43,10 @@ def test_a_child_that_something_else_averages_is_left_to_it():
         twins.sharded(mesh_of("cpu")).backward()
         twins.close("stem", stem.weight.grad, twins.plain.stem.weight.grad)
         twins.close("head", twins.model.head.weight.grad, twins.plain.head.weight.grad)
+    for model in twins.model, nn.Sequential(twins.model):
+        with pytest.raises(ValueError, match=r"cannot wrap.*weight is sharded.*Remove the wrapper"):
+            nn.parallel.DistributedDataParallel(model)
+    twins.backward()
 
 
 @on_ranks(2)
