@@ -6,10 +6,15 @@ The views hold nothing of their own. Reading or writing a name that they lack ra
 import copy
 from typing import Any, NoReturn
 
+import torch
+from torch.distributed import fsdp
+
+from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.sharding.runtime.finalization import Finalization
 from hyper_parallel.sharding.unit.state import HSDPStateV2, state_of
 from hyper_parallel.sharding.unit.tree import root_of
 from hyper_parallel.torch_internals.fsdp import fsdp_mesh_info, fsdp_state
+from hyper_parallel.torch_internals.tensors import on_own_storage
 
 
 class _PrivateNames:
@@ -42,13 +47,35 @@ class _PrivateNames:
         object.__setattr__(self, name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_PrivateNames":
-        twin = memo[id(self)] = type(self)(self._state)
-        vars(twin)["_state"] = copy.deepcopy(self._state, memo)
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
+
+
+class FSDPParamView(_PrivateNames):
+    """One of the unit's parameters."""
+
+    _param: HSDPParamV2
+
+    def __init__(self, state: HSDPStateV2, param: HSDPParamV2) -> None:
+        vars(self).update(_state=state, _param=param)
+
+    @property
+    def sharded_param(self) -> torch.Tensor:
+        return self._param.sharded_param
+
+    @property
+    def _sharded_param_data(self) -> torch.Tensor:
+        """The shard, flat and without padding. Its storage shows none of its neighbours."""
+        return on_own_storage(self._param.local.detach().view(-1))
 
 
 class FSDPParamGroupView(_PrivateNames):
     """All the unit's groups as one."""
+
+    @property
+    def fsdp_params(self) -> list[FSDPParamView]:
+        return [FSDPParamView(self._state, param) for param in self._state.hsdp_params]
 
     def post_backward(self) -> None:
         """Reshard, if so set. As in FSDP2, gradients are ready after the root's final callback."""
@@ -93,6 +120,14 @@ class FSDPStateContextView(_PrivateNames):
 
 class FSDPStateView(_PrivateNames):
     """What `fully_shard.state(module)` and `module._get_fsdp_state()` return."""
+
+    @property
+    def _mp_policy(self) -> fsdp.MixedPrecisionPolicy:
+        return self._state.unit.settings.mp_policy
+
+    @property
+    def _device(self) -> torch.device:
+        return self._state.mesh_info.device
 
     @property
     def _state_ctx(self) -> FSDPStateContextView:

@@ -221,7 +221,22 @@ def sharded_class(plain: type[nn.Module]) -> type:
         "__qualname__": plain.__qualname__,
         "__doc__": plain.__doc__,
     }
-    return type(plain)(plain.__name__, (HSDPModule, plain), namespace)  # type: ignore[misc]
+    metaclass: Any = type(plain)
+    base: Any = plain
+    while base.__dictoffset__:
+        base = base.__base__
+    if base is object:
+        return metaclass(plain.__name__, (HSDPModule, plain), namespace)
+
+    # Python changes an object's class only to one whose first bases end alike, here in `ABC` or
+    # `Generic`. So `plain` must be the first base, and still come after ours in the lookup.
+    def mro(cls: type) -> list[type]:
+        ours = HSDPModule.__mro__[:-1]
+        others = [each for each in metaclass.mro(cls) if each not in ours]
+        return [*others[: others.index(plain)], *ours, *others[others.index(plain) :]]
+
+    ours_first = type(metaclass.__name__, (metaclass,), {"mro": mro})
+    return ours_first(plain.__name__, (plain, HSDPModule), namespace)
 
 
 class _ForwardMethod:

@@ -1,5 +1,6 @@
 """The methods of `nn.Module` that must act otherwise on a sharded one."""
 
+import contextlib
 import copy
 from collections.abc import Callable
 from itertools import islice
@@ -86,7 +87,10 @@ class ModuleOverrides(fsdp.FSDPModule):
         ):
             # Pin now, or the first forward would move the shards from under this dict.
             place_on_host(state.scheduler.groups(), for_training=False)
-        with shards_on_this_rank([state]):
+        with shards_on_this_rank([state]), contextlib.ExitStack() as stack:
+            # FSDP2's shards have no attributes, so a 4-bit layer saves no `quant_state` there.
+            for param in state.hsdp_params if state.unit.settings.replaces_fsdp2 else ():
+                stack.enter_context(param.without_attributes())
             earlier = len(kwargs.get("destination") or ())
             entries = _plain(self).state_dict(*args, **kwargs)
         note_in_state_dict(islice(entries.values(), earlier, None))

@@ -8,9 +8,10 @@ Note [The forms of a parameter]
 The module attributes in `slots` hold one form or the other.
 """
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -381,6 +382,16 @@ class HSDPParamV2:
         """Remember the shard's attributes, before a conversion or a load replaces it."""
         self._attributes = {k: v for k, v in vars(sharded).items() if k != "main_grad"}
         self.note_grad_dtype(sharded)
+
+    @contextlib.contextmanager
+    def without_attributes(self) -> Iterator[None]:
+        """Inside, the shard lacks the public attributes that it took over from the original."""
+        own = vars(self.sharded_param)
+        hidden = {k: own.pop(k) for k in list(self._attributes) if k in own and k[0] != "_"}
+        try:
+            yield
+        finally:
+            own.update(hidden)
 
     def _share_attributes(self) -> None:
         """Give both forms one dict, so that an attribute set on either is seen on the other."""
