@@ -7,8 +7,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel import integrations
-from hyper_parallel.integrations import fsdp2, notice
+from hyper_parallel.integrations import common, fsdp2, generation, notice, patching
 from hyper_parallel.optim import torch_functions
 from hyper_parallel.sharding import (
     MixedPrecisionPolicy,
@@ -71,10 +70,10 @@ def fully_shard(
     """
     checked = check_unit(**locals())
     checked.settings.memory = fsdp2.job_memory()
-    integrations.install()
+    patching.install()
     torch_functions.install()
-    checked.shard()
+    generation.join_overrides(checked.shard().members.modules)
     notice.note_sharding()
-    for top in checked.tops:
-        integrations.guard_state_dict(top)
+    for top in filter(patching.has_patches, checked.tops):
+        top.register_state_dict_pre_hook(common.check_before_state_dict)
     return module

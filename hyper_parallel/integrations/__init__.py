@@ -6,7 +6,3 @@ original, and changes nothing for a plain model or one that was sharded through 
 
 docs/patches.md lists them. Importing this package loads nothing of theirs.
 """
-
-from hyper_parallel.integrations.patching import guard_state_dict, install
-
-__all__ = ["guard_state_dict", "install"]

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from hyper_parallel.comm.ranks import NeverArrivedError, RankSet
+from hyper_parallel.integrations.patching import check_patches
 from hyper_parallel.sharding import param_of, root_of, states_owning
 
 ROLL_CALL_SECONDS = 300.0
@@ -43,6 +44,12 @@ def any_needs_adapting(*args: Any, **kwargs: Any) -> bool:
     """Whether one of a call's arguments does, or an item of a list among them."""
     lists = (v if isinstance(v, list | tuple) else [v] for v in (*args, *kwargs.values()))
     return any(needs_adapting(item) for items in lists for item in items)
+
+
+def check_before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    """Without its patch, `save_pretrained` would write a sharded module's state dict as it is."""
+    if needs_adapting(module):
+        check_patches(module)
 
 
 def params_of(optimizer: Any) -> list[torch.Tensor]:

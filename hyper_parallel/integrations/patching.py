@@ -126,17 +126,8 @@ def check_patches(model: object) -> None:
             check_module(name)
 
 
-def guard_state_dict(module: Any) -> None:
-    """Without its patch, `save_pretrained` would write a sharded module's state dict as it is."""
-    if any(cls.__module__ in _ADAPTERS for cls in type(module).__mro__):
-        module.register_state_dict_pre_hook(_before_state_dict)
-
-
-def _before_state_dict(module: object, prefix: str, keep_vars: bool) -> None:
-    from hyper_parallel.integrations.common import needs_adapting  # which imports torch
-
-    if needs_adapting(module):
-        check_patches(module)
+def has_patches(model: object) -> bool:
+    return any(cls.__module__ in _ADAPTERS for cls in type(model).__mro__)
 
 
 def _adapt(module: ModuleType) -> None:

@@ -209,7 +209,7 @@ class CheckedUnit:
     """Each parameter that no other unit has, with its name, layout, storage policy and colour."""
 
     @torch.inference_mode(False)
-    def shard(self) -> None:
+    def shard(self) -> HSDPStateV2:
         """Replace the parameters by their shards, and make each top module an `HSDPModule`."""
         classes = [sharded_class(top.__class__) for top in self.tops]  # type: ignore[arg-type]
         made = [
@@ -234,6 +234,7 @@ class CheckedUnit:
             set_fsdp_state(top, view)
             top.__class__ = sharded
             top.register_load_state_dict_post_hook(after_load)
+        return state
 
 
 def check_unit(
