@@ -1,5 +1,6 @@
 """transformers' models, unmodified, against the plain model."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -10,7 +11,15 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import hyper_parallel as hp
 from hyper_parallel.blocks import find_units
 from hyper_parallel.integrations import common
-from tests.integrations.hub_models import MODELS, build, check_same_files, generate, loss_of
+from tests.integrations.hub_models import (
+    IS_SAMPLE,
+    MODELS,
+    build,
+    check_same_files,
+    generate,
+    loss_of,
+    transformers,
+)
 from tests.ranks import on_ranks
 from tests.support.oracle import Twins, mesh_of
 
@@ -72,13 +81,40 @@ def test_a_rank_that_meets_its_end_token_first():
     assert new_tokens == 1 if twins.rank == 0 else new_tokens > 2
 
 
+class Segmented(transformers.LlamaForCausalLM):
+    """As Whisper does, it generates once for each segment, after a forward of its own."""
+
+    @torch.no_grad()
+    def generate(self, input_ids, attention_mask, synced_gpus=None, **options):
+        for _ in range(input_ids.shape[1] - 6):
+            input_ids = self(input_ids).logits.argmax(-1)
+            input_ids = super().generate(input_ids, synced_gpus=synced_gpus, **options)
+        return input_ids
+
+
+@on_ranks(2)
+def test_ranks_that_generate_unequally_often():
+    for name in "llama", "llava":
+        twins = twins_of(name)
+        with hp.join(twins.model):
+            for _ in range(1 + twins.rank):
+                check_generation(twins, name)
+    twins = Twins(lambda: Segmented(build("llama").config), tolerance=5e-5)
+    hp.auto_shard(twins.model)
+    check_generation(twins, "llama")
+    twins.train(loss_of("llama"), steps=1)
+    twins.model, twins.plain = twins.both(copy.deepcopy)
+    twins.train(loss_of("llama"), steps=1)
+    check_generation(twins, "llama")
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @on_ranks(2)
 def test_gradient_checkpointing(reentrant):
     def enable(net):
         net.gradient_checkpointing_enable({"use_reentrant": reentrant})
 
-    for name in MODELS:
+    for name in list(MODELS)[reentrant::2] if IS_SAMPLE else MODELS:
         twins_of(name, enable).train(loss_of(name), steps=2)
     after_sharding = twins_of("llama")
     after_sharding.both(enable)

@@ -10,7 +10,14 @@ import torch.distributed as dist
 from torch import nn
 
 import hyper_parallel as hp
-from tests.integrations.hub_models import CLOSE, build, check_same_files, inputs, transformers
+from tests.integrations.hub_models import (
+    CLOSE,
+    IS_SAMPLE,
+    build,
+    check_same_files,
+    inputs,
+    transformers,
+)
 from tests.integrations.switching import (
     forget_accelerate,
     let_accelerate_shard_on_the_cpu,
@@ -111,6 +118,8 @@ def test_accelerates_configurations_train_save_and_resume_as_on_fsdp2(tmp_path):
         want, got = theirs[name], loop(models[name], tmp_path / f"{name} 2", launch)
         assert (want[2], got[2]) == ("FSDP2", "ours")
         torch.testing.assert_close(got[:2], want[:2], **close)
+        if IS_SAMPLE and "FSDP_STATE_DICT_TYPE" not in launch:
+            continue
         resumed = loop(models[name], None, launch, tmp_path / f"{name} 2")
         torch.testing.assert_close(resumed[1], got[1], **EXACT)
         for shard in [None] if "bf16" in name else [None, hp.auto_shard]:
@@ -134,8 +143,10 @@ def weights(trainer):
     return trained_weights(trainer.model)
 
 
-@pytest.mark.parametrize("state_dict_type", [FULL, SHARDED])
-@pytest.mark.parametrize("kind", ["gpt2", "lora"])
+CASES = [("gpt2", FULL), ("lora", SHARDED), ("gpt2", SHARDED), ("lora", FULL)]
+
+
+@pytest.mark.parametrize(("kind", "state_dict_type"), CASES[:2] if IS_SAMPLE else CASES)
 @on_ranks(2)
 def test_trainers_fsdp_argument_and_its_checkpoints(kind, state_dict_type, tmp_path):
     let_accelerate_shard_on_the_cpu()

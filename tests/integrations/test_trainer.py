@@ -8,14 +8,28 @@ import torch
 import torch.distributed as dist
 
 import hyper_parallel as hp
-from tests.integrations.hub_models import CLOSE, IMAGE_TOKEN, build, check_same_files, transformers
-from tests.ranks import on_ranks
+from tests.integrations.hub_models import (
+    CLOSE,
+    IMAGE_TOKEN,
+    IS_SAMPLE,
+    build,
+    check_same_files,
+    transformers,
+)
+from tests.ranks import ALL_DEVICES, on_ranks
 from tests.support.oracle import Net, Twins, batch, mesh_of, sgd, squares, whole
 
 accelerate = pytest.importorskip("accelerate")
 peft = pytest.importorskip("peft")
 Trainer, TrainingArguments = transformers.Trainer, transformers.TrainingArguments
 Seq2SeqTrainer = transformers.Seq2SeqTrainer
+# accelerate does not know the simulated device, and a sample has no time for these on CUDA.
+DEVICES = ("cpu",) if IS_SAMPLE else ("cpu", *ALL_DEVICES[2:])
+
+
+def on_cpu():
+    """As `auto_shard` chooses."""
+    return not torch.cuda.is_available()
 
 
 def rows(count, seed):
@@ -36,7 +50,7 @@ def make(kind, seed=0):
 
 def trainer_for(model, folder, **settings):
     arguments = {
-        **{"use_cpu": True, "report_to": [], "disable_tqdm": True},
+        **{"use_cpu": on_cpu(), "report_to": [], "disable_tqdm": True},
         **{"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2},
         **{"max_steps": 4, "learning_rate": 1e-2, "adam_epsilon": 1e-4, "max_grad_norm": 0.1},
         **{"logging_steps": 1, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2},
@@ -53,12 +67,12 @@ def history(trainer):
 
 
 def weights(model):
-    return {name: whole(param) for name, param in model.named_parameters()}
+    return {name: whole(param).cpu() for name, param in model.named_parameters()}
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "lora"])
-@on_ranks(2)
-def test_trainer_trains_evaluates_saves_and_resumes_as_under_ddp(kind, tmp_path):
+@on_ranks(2, devices=DEVICES)
+def test_trainer_trains_evaluates_saves_and_resumes_as_under_ddp(device, kind, tmp_path):
     plain = trainer_for(make(kind), tmp_path / "plain")
     plain.train()
     assert min(history(plain)["grad_norm"]) > 0.1
@@ -72,7 +86,7 @@ def test_trainer_trains_evaluates_saves_and_resumes_as_under_ddp(kind, tmp_path)
     saves = [tmp_path / run / "checkpoint-2" for run in ("sharded", "plain")]
     check_same_files(*saves)
     assert {path.name for path in saves[0].iterdir()} == {path.name for path in saves[1].iterdir()}
-    states = [torch.load(save / "optimizer.pt") for save in saves]
+    states = [torch.load(save / "optimizer.pt", map_location="cpu") for save in saves]
     torch.testing.assert_close(states[0]["state"], states[1]["state"], **CLOSE)
     assert states[0]["param_groups"] == states[1]["param_groups"]
 
@@ -80,6 +94,8 @@ def test_trainer_trains_evaluates_saves_and_resumes_as_under_ddp(kind, tmp_path)
     resumed.train(str(saves[0]))
     torch.testing.assert_close(weights(resumed.model), weights(sharded.model), atol=0, rtol=0)
 
+    if IS_SAMPLE and kind == "lora":
+        return
     if dist.get_rank() == 0:  # as a kill while it was written would have left it
         for name in "optimizer.pt", "trainer_state.json":
             (tmp_path / "sharded" / "checkpoint-4" / name).unlink()
@@ -90,13 +106,43 @@ def test_trainer_trains_evaluates_saves_and_resumes_as_under_ddp(kind, tmp_path)
     torch.testing.assert_close(weights(resumed.model), weights(sharded.model), atol=0, rtol=0)
 
     offloaded = hp.auto_shard(
-        make(kind, seed=1), mesh_of("cpu", (2, 1)), offload_policy=hp.CPUOffloadPolicy()
+        make(kind, seed=1), mesh_of(device, (2, 1)), offload_policy=hp.CPUOffloadPolicy()
     )
     trainer_for(offloaded, tmp_path / "from_plain").train(str(saves[1]))
     torch.testing.assert_close(weights(offloaded), weights(plain.model), **CLOSE)
 
 
-@on_ranks(2)
+@on_ranks(2, devices=DEVICES)
+def test_trainer_with_adafactor_trains_saves_and_resumes_as_under_ddp(tmp_path):
+    def run(name, model, resume=None):
+        settings = {"optim": "adafactor", "max_steps": 2, "save_steps": 1, "eval_strategy": "no"}
+        trainer = trainer_for(model, tmp_path / name, gradient_accumulation_steps=1, **settings)
+        trainer.train(resume and str(tmp_path / resume / "checkpoint-1"))
+        return trainer
+
+    want = weights(run("plain", build("llama")).model)
+    got = weights(run("sharded", hp.auto_shard(build("llama"))).model)
+    torch.testing.assert_close(got, want, **CLOSE)
+    files = [tmp_path / name / "checkpoint-2/optimizer.pt" for name in ("sharded", "plain")]
+    torch.testing.assert_close(*(torch.load(file, "cpu")["state"] for file in files), **CLOSE)
+    resumed = run("resumed", hp.auto_shard(build("llama", seed=1)), "sharded")
+    torch.testing.assert_close(weights(resumed.model), got, atol=0, rtol=0)
+
+    model, optimizer = resumed.model, resumed.optimizer.optimizer
+    hp.save_checkpoint(tmp_path / "ours", model, optimizer)
+    fresh = type(optimizer)(optimizer.param_groups)
+    hp.load_checkpoint(tmp_path / "ours", model, fresh)
+    states = (
+        hp.consolidate_optimizer_state(model, each, recipient_rank=None)["state"]
+        for each in (fresh, optimizer)
+    )
+    torch.testing.assert_close(*states, atol=0, rtol=0)
+    optimizer.state[model.lm_head.weight]["exp_avg_sq_col"] += dist.get_rank()
+    with pytest.raises(ValueError, match=r"exp_avg_sq_col.*no mean of the whole"):
+        hp.consolidate_optimizer_state(model, optimizer)
+
+
+@on_ranks(2, devices=DEVICES)
 def test_trainer_with_checkpointing_loads_its_best_model(tmp_path):
     """Mixtral's files name the experts otherwise than the model does."""
     settings = {"load_best_model_at_end": True, "greater_is_better": True, "eval_steps": 1}
@@ -110,7 +156,7 @@ def test_trainer_with_checkpointing_loads_its_best_model(tmp_path):
     torch.testing.assert_close(weights(trainer.model), weights(best), atol=0, rtol=0)
 
 
-@on_ranks(2)
+@on_ranks(2, devices=DEVICES)
 def test_trainer_saves_a_prompt_whose_encoder_needs_every_rank(tmp_path):
     sizes = {"num_virtual_tokens": 3, "encoder_hidden_size": 5}
     for run, prepare in {"plain": lambda model: model, "sharded": hp.auto_shard}.items():
@@ -120,9 +166,9 @@ def test_trainer_saves_a_prompt_whose_encoder_needs_every_rank(tmp_path):
     check_same_files(tmp_path / "sharded/checkpoint-2", tmp_path / "plain/checkpoint-2")
 
 
-@on_ranks(2)
+@on_ranks(2, devices=DEVICES)
 def test_seq2seq_trainer_predicts_by_generating(tmp_path):
-    settings = {"predict_with_generate": True, "generation_max_length": 6, "use_cpu": True}
+    settings = {"predict_with_generate": True, "generation_max_length": 6, "use_cpu": on_cpu()}
     arguments = transformers.Seq2SeqTrainingArguments(tmp_path, **settings)
     got, want = (
         Seq2SeqTrainer(model, arguments).predict(rows(7, 1))
@@ -141,7 +187,7 @@ class Regression(Net):
         return {"loss": super().forward(x).square().mean()}
 
 
-@on_ranks(2)
+@on_ranks(2, devices=DEVICES)
 def test_trainer_with_a_module_of_ones_own_and_a_swapped_optimizer(tmp_path):
     def run(seed, resume=None):
         torch.manual_seed(seed)
@@ -150,7 +196,7 @@ def test_trainer_with_a_module_of_ones_own_and_a_swapped_optimizer(tmp_path):
             torch.optim.AdamW(model.parameters()), hp.SwapOptimizerConfig(min_numel=1)
         )
         arguments = TrainingArguments(
-            tmp_path / str(seed), use_cpu=True, max_steps=4, save_steps=2, disable_tqdm=True
+            tmp_path / str(seed), use_cpu=on_cpu(), max_steps=4, save_steps=2, disable_tqdm=True
         )
         data = [{"x": row} for row in torch.arange(7.0 * 32).view(32, 7).sin()]
         Trainer(model, arguments, train_dataset=data, optimizers=(optimizer, None)).train(resume)

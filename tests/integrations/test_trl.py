@@ -5,7 +5,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import hyper_parallel as hp
-from tests.integrations.hub_models import CLOSE, VOCABULARY, build, transformers
+from tests.integrations.hub_models import CLOSE, IS_SAMPLE, VOCABULARY, build, transformers
 from tests.integrations.switching import forget_accelerate, sharder_of, trained_weights
 from tests.ranks import on_ranks
 
@@ -105,8 +105,12 @@ def check(trainer, want):
     torch.testing.assert_close((history(trainer), trained_weights(trainer.model)), want, **CLOSE)
 
 
-@pytest.mark.parametrize("is_lora", [False, True], ids=["whole", "lora"])
-@pytest.mark.parametrize("kind", TRAINERS)
+CASES = [(kind, is_lora) for kind in TRAINERS for is_lora in (False, True)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_lora"), [("sft", True), ("grpo", False)] if IS_SAMPLE else CASES
+)
 @on_ranks(2)
 def test_an_fsdp2_configuration_trains_as_under_ddp(kind, is_lora, tmp_path, monkeypatch):
     want = under_ddp(kind, tmp_path, is_lora, monkeypatch)
@@ -117,7 +121,7 @@ def test_an_fsdp2_configuration_trains_as_under_ddp(kind, is_lora, tmp_path, mon
         assert sharder_of(trainer.ref_model) == "ours"
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("checkpointing", [True] if IS_SAMPLE else [False, True])
 @on_ranks(2)
 def test_a_model_can_be_sharded_after_the_trainer_has_added_lora(
     checkpointing, tmp_path, monkeypatch
