@@ -14,6 +14,7 @@ from tests import simdevice
 from tests.ranks import ACCELERATORS, ALL_DEVICES, given_on_ranks, on_ranks
 from tests.support.oracle import Net, Twins, mesh_of, squares
 from tests.support.record import no_races
+from tests.support.sampling import IS_QUICK
 
 
 def buffered():
@@ -201,7 +202,7 @@ def test_any_sequence_of_phases_steps_and_checkpoints(device, tmp_path):
     rules = st.sampled_from(["take", "give", "backward", "step", "lend", "save", "load"])
     scripts = st.lists(st.tuples(rules, st.integers(0, 11)), min_size=6, max_size=14)
 
-    @given_on_ranks(swap=st.booleans(), script=scripts, max_examples=8)
+    @given_on_ranks(swap=st.booleans(), script=scripts, max_examples=4 if IS_QUICK else 8)
     def check(swap, script):
         machine = Machine(mesh, swap, tmp_path)
         ending = [("give", 0), ("backward", 0), ("step", 0)]

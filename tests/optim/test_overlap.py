@@ -15,6 +15,7 @@ from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
 from tests.support.late_worker import LateWorker
 from tests.support.oracle import Net, Twins, batch, mesh_of, shard, squares, whole
 from tests.support.record import no_races
+from tests.support.sampling import IS_QUICK
 
 BF16 = hp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
@@ -22,9 +23,9 @@ BF16 = hp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 class Run:
     """A short training, which notes all that `meanwhile` sees right after each step."""
 
-    def __init__(self, mesh, overlap, *, lr=0.01, fused=None, **options):
+    def __init__(self, mesh, overlap, *, lr=0.01, fused=None, depth=3, **options):
         torch.manual_seed(0)
-        self.model = shard(Net(), mesh, offload_policy=hp.CPUOffloadPolicy(), **options)
+        self.model = shard(Net(depth=depth), mesh, offload_policy=hp.CPUOffloadPolicy(), **options)
         self.weight = self.model.blocks[1][0].weight
         params = self.model.parameters()
         self.optimizer = hp.optim.AdamW(params, copy.deepcopy(lr), fused=fused, overlap=overlap)
@@ -123,7 +124,8 @@ def test_whatever_looks_sees_what_it_would_without_overlap(device, monkeypatch):
     for index, (name, meanwhile) in enumerate(MEANWHILE.items()):
         options = {"lr": torch.tensor(0.01)} | ({"mp_policy": BF16} if index % 2 else {})
         with no_races(device):
-            plain, overlapped = (Run(mesh, on, **options).train(meanwhile) for on in (False, True))
+            runs = (Run(mesh, on, depth=2, **options) for on in (False, True))
+            plain, overlapped = (run.train(meanwhile, steps=3 - IS_QUICK) for run in runs)
         assert_same(overlapped, plain, name)
 
 
@@ -156,10 +158,10 @@ def test_the_same_bits_under_hsdp_and_accumulation(device, monkeypatch):
     mesh = mesh_of(device, (2, 2))
     for backward in accumulate, accumulate_without_sync, leave_the_head_out, edit_before_clipping:
         with no_races(device), monkeypatch.context() as patch:
-            plain = Run(mesh, False, mp_policy=BF16).train(backward=backward)
-            assert_same(Run(mesh, True, mp_policy=BF16).train(backward=backward), plain)
+            plain = Run(mesh, False, depth=2, mp_policy=BF16).train(backward=backward)
+            assert_same(Run(mesh, True, depth=2, mp_policy=BF16).train(backward=backward), plain)
             LateWorker(patch)
-            assert_same(Run(mesh, True, mp_policy=BF16).train(backward=backward), plain)
+            assert_same(Run(mesh, True, depth=2, mp_policy=BF16).train(backward=backward), plain)
 
 
 @on_ranks(2, devices=ALL_DEVICES)

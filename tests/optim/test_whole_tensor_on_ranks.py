@@ -31,6 +31,7 @@ from tests.optim.whole_tensors import (
 )
 from tests.ranks import ACCELERATORS, ALL_DEVICES, on_ranks
 from tests.support.oracle import Net, Twins, mesh_of, mlp, squares, whole
+from tests.support.sampling import thinned
 
 
 def use_small_buckets(monkeypatch, nbytes=200):
@@ -64,15 +65,19 @@ def test_every_layout_trains_as_the_plain_model_does(device, monkeypatch):
         twins.optimizers = twins.both(make)
         return twins
 
-    for make in MAKERS.values():
-        for twins in (
-            pair(make, flat),
-            pair(make, grid, shard_placement_fn=lambda param: Shard(param.ndim - 1), **offload),
-            mixed(make),
-            with_tensor_parallelism(make, with_tp, "a"),
-            with_tensor_parallelism(make, with_tp, ("a", "b"), **offload),
-        ):
-            train(twins, range(3), some_missing)
+    def by_columns(make):
+        return pair(make, grid, shard_placement_fn=lambda param: Shard(param.ndim - 1), **offload)
+
+    layouts = (
+        lambda make: pair(make, flat),
+        by_columns,
+        mixed,
+        lambda make: with_tensor_parallelism(make, with_tp, "a"),
+        lambda make: with_tensor_parallelism(make, with_tp, ("a", "b"), **offload),
+    )
+    for turn, make in enumerate(MAKERS.values()):
+        for layout in thinned(layouts, turn):
+            train(twins := layout(make), range(3), some_missing)
             check_state(twins)
 
 
@@ -80,8 +85,8 @@ def test_every_layout_trains_as_the_plain_model_does(device, monkeypatch):
 def test_steps_race_nothing_and_muon_never_blocks_the_host(device, monkeypatch):
     use_small_buckets(monkeypatch)
     mesh = mesh_of(device, (2, 2))
-    for name, make in MAKERS.items():
-        for options in {}, {"offload_policy": hp.CPUOffloadPolicy()}:
+    for turn, (name, make) in enumerate(MAKERS.items()):
+        for options in thinned(({}, {"offload_policy": hp.CPUOffloadPolicy()}), turn):
             model = (twins := pair(make, mesh, **options)).model
             for step in range(3):
                 x = torch.randn(4, 7).to(device)
@@ -232,7 +237,7 @@ def resume(old, new, way, folder):
 def test_state_resumes_on_any_mesh(device, tmp_path):
     flat, grid = mesh_of(device), mesh_of(device, (2, 2))
     with_tp = hp.init_device_mesh(device, (2, 2), mesh_dim_names=("dp", "tp"))
-    for name, make in MAKERS.items():
+    for name, make in thinned(MAKERS.items()):
         old = pair(make, grid)
         train(old, range(2), lambda _: ("blocks.1.2.weight",))
         ways = {

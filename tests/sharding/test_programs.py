@@ -9,8 +9,9 @@ from tests.sharding import programs
 from tests.support.late_worker import LateWorker
 from tests.support.oracle import mesh_of
 from tests.support.record import no_races
+from tests.support.sampling import IS_QUICK
 
-EXAMPLES = int(os.environ.get("HP_EXAMPLES", "40"))
+EXAMPLES = int(os.environ.get("HP_EXAMPLES", "20" if IS_QUICK else "40"))
 TIMEOUT = 120 + EXAMPLES
 
 

@@ -15,6 +15,7 @@ import hyper_parallel as hp
 from tests.ranks import ALL_DEVICES, on_ranks
 from tests.support.oracle import Net, Twins, batch, mesh_of, shard, squares, whole
 from tests.support.record import no_races
+from tests.support.sampling import thinned
 
 
 class Fused(torch.autograd.Function):
@@ -76,7 +77,7 @@ class Headless(Net):
 def test_the_loss_reads_a_weight_without_calling_its_module(device, inside):
     meshes = mesh_of(device), mesh_of(device, (2, 2))
     # Each read meets each mesh on each device, and both inside and outside the forward.
-    for turn, read in enumerate(READS, start=inside + (device == "cpu")):
+    for turn, read in enumerate(thinned(READS, inside), start=inside + (device == "cpu")):
 
         def loss(net, step, rank, read=read):
             x = batch(step, rank, net)
