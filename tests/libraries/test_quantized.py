@@ -14,7 +14,7 @@ from torchao import float8
 from torchao.quantization import to_nf4
 
 import hyper_parallel as hp
-from tests.integrations.hub_models import CLOSE, VOCABULARY, inputs
+from tests.integrations.hub_models import CLOSE, VOCABULARY, check_same_files, inputs
 from tests.integrations.switching import forget_accelerate, sharder_of, switch, trained_weights
 from tests.integrations.test_trainer import history, trainer_for
 from tests.ranks import on_ranks
@@ -77,6 +77,12 @@ def test_qlora_with_bitsandbytes_under_trainer_equals_ddp(tmp_path):
         torch.testing.assert_close(history(ours), history(plain), **CLOSE)
         torch.testing.assert_close(trained_weights(model), trained_weights(plain.model), **CLOSE)
     check_handed_over(model, dequantized(plain.model))
+    hp.export_safetensors(model, tmp_path / "adapter")
+    if dist.get_rank() == 0:
+        plain.model.save_pretrained(tmp_path / "peft")
+        check_same_files(tmp_path / "adapter", tmp_path / "peft")
+    with pytest.raises(ValueError, match="4-bit weights cannot be cast or merged"):
+        hp.export_safetensors(model, tmp_path / "merged", merge_adapters=True)
 
 
 def with_nf4():

@@ -32,7 +32,7 @@ class Recipe(NamedTuple):
 
 
 class Exported:
-    """Made while the model shows its shards."""
+    """The `recipes` of one model's files, and its configs. Make it while the shards show."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None, merge: bool) -> None:
         self._dtype, self._is_untied = dtype, False
@@ -72,11 +72,9 @@ class Exported:
 
     def _output(self, name: str) -> torch.Tensor:
         tensor = self._state[name]
-        keeps = not tensor.is_floating_point() or transformers_models.stays_in_fp32(
-            self._plain, name
-        )
-        dtype = tensor.dtype if keeps else self._dtype or tensor.dtype
-        return torch.empty(tensor.shape, dtype=dtype, device="meta")
+        stays = transformers_models.stays_in_fp32(self._plain, name)
+        dtype = self._dtype if self._dtype and tensor.is_floating_point() and not stays else None
+        return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="meta")
 
     def _copying(self, name: str, key: str) -> Recipe:
         inputs = {name: as_plain(self._state[name], name)}
@@ -84,7 +82,7 @@ class Exported:
 
     def _merging(self, model: nn.Module) -> tuple[list[Recipe], list[list[str]]]:
         """The base model's tensors, and the ties that are left among them."""
-        adapters.mergeable(model)
+        adapters.mergeable(model)  # refuses prompts
         base = adapters.BaseModel(model)
         self._plain, recipes, adapted = base.plain, [], set[str]()
         for layer in reversed(base.layers):  # an outer one merges those inside it
@@ -107,9 +105,8 @@ class Exported:
         from_transformers = transformers_models.is_transformers_model(self._plain)
         declared, left_out = transformers_models.declared_ties(self._plain), set()
         for names in ties:
-            spare = (
-                [n for n in names if declared.get(n) in names] if from_transformers else names[1:]
-            )
+            restored = [name for name in names if declared.get(name) in names]
+            spare = restored if from_transformers else names[1:]
             if present.intersection(names).difference(spare):
                 left_out.update(spare)
         return left_out
