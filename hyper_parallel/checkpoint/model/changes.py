@@ -103,10 +103,12 @@ class ChangeWatch:
 
     def check_on_all(self, rank_set: RankSet) -> None:
         """As `check`, and compare the ranks, which must all call. See Note [Half a step]."""
-        with rank_set.raising_together():
+
+        def look() -> tuple[list[str], list[str], list[str], bool]:
             self.check()
-            mine = (*self._progress(), _is_interrupting())
-        *parts, interrupts = zip(*(each.value for each in rank_set.distinct(mine)), strict=True)
+            return *self._progress(), _is_interrupting()
+
+        *parts, interrupts = zip(*(each.value for each in rank_set.run(look)), strict=True)
         updated, waiting, by_hand = (set().union(*part) for part in parts)
         for name in sorted(updated & waiting):
             self._refuse(f"only some ranks have updated {name}")

@@ -68,15 +68,13 @@ class Snapshot:
     ) -> "Snapshot":
         """All ranks call this. Without `copy`, the snapshot holds views of the live tensors."""
         snapshot, world = Snapshot(stages.is_part), RankSet.world()
-        with world.raising_together():
-            snapshot._watch = ChangeWatch(stages.modules, optimizers)
+        snapshot._watch = ChangeWatch(stages.modules, optimizers)
         snapshot._watch.check_on_all(world)
+        # One stage's lazy init may fail where another's does not.
         with world.raising_together(), stages.showing_shards():
-            pass  # one stage's lazy init may fail where another's does not
+            names = stages.parameter_names()
+            members = [list(members_of(optimizer, names)) for optimizer in optimizers]
         with stages.showing_shards(), torch.no_grad():
-            with world.raising_together():
-                names = stages.parameter_names()
-                members = [list(members_of(optimizer, names)) for optimizer in optimizers]
             with world.raising_together():  # each fails on all of its own ranks, or on none
                 states = [
                     read_optimizer(optimizer, its, stages.ranks_holding(m.param for m in its))
