@@ -21,6 +21,7 @@ from tests.checkpoint.state_twins import assert_same, local_copy, mesh_of
 from tests.ranks import ACCELERATORS, on_ranks
 
 EVERY = os.environ.get("HP_INTERRUPT_EVERY")
+PATIENCE = 3600 if EVERY else 600
 GENERATOR = 0x20
 
 
@@ -170,13 +171,13 @@ def sweep(folder, device, make, **options):
     print(f"{calls[0]} calls:", {each: outcomes.count(each) for each in set(outcomes)})
 
 
-@on_ranks(2, timeout=600)
+@on_ranks(2, timeout=PATIENCE)
 def test_an_exception_at_any_call_of_a_step(tmp_path):
     sweep(tmp_path / "1", "cpu", lambda model: [torch.optim.AdamW(model.parameters())])
     sweep(tmp_path / "2", "cpu", lambda model: [torch.optim.Adam(m.parameters()) for m in model])
 
 
-@on_ranks(2, devices=ACCELERATORS, timeout=600)
+@on_ranks(2, devices=ACCELERATORS, timeout=PATIENCE)
 def test_an_exception_at_any_call_of_an_overlapped_step(device, tmp_path):
     def make(model):
         return [hp.optim.AdamW(model.parameters(), overlap=True)]
