@@ -39,6 +39,7 @@ class SaveVersion1(Save):
             index = self._read_json(INDEX)
             self.world_size, self.created = index["world_size"], index["created"]
             self._pieces: dict[str, list[Any]] = index["pieces"]
+            self._most_pieces = max(map(len, self._pieces.values()), default=0)
             for name in {piece[0] for pieces in self._pieces.values() for piece in pieces}:
                 self._listed(name)
             for rank in range(self.world_size):
@@ -122,9 +123,12 @@ class SaveVersion1(Save):
             raise DamagedFileError(f"{self.path / INDEX} lacks part of {about['key']}")
 
         def may_ascend(ranks: list[int]) -> bool:
-            """The cuts are not recorded, and two along one dimension interleave the ranks."""
-            is_even = len({piece.box.sizes for piece in pieces.values()}) == 1
-            return not is_even or (ranks[0], ranks[-1]) == (min(ranks), max(ranks))
+            """Two cuts along one dimension interleave the ranks, and the cuts are not recorded.
+
+            But the lowest has the first box and, unless a shard is empty, the highest the last.
+            """
+            is_complete = len(ranks) == self._most_pieces > 0
+            return not is_complete or (ranks[0], ranks[-1]) == (min(ranks), max(ranks))
 
         def pieces_in(box: Region) -> Iterator[StoredPiece]:
             holders = self.listed_order.holders(about["key"], list(pieces), may_ascend)

@@ -70,9 +70,11 @@ def _follow_stages(
             if values.copy_of(item) in tensors and repr(key) not in keys:
                 keys.add(repr(key))
                 pairs.append([key, item])
-        if keys != before and not pairs:
+        if keys == before or path not in copies:  # then no other stage saved a part of it
+            continue
+        if not pairs:
             problems.append(f"extra{path} is now empty")
-        elif keys != before and any(_is_plain_tensor(item) for _, item in pairs):
+        elif any(_is_plain_tensor(item) for _, item in pairs):
             problems.append(f"the plain tensors in extra{path} are those that this rank saved")
     for path in copies.keys() - seen:
         if any(values.copy_of(item) in tensors for _, item in copies[path]):
