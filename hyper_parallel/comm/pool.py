@@ -10,8 +10,8 @@ import mmap
 import torch
 
 from hyper_parallel.torch_internals.tensors import (
-    CAN_FORBID_ACCESS,
     CAN_SWAP_MEMORY,
+    can_forbid_access,
     forbid_access,
     swap_memory,
 )
@@ -91,7 +91,7 @@ class Buffer:
         self, numel: int, dtype: torch.dtype, device: torch.device, if_freed: str | None = None
     ) -> None:
         """`if_freed` is the error for reading a view without memory, which would else crash."""
-        self._if_freed = if_freed if CAN_FORBID_ACCESS else None
+        self._if_freed = if_freed if if_freed and can_forbid_access(device) else None
         self._nbytes = numel * dtype.itemsize
         self._pool = HOST_POOL if device.type == "cpu" and CAN_SWAP_MEMORY and numel else None
         self.tensor = torch.empty(0, dtype=dtype, device=device)

@@ -1,7 +1,8 @@
 """Tensors, their storages, and the stream that they are made on."""
 
+import ctypes
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -30,13 +31,40 @@ CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 swap_memory: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 """Exchanges two storages' memory, one of them empty. Needs `CAN_SWAP_MEMORY`."""
 
-CAN_FORBID_ACCESS = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
-"""Only torch's builds for CUDA can."""
+CAN_EXPLAIN_ACCESS = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
+"""Only torch's builds for CUDA bind the calls that forbid access to a storage, with a message."""
+
+
+@cache
+def _offset_of_access_flags() -> int | None:
+    """Where a `StorageImpl` keeps the three flags that those calls set, which all builds obey.
+
+    They are four bools in a row: check at all, throw on writes, throw on reads, and warn. Every
+    build can set the others than the third, which shows where they are. `None` for another layout.
+    """
+
+    def changed_by(name: str) -> list[int]:
+        tensor = torch.ones(1, device="cpu")
+        address = tensor.untyped_storage()._cdata
+        before = ctypes.string_at(address, 72)
+        getattr(torch._C, name, id)(tensor)
+        return [at for at, byte in enumerate(ctypes.string_at(address, 72)) if byte != before[at]]
+
+    throws = changed_by("_set_throw_on_mutable_data_ptr")
+    warns = changed_by("_set_warn_deprecated_on_mutable_data_ptr")
+    first = min(throws, default=0)
+    return first if (throws, warns) == ([first, first + 1], [first, first + 3]) else None
+
+
+def can_forbid_access(device: torch.device) -> bool:
+    return CAN_EXPLAIN_ACCESS or (device.type == "cpu" and _offset_of_access_flags() is not None)
 
 
 def forbid_access(storage: torch.UntypedStorage, message: str | None) -> None:
-    """Make any access to an empty storage's memory raise `message` or, with `None`, end that."""
-    if message is None:
+    """Make any access to an empty storage's memory raise or, with `None`, end that."""
+    if not CAN_EXPLAIN_ACCESS:
+        ctypes.memset(storage._cdata + _offset_of_access_flags(), message is not None, 3)
+    elif message is None:
         torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
     else:
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
@@ -104,8 +132,11 @@ class Shortcut(property):
     __hash__ = property.__hash__
 
 
-def on_own_storage(tensor: torch.Tensor) -> torch.Tensor:
-    """An alias, with the same version counter, whose storage is only the tensor's own bytes."""
+def on_own_storage(tensor: torch.Tensor, *, is_live: bool = False) -> torch.Tensor:
+    """An alias, with the same version counter, whose storage is only the tensor's own bytes.
+
+    One that `is_live` refuses to move to shared memory, where it would stop following `tensor`.
+    """
     if type(tensor) is not torch.Tensor or tensor.is_meta or not tensor.is_contiguous():
         return tensor
     storage, start = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize
@@ -114,8 +145,17 @@ def on_own_storage(tensor: torch.Tensor) -> torch.Tensor:
     alias, own = tensor.detach(), storage[start : start + tensor.nbytes]
     if not tensor.is_cpu and hasattr(storage, method := f"_share_{tensor.device.type}_"):
         setattr(own, method, partial(_share_slice, getattr(storage, method), start, tensor.nbytes))
+    if tensor.is_cpu and is_live:
+        vars(own).update(_share_fd_cpu_=_refuse_to_share, _share_filename_cpu_=_refuse_to_share)
     alias.data = tensor.new_empty(0).set_(own, 0, tensor.shape, tensor.stride())
     return alias
+
+
+def _refuse_to_share(*_: Any) -> None:
+    raise RuntimeError(
+        "This tensor is a slice of a unit's flat buffer. Shared with another process it would "
+        "become a copy, and stop following the parameter. Send its clone() after each step."
+    )
 
 
 def _share_slice(share_whole: Callable[[], Any], start: int, nbytes: int) -> tuple[Any, ...]:

@@ -113,7 +113,7 @@ class WatchedTensor(GuardableTensor):
             writes.refresh(self)
         local = super().to_local(**options)
         origin = vars(self).get(ORIGIN)
-        return on_own_storage(local) if origin and not origin.is_apart else local
+        return on_own_storage(local, is_live=True) if origin and not origin.is_apart else local
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         with no_torch_function():

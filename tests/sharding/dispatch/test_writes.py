@@ -1,6 +1,7 @@
 """Shards and gradients that the program writes to, at any point of a step."""
 
 import contextlib
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -258,6 +259,8 @@ def test_parts_of_shards_do_not_look_tied_and_write_through():
     twins = Twins().sharded(mesh_of("cpu")).train(steps=1)
     parts = [param.detach().to_local() for param in twins.model.parameters()]
     assert len({part.untyped_storage().data_ptr() for part in parts}) == len(parts)
+    with pytest.raises(RuntimeError, match=r"stop following.*clone"):
+        ForkingPickler.dumps(parts[0])
     for tensor in *parts, *(param.detach() for param in twins.plain.parameters()):
         tensor.mul_(0.5)
     twins.train(steps=1)

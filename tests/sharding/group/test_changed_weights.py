@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import hyper_parallel as hp
-from hyper_parallel.torch_internals.tensors import CAN_FORBID_ACCESS
+from hyper_parallel.torch_internals.tensors import CAN_EXPLAIN_ACCESS
 from tests.ranks import ALL_DEVICES, on_ranks
 from tests.sharding.common import OFFLOADS, same_output, shows_shards
 from tests.support.oracle import DIM, Net, Twins, mesh_of, squares
@@ -116,13 +116,13 @@ def test_an_edit_that_no_shard_can_hold_is_refused():
         assert nn.Parameter(norm.weight).tolist() == [1] * DIM
 
 
-@pytest.mark.skipif(not CAN_FORBID_ACCESS, reason="this build of torch cannot guard a storage")
-@on_ranks(2, devices=ALL_DEVICES)
+@on_ranks(2, devices=ALL_DEVICES if CAN_EXPLAIN_ACCESS else ("cpu",))
 def test_reading_a_kept_view_of_a_freed_weight_raises(device):
     twins, kept = Twins().sharded(mesh_of(device)), []
     layer = twins.model.blocks[0][0]
     layer.register_forward_hook(lambda layer, *_: kept.append(layer.weight.detach().t()))
-    for _ in range(2):
+    message = r"view of blocks\.0\.0\.weight.*Clone" if CAN_EXPLAIN_ACCESS else "data pointer"
+    for use in lambda view: view.sum(1), torch.Tensor.zero_:
         twins.train(steps=1)
-        with pytest.raises(RuntimeError, match=r"view of blocks\.0\.0\.weight.*Clone"):
-            kept[0].sum(1)
+        with pytest.raises(RuntimeError, match=message):
+            use(kept[0])
