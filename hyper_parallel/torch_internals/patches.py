@@ -6,6 +6,7 @@ docs/patches.md lists them, with the rule that they follow.
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, NamedTuple
 
@@ -179,13 +180,17 @@ def on_clip_grad_norm(ours: Callable[..., Any]) -> None:
             _patch("clip_grad_norm_", cell, "cell_contents", partial(_unless_compiling, ours=ours))
 
 
-def around_adafactor(context: Callable[[], Any]) -> None:
-    """Run the arithmetic of torch's Adafactor, but not its closure or hooks, in `context`."""
+def around_adafactor(flag: ContextVar[bool]) -> None:
+    """Set `flag` during the arithmetic of torch's Adafactor, but not its closure or hooks."""
 
-    def make(original: Any) -> Any:
-        within = context()(original)
-        return _unless_compiling(original, lambda _, *args, **kwargs: within(*args, **kwargs))
+    def flagged(original: Any, *args: Any, **kwargs: Any) -> Any:
+        token = flag.set(True)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            flag.reset(token)
 
+    make = partial(_unless_compiling, ours=flagged)
     _patch("adafactor", sys.modules["torch.optim._adafactor"], "adafactor", make)
 
 

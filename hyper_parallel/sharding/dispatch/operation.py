@@ -90,8 +90,7 @@ class Operation:
         for each in self._dtensors:
             if not any(each is target for target in self._targets):
                 writes.refresh(each)
-        if len(self._dtensors) > 1:
-            routes.check_mesh_order(self._name, self._dtensors)
+        routes.check_mesh_order(self._name, self._dtensors)
         result = self._route()
         if torch.is_grad_enabled() and any(t.grad_fn for t in collect_tensors(result, [])):
             for group in groups.values():

@@ -13,9 +13,8 @@ computed again from whole inputs. A reduction that no such number has entered ke
 gathers one number.
 """
 
-import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,7 +28,8 @@ from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals import dtensor
 from hyper_parallel.torch_internals.dtensor import is_partial, is_replicated, local_tensor
 
-_numbers_are_whole = contextvars.ContextVar("numbers_are_whole", default=False)
+numbers_are_whole = contextvars.ContextVar("numbers_are_whole", default=False)
+"""Set around code that all ranks run, and whose numbers are known to mean the whole."""
 
 
 def gather(tensor: DTensor, param: HSDPParamV2) -> torch.Tensor:
@@ -127,20 +127,10 @@ def number(convert: Callable[..., Any], tensor: DTensor, param: HSDPParamV2 | No
     """
     if is_replicated(tensor):
         return convert(local_tensor(tensor))
-    if param is not None and _numbers_are_whole.get():
+    if param is not None and numbers_are_whole.get():
         return convert(gather(tensor, param))
     raise RuntimeError(
         f"This number was computed from the shards of {param.name if param else 'a parameter'}, or "
         "of its gradient or state, so it would cover only this rank's part. For the whole, first "
         "call full_tensor() on every rank. For this rank's part, first call to_local()."
     )
-
-
-@contextlib.contextmanager
-def whole_numbers() -> Iterator[None]:
-    """A context for code that all ranks run, and whose numbers are known to mean the whole."""
-    token = _numbers_are_whole.set(True)
-    try:
-        yield
-    finally:
-        _numbers_are_whole.reset(token)

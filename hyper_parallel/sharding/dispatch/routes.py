@@ -113,11 +113,6 @@ def dtensor_is_right(
         return is_basic and all_have_parts
     if name in _WITHOUT_EMPTY_SHARDS or name in INDEXING:
         return all_have_parts
-    return not reads_values(func, name)
-
-
-def reads_values(func: Any, name: str) -> bool:
-    """Whether it is known to compute from its operands, unlike `is_shared` or `register_hook`."""
+    # What is not known to compute from its operands, such as `is_shared`, needs no values.
     is_functional = getattr(func, "__module__", "") in ("torch.functional", "torch.nn.functional")
-    is_comparison = name in ("equal", "allclose")
-    return is_functional or is_comparison or operators.returns_tensors(name)
+    return not (is_functional or name in ("equal", "allclose") or operators.returns_tensors(name))

@@ -271,10 +271,6 @@ def assign_data(tensor: DTensor, value: torch.Tensor) -> None:
         vars(tensor)[ORIGIN] = Origin(weakref.ref(param))
         return
     local = param.local_from(value)
-
-    def move() -> None:
-        param.move_to(local)
-        if (group := group_of(param)) is not None:
-            group.shards.note_moved()
-
-    writes.to_shards([(param, version_of(tensor))], move)
+    if (group := group_of(param)) is not None:
+        group.shards.note_moved()
+    writes.to_shards([(param, version_of(tensor))], functools.partial(param.move_to, local))

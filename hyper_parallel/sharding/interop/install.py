@@ -5,7 +5,7 @@ import functools
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.sharding.dispatch.reads import whole_numbers
+from hyper_parallel.sharding.dispatch.reads import numbers_are_whole
 from hyper_parallel.sharding.dispatch.tensor import assign_data, watch
 from hyper_parallel.sharding.interop import pipelines
 from hyper_parallel.sharding.interop.autograd import hook_entry_nodes, run_with_unsharded_forms
@@ -49,7 +49,7 @@ def install_hooks() -> None:
     prepare = torch.compiler.disable(hook_entry_nodes)
     patches.on_backward(prepare, run_with_unsharded_forms, explain_use_of_shard)
     patches.on_unscale(is_on_our_mesh, unscaling)
-    patches.around_adafactor(whole_numbers)
+    patches.around_adafactor(numbers_are_whole)
     patches.apply_once_imported(STAGE_MODULE, pipelines.install)
     watch_steps()
     torch.nn.modules.module.register_module_module_registration_hook(refuse_ddp)
