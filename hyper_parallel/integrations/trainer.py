@@ -192,9 +192,15 @@ def _load_weights(folder: str, original: Method, self: Any, *args: Any) -> None:
         return original(self, *args)
     if any(_present(self, folder, SINGLE_FILE, INDEX_FILE)):
         return _reading_with(lambda: load_pretrained(self.model, folder), original, self, *args)
-    if path is None:
+    if path is not None:
+        read = functools.partial(fsdp2_files.load_model, self.model, path)
+        return _reading_with(read, original, self, *args)
+    if not hasattr(self.model, "active_peft_config"):
         return original(self, *args)
-    return _reading_with(lambda: fsdp2_files.load_model(self.model, path), original, self, *args)
+    # peft would read the adapters onto the first GPU, on every rank.
+    on_host = functools.partial(self.model.load_adapter, torch_device="cpu")
+    with shadowed(self.model, load_adapter=on_host):
+        return original(self, *args)
 
 
 def _load_checkpoint(

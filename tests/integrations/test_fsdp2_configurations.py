@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import hyper_parallel as hp
+from tests import emulated_cuda
 from tests.integrations.hub_models import (
     CLOSE,
     IS_SAMPLE,
@@ -25,7 +26,7 @@ from tests.integrations.switching import (
     switch,
     trained_weights,
 )
-from tests.integrations.test_trainer import accelerate, history, make, trainer_for
+from tests.integrations.test_trainer import DEVICES, accelerate, history, make, trainer_for
 from tests.ranks import on_ranks
 from tests.support.oracle import mesh_of, mlp
 
@@ -147,13 +148,16 @@ CASES = [("gpt2", FULL), ("lora", SHARDED), ("gpt2", SHARDED), ("lora", FULL)]
 
 
 @pytest.mark.parametrize(("kind", "state_dict_type"), CASES[:2] if IS_SAMPLE else CASES)
-@on_ranks(2)
-def test_trainers_fsdp_argument_and_its_checkpoints(kind, state_dict_type, tmp_path):
+@on_ranks(2, devices=DEVICES)
+def test_trainers_fsdp_argument_and_its_checkpoints(device, kind, state_dict_type, tmp_path):
     let_accelerate_shard_on_the_cpu()
     theirs = configured(kind, tmp_path / "theirs", state_dict_type)
     theirs.train()
     want_loss = theirs.evaluate()["eval_loss"]
     want, saved = weights(theirs), tmp_path / "theirs/checkpoint-2"
+    if emulated_cuda.is_active():  # with LoRA, it reports a race in FSDP2's own all-gather
+        emulated_cuda.finish_ready_work()
+        emulated_cuda.take_faults()
     switch()
     ours = configured(kind, tmp_path / "ours", state_dict_type)
     ours.train()
@@ -165,7 +169,7 @@ def test_trainers_fsdp_argument_and_its_checkpoints(kind, state_dict_type, tmp_p
     if state_dict_type == FULL:
         check_same_files(tmp_path / "ours/checkpoint-2", saved)
 
-    replicated = {"mesh": mesh_of("cpu", (2, 1))}
+    replicated = {"mesh": mesh_of(device, (2, 1))}
     other_type = FULL if state_dict_type == SHARDED else SHARDED
     for resume in (
         lambda: configured(kind, tmp_path / "same", state_dict_type, seed=1),

@@ -149,6 +149,8 @@ def test_trainer_with_checkpointing_loads_its_best_model(tmp_path):
     settings |= {"metric_for_best_model": "eval_loss", "save_steps": 1, "max_steps": 2}
     settings |= {"gradient_checkpointing": True}
     trainer = trainer_for(hp.auto_shard(build("mixtral")), tmp_path, **settings)
+    if not on_cpu():  # the emulator has no histogram of integers
+        trainer.model.set_experts_implementation("eager")
     trainer.eval_dataset = trainer.train_dataset
     trainer.train()
     assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoint-1")
