@@ -186,9 +186,7 @@ def _load_optimizer(original: Method, self: Any, checkpoint: str | None) -> None
 def _load_weights(folder: str, original: Method, self: Any, *args: Any) -> None:
     """Each rank reads its own slices. Adapters are left to peft."""
     path = fsdp2_files.find(self.model, folder, fsdp2_files.MODEL)
-    # From a full state dict, torch cannot load adapters alone beside bitsandbytes' weights.
-    is_quantized = getattr(self.model, "is_quantized", False) and hasattr(self.model, "peft_config")
-    if _reads_by_itself(self, path) and not (is_quantized and path and path.is_file()):
+    if _reads_by_itself(self, path):
         return original(self, *args)
     if any(_present(self, folder, SINGLE_FILE, INDEX_FILE)):
         return _reading_with(lambda: load_pretrained(self.model, folder), original, self, *args)
