@@ -164,7 +164,8 @@ def _load_optimizer(original: Method, self: Any, checkpoint: str | None) -> None
         return original(self, checkpoint)
     is_plain, has_schedule = _present(self, checkpoint, OPTIMIZER_FILE, SCHEDULER_FILE)
     path = fsdp2_files.find(self.model, checkpoint, fsdp2_files.OPTIMIZER)
-    if not is_plain and path is None:
+    path = Path(checkpoint, OPTIMIZER_FILE) if is_plain else path
+    if path is None:
         warnings.warn(
             f"{checkpoint} holds no optimizer state, so training goes on with a fresh optimizer "
             "and learning-rate schedule. To resume those too, save with save_only_model=False.",
@@ -176,9 +177,8 @@ def _load_optimizer(original: Method, self: Any, checkpoint: str | None) -> None
             f"{checkpoint} has no {SCHEDULER_FILE}, without which Trainer would drop its optimizer "
             "state too. Copy that file, or resume from an earlier checkpoint."
         )
-    if _reads_by_itself(self, path):
+    if not is_plain and _reads_by_itself(self, path):
         return original(self, checkpoint)
-    path = path or Path(checkpoint, OPTIMIZER_FILE)
     read = functools.partial(fsdp2_files.load_optimizer, self.model, bare(self.optimizer), path)
     return _reading_with(read, original, self, checkpoint)
 

@@ -226,6 +226,10 @@ def test_trainer_refuses_what_would_be_wrong(tmp_path):
         (own / "optimizer.pt").unlink()
     with pytest.raises(ValueError, match="All hosts must share"):
         trainer.train(str(own))
+    dist.barrier()
+    (tmp_path / "checkpoint-2/scheduler.pt").unlink(missing_ok=True)
+    with pytest.raises(FileNotFoundError, match=r"has no scheduler\.pt.*Copy that file"):
+        trainer.train(str(tmp_path / "checkpoint-2"))
 
 
 @on_ranks(2)
