@@ -124,7 +124,7 @@ def _run_on_tensors(in_place: bool, func: Any, args: Sequence[Any], kwargs: dict
         kwargs = {**kwargs, key: values.pop()}
     if target is None:
         return _result(func(*values, **kwargs), spec_of(lead), source)
-    to_shards(written, functools.partial(func, *values, **kwargs), [target])
+    to_shards(written, func, values, kwargs, [target])
     return target
 
 
@@ -149,7 +149,7 @@ def _run_on_lists(changed: int, func: Any, args: Sequence[Any], kwargs: dict[str
     if not (lists and all(map(_is_number, kwargs.values()))):
         return NotImplemented
     if changed:
-        to_shards(written, functools.partial(func, *values, **kwargs), [*chain(*args[:changed])])
+        to_shards(written, func, values, kwargs, [*chain(*args[:changed])])
         return args[0] if func.__name__.startswith("_foreach_") else None
     sources = next((each for each in lists if type(each[0]) not in PLAIN_CLASSES), lists[0])
     return tuple(map(_result, func(*values, **kwargs), map(spec_of, lists[0]), sources))

@@ -259,7 +259,7 @@ class Operation:
             for each in self._targets
             if (param := self._params.get(id(each))) and share_memory(first_base(each), param.local)
         ]
-        return writes.to_shards(written, write)
+        return writes.to_shards(written, write, (), {}, ())
 
     def _write_to(self, target: DTensor) -> Any:
         name, param = self._name, self._param_for(target)

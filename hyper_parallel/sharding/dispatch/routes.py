@@ -96,7 +96,8 @@ def dtensor_is_right(
         return True
     if name in RESHAPES:
         blanks, options = map_tensors(_on_meta, (args, kwargs))
-        return _reshape_keeps_shards(tensors[0], func(*blanks, **options).shape)
+        shape = func(*blanks, **options).shape  # with no elements, DTensor may loop for ever
+        return 0 not in shape and _reshape_keeps_shards(tensors[0], shape)
     all_have_parts = not any(map(_has_empty_shard, tensors))
     if name in _NORMS:
         order = args[1] if args[1:] else kwargs.get("p", kwargs.get("ord"))

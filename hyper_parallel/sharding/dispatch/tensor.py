@@ -273,4 +273,4 @@ def assign_data(tensor: DTensor, value: torch.Tensor) -> None:
     local = param.local_from(value)
     if (group := group_of(param)) is not None:
         group.shards.note_moved()
-    writes.to_shards([(param, version_of(tensor))], functools.partial(param.move_to, local))
+    writes.to_shards([(param, version_of(tensor))], param.move_to, (local,), {}, ())

@@ -31,8 +31,8 @@ Written = list[tuple[HSDPParamV2, int | None]]
 """The parameters whose shards a call changes, each with its version unless that is sure to move."""
 
 
-def to_shards(written: Written, write: Callable[[], Any], targets: Sequence[Any] = ()) -> Any:
-    """Call `write`, and have what was gathered from the `written` shards follow.
+def to_shards(written: Written, func: Any, args: Any, kwargs: Any, targets: Sequence[Any]) -> Any:
+    """Call `func`, and have what was gathered from the `written` shards follow.
 
     `targets` are DTensors whose local tensors it changes behind their backs.
     """
@@ -43,7 +43,7 @@ def to_shards(written: Written, write: Callable[[], Any], targets: Sequence[Any]
             if group is not None and group.copies_shards:
                 groups[edits] = group
                 group.before_shard_write()
-    result, now = write(), next(steps.clock)
+    result, now = func(*args, **kwargs), next(steps.clock)
     bump_versions(targets)
     for edits in groups:
         edits.stop()

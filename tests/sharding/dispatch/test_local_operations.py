@@ -102,6 +102,7 @@ def test_operands_that_are_not_alike_get_the_result_of_the_whole():
         lambda w, b: w.t() * w,
         lambda w, b: w.clone().mul_(w.sum()),
         lambda w, b: w.sum() + 1,
+        lambda w, b: w[:, :0].unflatten(1, (2, 0, 0, 0)),
         lambda w, b: w - torch.arange(7.0),
         lambda w, b: torch._foreach_add([w, w], [w, w.t()])[1],
     ):
