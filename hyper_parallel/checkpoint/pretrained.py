@@ -17,6 +17,7 @@ from hyper_parallel.checkpoint.model.loading import ModelLoad
 from hyper_parallel.checkpoint.model.starting import Start
 from hyper_parallel.checkpoint.model.ties import fill_ties, ties_of
 from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
+from hyper_parallel.comm.ranks import this_rank
 from hyper_parallel.device.discovery import on_rank_device
 from hyper_parallel.sharding import shards_on_all_ranks
 from hyper_parallel.text import listing
@@ -47,7 +48,7 @@ def load_pretrained(model: nn.Module, name_or_path: PathOrUrl, *, strict: bool =
         match = _Match(model, load.tensors, stored, origin, strict)
         starts = [*match.new_tokens(), *match.new_tensors(blank), *match.new_adapters(blank)]
         load.plan_files(match.sources(), origin)
-        match.report()
+        match.report(logs=this_rank() == rank_set.ranks[0])
     with rank_set.raising_together():
         load.materialize()
     with shards_on_all_ranks(model, writing=True), not_reentrant(), being_loaded([model], []):
@@ -85,7 +86,7 @@ class _Match:
         # `to_empty` breaks the ties of a plain model, so the declared ones count as well.
         self._ties += map(list, transformers_models.declared_ties(plain).items())
         translator = transformers_models.Translator(plain, self._shapes)
-        self._sources, unexpected = translator.translate(stored, self._shapes)
+        self._sources, unexpected = translator.translate(stored)
         fill_ties(self._sources, self._ties, self._shapes)
         self._unexpected = transformers_models.worth_reporting(plain, unexpected)
         used = {key.removesuffix(".weight") for key in stored.keys() - set(unexpected)}
@@ -154,13 +155,13 @@ class _Match:
             )
         return starting.new_adapters(self._base, self._adapters)
 
-    def report(self) -> None:
+    def report(self, logs: bool) -> None:
         if self._strict and self._torn:
             raise ValueError(
                 f"The model's layers lack {listing(self._torn)} of {self._origin}. Build it from "
                 "the config of these weights, or pass strict=False to leave them out."
             )
-        if self._started:
+        if self._started and logs:
             _log.warning(
                 "Starting what %s lacks of %s.", self._origin, listing(sorted(self._started))
             )

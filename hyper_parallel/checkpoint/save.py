@@ -64,7 +64,8 @@ def save_checkpoint(
             the background. The future raises a failure, and the next save then blocks.
         keep: If given, delete all but this many of this run's newest saves afterwards.
         frozen: `False` leaves out the parameters that have `requires_grad=False` and no state in
-            `optimizer`. A load leaves those as they are.
+            `optimizer`, unless `load_pretrained` drew them at random. A load leaves those as
+            they are.
 
     Returns:
         The save's own folder, as a `Path` or a URL, or with `blocking=False` a future of it.

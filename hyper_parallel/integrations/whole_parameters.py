@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from hyper_parallel.checkpoint.export import check_dtype
+from hyper_parallel.checkpoint.huggingface.hub_files import batches, bytes_of
 from hyper_parallel.checkpoint.model import adapters
 from hyper_parallel.checkpoint.model.names import check_is_model
 from hyper_parallel.checkpoint.model.skeleton import unwrapped
@@ -50,10 +51,12 @@ def whole_parameters(
     action = f"calls whole_parameters(dtype={dtype}, merge_adapters={bool(merge_adapters)})"
     rank_set = rank_set_of(model).announce(action)
     with shards_on_all_ranks(model):
-        entries = list(_entries(model, "", merge_adapters, set()))
+        entries = {entry.name: entry for entry in _entries(model, "", merge_adapters, set())}
     states = states_touching(model)
     units = (sum(p.split.numel * p.dtype.itemsize for p in s.hsdp_params) for s in states)
-    for bucket in _buckets(entries, min(max(units, default=BUCKET_BYTES), BUCKET_BYTES)):
+    limit = min(max(units, default=BUCKET_BYTES), BUCKET_BYTES)
+    for batch in filter(None, batches(entries, limit, lambda e: sum(map(bytes_of, e.tensors)))):
+        bucket = list(batch.values())
         rank_set.announce(action)  # another rank may have left the loop
         device = states[0].mesh_info.device if states else bucket[0].tensors[0].device
         yield from _gathered(bucket, dtype, device)
@@ -75,20 +78,6 @@ def _entries(module: Any, prefix: str, merge: bool, seen: set[torch.Tensor]) -> 
     for name, child in own_modules(module).items():
         if child is not None:
             yield from _entries(child, f"{prefix}{name}.", merge, seen)
-
-
-def _buckets(entries: Sequence[_Weights], limit: int) -> Iterator[list[_Weights]]:
-    bucket: list[_Weights] = []
-    held = 0
-    for entry in entries:
-        size = sum(tensor.numel() * tensor.dtype.itemsize for tensor in entry.tensors)
-        if bucket and held + size > limit:
-            yield bucket
-            bucket, held = [], 0
-        bucket.append(entry)
-        held += size
-    if bucket:
-        yield bucket
 
 
 def _gathered(

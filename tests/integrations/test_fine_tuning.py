@@ -1,6 +1,7 @@
 """From the meta device to an export, against peft and transformers on the whole model."""
 
 import copy
+import dataclasses
 import json
 
 import pytest
@@ -180,6 +181,48 @@ def test_what_cannot_be_started_is_refused_before_anything_changes(tmp_path):
     model.save_pretrained(tmp_path / "adapter")
     with pytest.raises(FileNotFoundError, match="load_adapter"):
         hp.load_pretrained(model, tmp_path / "adapter")
+
+
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
+def test_a_trained_adapter_is_loaded_last_or_refused(tmp_path):
+    base, path = tmp_path / "base", tmp_path / "adapter"
+    build("llama").save_pretrained(base)
+    trained = adapted(build("llama"), lora("q_proj", init_lora_weights=False))
+    trained.save_pretrained(path)
+    model = peft.PeftModel.from_pretrained(build("llama").to("meta"), path, is_trainable=True)
+    with pytest.raises(ValueError, match=r"dataclasses\.replace.*load_adapter"):
+        hp.load_pretrained(model, base)
+    config = dataclasses.replace(peft.PeftConfig.from_pretrained(path), inference_mode=False)
+    with torch.device("meta"):
+        model = adapted(build("llama"), config)
+    hp.load_pretrained(model, base)
+    model.load_adapter(path, "default", is_trainable=True)
+    torch.testing.assert_close(model.state_dict(), trained.state_dict())
+
+
+@on_ranks(2)
+def test_frozen_weights_that_started_at_random_are_not_lost(tmp_path):
+    def start(config, seed):
+        model = on_meta(lambda: adapted(CLASSIFIER(build("llama").config), config))
+        torch.manual_seed(seed)
+        hp.load_pretrained(model, base, strict=False)
+        return model
+
+    base = saved(build("llama"), tmp_path / "base")
+    for config, lost in (
+        (lora("q_proj"), "score"),
+        (lora("q_proj", init_lora_weights="pissa_niter_1", task_type="SEQ_CLS"), "base_layer"),
+        (lora("q_proj", init_lora_weights="pissa", task_type="SEQ_CLS"), None),
+    ):
+        model, resumed = start(config, 0), start(config, 1)
+        hp.save_checkpoint(tmp_path / "run", model, frozen=False)
+        hp.load_checkpoint(tmp_path / "run", resumed)
+        torch.testing.assert_close(wholes(resumed), wholes(model))
+        if lost is None:
+            hp.export_safetensors(model, tmp_path / "adapter")
+            continue
+        with pytest.raises(ValueError, match=rf"{lost}\.weight started at random"):
+            hp.export_safetensors(model, tmp_path / "adapter")
 
 
 def settings_in(file):

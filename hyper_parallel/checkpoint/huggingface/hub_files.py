@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -121,12 +121,18 @@ def _download(name: str) -> Path:
     return path
 
 
-def batches(tensors: Mapping[str, Any], limit: int) -> list[dict[str, Any]]:
+def bytes_of(tensor: Any) -> int:
+    return tensor.dtype.itemsize * torch.Size(tensor.shape).numel()
+
+
+def batches(
+    tensors: Mapping[str, Any], limit: int, size: Callable[[Any], int] = bytes_of
+) -> list[dict[str, Any]]:
     """Runs of tensors of at most `limit` bytes. A larger tensor is alone in its run."""
     runs: list[dict[str, Any]] = [{}]
     used = 0
     for name, tensor in tensors.items():
-        nbytes = tensor.dtype.itemsize * torch.Size(tensor.shape).numel()
+        nbytes = size(tensor)
         if runs[-1] and used + nbytes > limit:
             runs.append({})
             used = 0

@@ -6,7 +6,7 @@ import dataclasses
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -124,8 +124,8 @@ def write_configs(model: Any, folder: Path, dtype: torch.dtype | None, is_untied
 class Translator:
     """Turns the keys of a file into a model's names, as `from_pretrained` does."""
 
-    def __init__(self, model: Any, names: Collection[str]) -> None:
-        self._names = names
+    def __init__(self, model: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._shapes = shapes
         self._prefix = getattr(model, "base_model_prefix", "")
         self._renamings: list[Any] = []
         self._converters: list[Any] = []
@@ -141,7 +141,7 @@ class Translator:
         """The model's name for `key`, with the base model's prefix added or dropped."""
         prefix = f"{self._prefix}."
         spellings = (key, key.removeprefix(prefix), prefix + key)
-        return next((name for name in spellings if name in self._names), None)
+        return next((name for name in spellings if name in self._shapes), None)
 
     def route(self, key: str) -> tuple[str | None, Any, str | None]:
         """The name that `key` feeds, and the converter and its pattern if it passes through one."""
@@ -163,7 +163,7 @@ class Translator:
         return arrives == name and (converter is None or _only_if_shapes_differ(converter))
 
     def translate(
-        self, stored: Mapping[str, StoredTensor], shapes: Mapping[str, tuple[int, ...]]
+        self, stored: Mapping[str, StoredTensor]
     ) -> tuple[dict[str, StoredTensor], list[str]]:
         """The tensor for each name that the files supply, and the keys that feed no name."""
         feeds: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -183,7 +183,7 @@ class Translator:
             if len(keys) > 1 and None in feed:
                 raise ValueError(f"The keys {keys[0]} and {keys[1]} both stand for {name}.")
             if converter is None or (
-                _only_if_shapes_differ(converter) and stored[keys[0]].shape == shapes[name]
+                _only_if_shapes_differ(converter) and stored[keys[0]].shape == self._shapes[name]
             ):
                 sources[name] = stored[keys[0]]
                 continue

@@ -154,11 +154,17 @@ def startable(layer: AdaptedLayer) -> dict[str, list[str]]:
     for name in _tensors_of(skeleton(layer.module)[0]):
         table, adapter, *_ = *name.split("."), ""
         config = layer.configs.get(adapter)
-        if table in tables and config is not None and config.peft_type in _STARTABLE:
-            is_tied = getattr(config, "target_modules_to_tie", None)
-            if not (is_tied or config.inference_mode):  # in inference mode, it is a trained one
-                found.setdefault(adapter, []).append(layer.prefix + name)
+        if table in tables and config is not None and _can_start(config):
+            found.setdefault(adapter, []).append(layer.prefix + name)
     return found
+
+
+def _can_start(config: Any) -> bool:
+    # On the meta device, peft's load of a trained adapter does nothing. Its only trace is a note
+    # that peft leaves on each config that it reads from a file.
+    may_be_trained = config.inference_mode or hasattr(config, "_peft_version_missing")
+    is_tied = getattr(config, "target_modules_to_tie", None)
+    return config.peft_type in _STARTABLE and not (may_be_trained or is_tied)
 
 
 def needed_to_start(layer: AdaptedLayer, adapter: str) -> list[str]:
@@ -169,6 +175,11 @@ def needed_to_start(layer: AdaptedLayer, adapter: str) -> list[str]:
         return []
     weights = set(plain.get_base_layer().parameters())
     return [layer.prefix + name for name, param in plain.named_parameters() if param in weights]
+
+
+def draws_base(layer: AdaptedLayer, adapter: str) -> bool:
+    """Whether what the start leaves of the base weight depends on the seed."""
+    return "_niter_" in str(getattr(layer.configs[adapter], "init_lora_weights", ""))
 
 
 def started(

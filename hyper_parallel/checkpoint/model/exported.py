@@ -14,12 +14,11 @@ from hyper_parallel.checkpoint.model import adapters
 from hyper_parallel.checkpoint.model.access import shards_of
 from hyper_parallel.checkpoint.model.names import canonical_name, parameter_names
 from hyper_parallel.checkpoint.model.skeleton import skeleton
+from hyper_parallel.checkpoint.model.starting import Tensors, drawn
 from hyper_parallel.checkpoint.model.ties import ties_of
 from hyper_parallel.checkpoint.tensors.subclasses import as_plain
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.text import listing
-
-Tensors = dict[str, torch.Tensor]
 
 
 class Recipe(NamedTuple):
@@ -43,12 +42,7 @@ class Exported:
         if self.is_adapter:
             keys = adapters.adapter_keys(self._plain, self._state)
             self.recipes = [self._copying(name, key) for key, name in keys.items()]
-            for param, names in parameter_names(model).items():
-                if param.requires_grad and set(names).isdisjoint(keys.values()):
-                    raise ValueError(
-                        f"{names[0]} is trained, but an adapter's files do not hold it. Name its "
-                        "module in modules_to_save, or pass merge_adapters=True."
-                    )
+            _check_adapter_is_complete(model, set(keys.values()))
             return
         if (dtype or merge) and any(map(adapters.is_packed, shards_of(model))):
             raise ValueError(
@@ -112,6 +106,20 @@ class Exported:
         return left_out
 
 
+def _check_adapter_is_complete(model: nn.Module, held: set[str]) -> None:
+    """The pretrained weights and the tensors `held` must give this model."""
+    base, new = adapters.BaseModel(model), drawn(model)
+    replaced = {base.name_of(name) or name for name in held}
+    for param, names in parameter_names(model).items():
+        is_lost = param in new and replaced.isdisjoint(base.name_of(n) or n for n in names)
+        if is_lost or (param.requires_grad and held.isdisjoint(names)):
+            raise ValueError(
+                f"{names[0]} {'is trained' if param.requires_grad else 'started at random'}, but "
+                "an adapter's files do not hold it. Name its module in modules_to_save, or pass "
+                "merge_adapters=True."
+            )
+
+
 def _merged(layer: adapters.AdaptedLayer, keys: Collection[str], wholes: Tensors) -> Tensors:
     def value_of(name: str, tensor: torch.Tensor) -> torch.Tensor:
         key = layer.prefix + name
@@ -131,7 +139,7 @@ def _published(plain: nn.Module, recipes: list[Recipe], left_out: Collection[str
     public = transformers_models.published(plain, dict(own))
     renamed = {tensor: key for key, tensor in public.items()}
     keys: dict[str, str] = {}  # of the tensors that are written as they are
-    translator = transformers_models.Translator(plain, own)
+    translator = transformers_models.Translator(plain, {n: t.shape for n, t in own.items()})
     for name, tensor in own.items():
         if tensor in renamed:
             keys[name] = renamed[tensor]

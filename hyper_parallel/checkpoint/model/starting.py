@@ -27,12 +27,26 @@ from hyper_parallel.text import listing
 Tensors = dict[str, torch.Tensor]
 _NOISE_VARIANCE = 1e-9
 """Of a new token's row, as a share of the old rows'. It is transformers' figure."""
+_DRAWN = "_hyper_parallel_drawn"
+"""A module's attribute: the names of its parameters that got their values here, from the seed."""
 
 
 class Start(NamedTuple):
     make: Callable[[Tensors], Tensors]
     """From whole `inputs` to values, by name. One that is short is its tensor's last rows."""
     inputs: Sequence[str] = ()
+    draws_inputs: bool = False
+    """Whether its new values for `inputs` depend on the seed, as all of its others may."""
+
+
+def drawn(model: nn.Module) -> set[torch.Tensor]:
+    """The parameters that another `load_pretrained` would not give the same values."""
+    return {
+        param
+        for module in model.modules()
+        for name, param in module.named_parameters(recurse=False, remove_duplicate=False)
+        if name in vars(module).get(_DRAWN, ())
+    }
 
 
 def new_tensor(plain: nn.Module, name: str, targets: Sequence[str]) -> Start | None:
@@ -81,14 +95,17 @@ def new_adapters(base: adapters.BaseModel, names: Collection[str]) -> list[Start
             if left.intersection(own):
                 inputs = adapters.needed_to_start(layer, adapter)
                 make = partial(adapters.started, layer, adapter)
-                starts[layer.module, adapter] = Start(make, inputs)  # once, if it has two names
+                start = Start(make, inputs, adapters.draws_base(layer, adapter))
+                starts[layer.module, adapter] = start  # once, if it has two names
                 left.difference_update(own)
     if left:
         raise ValueError(
-            f"Cannot start {listing(sorted(left))} as peft would. That takes a new LoRA, IA3, "
-            "LoHa or LoKr adapter, without trainable tokens or tied adapters. For any other, load "
-            "the weights before get_peft_model. To go on from a trained one, build a new one "
-            "like it, and call load_adapter after load_pretrained."
+            f"Cannot start {listing(sorted(left), 2)} as peft would. If its config is from a "
+            "file or for inference, it may be trained, and peft loads nothing on the meta device: "
+            "give get_peft_model dataclasses.replace(config, inference_mode=False), and for "
+            "trained values call load_adapter after load_pretrained. Only LoRA, IA3, LoHa and LoKr "
+            "can start, without trainable tokens or tied adapters. For any other, load the "
+            "weights before get_peft_model, and shard last."
         )
     return list(starts.values())
 
@@ -100,7 +117,8 @@ def run(model: nn.Module, starts: Sequence[Start], rank_set: RankSet) -> None:
         return
     state = {canonical_name(model, key): value for key, value in model.state_dict().items()}
     first, began = rank_set.ranks[0], torch.get_rng_state()
-    for make, inputs in starts:
+    seeded: set[str] = set()
+    for make, inputs, draws_inputs in starts:
         wholes = gather({name: as_plain(state[name], name) for name in inputs}, first, rank_set)
         with rank_set.raising_together(), HOST:
             made = {} if wholes is None else make(wholes)
@@ -113,7 +131,12 @@ def run(model: nn.Module, starts: Sequence[Start], rank_set: RankSet) -> None:
             scatter(values, [(name, target)], first, rank_set)
             if not is_whole:
                 _set_last_rows(tensor, target)
+        seeded.update(name for name in shapes if draws_inputs or name not in inputs)
         del wholes, made, values
+    for name in dict(model.named_parameters(remove_duplicate=False)):
+        if canonical_name(model, name) in seeded:
+            path, _, leaf = name.rpartition(".")
+            vars(model.get_submodule(path)).setdefault(_DRAWN, set()).add(leaf)
     theirs, ended = broadcast_object((began, torch.get_rng_state()), first, rank_set)
     if torch.equal(began, theirs):  # ranks that were seeded alike stay so
         torch.set_rng_state(ended)

@@ -13,6 +13,7 @@ from hyper_parallel.checkpoint.format.checksums import digest_of
 from hyper_parallel.checkpoint.model.changes import ChangeWatch
 from hyper_parallel.checkpoint.model.names import LEFT_OUT, canonical_name
 from hyper_parallel.checkpoint.model.stages import Stages
+from hyper_parallel.checkpoint.model.starting import drawn
 from hyper_parallel.checkpoint.model.ties import repeats, ties_of
 from hyper_parallel.checkpoint.optimizer.members import Member, members_of
 from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
@@ -36,14 +37,14 @@ def clash(name: Name, holders: str) -> ValueError:
 
 
 def _frozen(
-    names: Mapping[torch.Tensor, list[str]],
-    members: Sequence[Sequence[Member]],
-    states: Sequence[Mapping[str, Any]],
+    stages: Stages, members: Sequence[Sequence[Member]], states: Sequence[Mapping[str, Any]]
 ) -> set[str]:
-    """The names of the parameters that neither train nor have state in an optimizer."""
+    """The names of the parameters that do not train, have no state, and can be loaded again."""
     pairs = zip(members, states, strict=True)
-    stateful = {m.param for its, indexed in pairs for m in its if indexed["state"].get(m.index)}
-    return {n for p, own in names.items() if not (p.requires_grad or p in stateful) for n in own}
+    kept = {m.param for its, indexed in pairs for m in its if indexed["state"].get(m.index)}
+    kept.update(*map(drawn, stages.modules))
+    names = stages.parameter_names()
+    return {n for p, own in names.items() if not (p.requires_grad or p in kept) for n in own}
 
 
 class Snapshot:
@@ -81,7 +82,7 @@ class Snapshot:
                     for optimizer, its in zip(optimizers, members, strict=True)
                 ]
             with world.raising_together():
-                snapshot.add_model(stages, () if frozen else _frozen(names, members, states))
+                snapshot.add_model(stages, () if frozen else _frozen(stages, members, states))
                 snapshot._add_extra(extra)
                 for each in zip(optimizers, members, states, strict=True):
                     snapshot._add_optimizer(*each)
