@@ -96,17 +96,25 @@ class ModuleOverrides(fsdp.FSDPModule):
         note_in_state_dict(islice(entries.values(), earlier, None))
         return entries
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
         state_of_module(self).before_loading()
         for name, tensor in cast(nn.Module, self).named_parameters(remove_duplicate=False):
             param, value = param_of(tensor), state_dict.get(prefix + name)
             check_is_own(
                 f"The value for {prefix}{name}", value, param.sharded_param if param else tensor
             )
+            is_lost = tensor.is_meta and isinstance(value, torch.Tensor) and not value.is_meta
+            if is_lost and not metadata.get("assign_to_params_buffers"):
+                raise RuntimeError(
+                    f"{prefix}{name} is on the meta device, where the loaded value would be lost. "
+                    "Call load_pretrained or to_empty first, or pass assign=True."
+                )
             whole = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
             if whole and param is not None and value.shape == param.split.shape:  # type: ignore[union-attr]
                 state_dict[prefix + name] = param.shard_of(value)  # type: ignore[arg-type]
-        _plain(self)._load_from_state_dict(state_dict, prefix, *rest)
+        _plain(self)._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
     def register_forward_pre_hook(self, hook: Any, *, prepend: bool = False, **options: Any) -> Any:
         """As for any module. One that is prepended sees the inputs before they are cast or moved.

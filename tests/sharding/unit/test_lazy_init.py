@@ -86,6 +86,8 @@ def test_meta_then_to_empty_then_load(device):
             with torch.device("meta"):
                 twins.model = shard(Net(), mesh_of(device), offload_policy=offload)
             if not assign:
+                with pytest.raises(RuntimeError, match=r"stem\.weight is on the meta device"):
+                    twins.model.load_state_dict(state)
                 twins.model.to_empty(device=home)
             twins.model.load_state_dict(state, assign=assign)
             twins.optimizers = None
