@@ -11,6 +11,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
+from importlib.machinery import BuiltinImporter
 
 _MARK = "HYPER_PARALLEL_UNSHARDED"
 """The variable that holds the file's path."""
@@ -20,11 +21,13 @@ messengers: list[Callable[[], object]] = []
 
 def watch_job() -> None:
     """Called as each Python process of the job starts. Only rank 0's first one acts."""
+    prefix = f"hyper-parallel-{os.getpid()}-"
     if _MARK not in os.environ and os.environ.get("RANK", "0") == "0":
         import tempfile
 
-        descriptor, os.environ[_MARK] = tempfile.mkstemp(prefix="hyper-parallel-")
+        descriptor, os.environ[_MARK] = tempfile.mkstemp(prefix=prefix)
         os.close(descriptor)
+    if prefix in os.environ.get(_MARK, ""):  # also after the script has replaced itself with exec
         atexit.register(_warn_if_unsharded, os.environ[_MARK], os.getpid())
 
 
@@ -41,7 +44,9 @@ def _warn_if_unsharded(mark: str, watcher: int) -> None:
     if os.getpid() != watcher or not os.path.exists(mark):  # a fork inherits this handler
         return
     os.remove(mark)
-    if not hasattr(sys, "last_value"):  # or a traceback says why, and should stay the last word
+    loader = getattr(sys.modules["__main__"], "__loader__", None)
+    was_found = loader is not BuiltinImporter or sys.argv[:1] == ["-"]
+    if was_found and not hasattr(sys, "last_value"):  # or Python's error should be the last word
         logging.getLogger("hyper_parallel").warning(
             "hyper_parallel sharded nothing: neither this process nor those that it started called "
             "FSDP2's fully_shard. Set the trainer to use FSDP2. DDP, FSDP1 and DeepSpeed are not "

@@ -146,6 +146,8 @@ def test_ranks_that_the_script_starts_are_switched_too(tmp_path):
 def test_only_the_launched_process_says_that_nothing_was_sharded(tmp_path):
     (script := tmp_path / "launch.py").write_text(
         "import os, subprocess, sys\n"
+        "if not sys.argv[1:]:\n"
+        "    os.execv(sys.executable, [sys.executable, *sys.argv, 'again'])\n"
         "subprocess.call([sys.executable, '-c', ''])\n"
         "if os.fork():\n"
         "    os.wait()\n"
@@ -154,6 +156,12 @@ def test_only_the_launched_process_says_that_nothing_was_sharded(tmp_path):
     result = python(tmp_path, "-m", "hyper_parallel", "run", script, TMPDIR=str(tmp_path))
     assert result.stderr.startswith(f"the end\n{NOTHING}") and result.stderr.count(NOTHING) == 1
     assert list(tmp_path.iterdir()) == [script]
+
+
+@pytest.mark.parametrize("command", [["missing.py"], ["-m", "missing"]], ids=["script", "module"])
+def test_a_missing_script_gets_pythons_error_alone(tmp_path, command):
+    result = python(tmp_path, "-m", "hyper_parallel", "run", *command)
+    assert result.stderr == python(tmp_path, *command).stderr
 
 
 @pytest.mark.parametrize(
