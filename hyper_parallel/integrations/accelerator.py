@@ -1,7 +1,6 @@
 """accelerate: no DDP around a sharded model, and checkpoints that hold every rank's part."""
 
 import functools
-import inspect
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,7 +30,13 @@ from hyper_parallel.integrations.common import (
     roll_call,
 )
 from hyper_parallel.integrations.fsdp2_files import MODEL, OPTIMIZER
-from hyper_parallel.integrations.patching import check_module, check_patches, patch, shadowed
+from hyper_parallel.integrations.patching import (
+    call_changed,
+    check_module,
+    check_patches,
+    patch,
+    shadowed,
+)
 from hyper_parallel.optim.clip import clip_grad_norm_
 from hyper_parallel.sharding import OWNED, param_of, root_of, states_in, states_owning
 from hyper_parallel.text import listing
@@ -91,8 +96,8 @@ def _prepare_model(
     evaluation_mode: bool = False,
 ) -> Any:
     check_setup(self, model)
-    device_placement, evaluation_mode = False, True  # leaves only autocast and compiling
-    return original(self, model, device_placement, evaluation_mode)
+    # That leaves only autocast and compiling.
+    return original(self, model, device_placement=False, evaluation_mode=True)
 
 
 def _prepare(original: Method, self: Any, *objects: Any, **kwargs: Any) -> Any:
@@ -106,7 +111,7 @@ def _prepare_optimizer(
     original: Method, self: Any, optimizer: Any, device_placement: bool | None = None
 ) -> Any:
     # Offloaded or swapped state must stay on the host.
-    return original(self, optimizer, False)
+    return original(self, optimizer, device_placement=False)
 
 
 def _clip(original: Method, self: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
@@ -179,14 +184,12 @@ def _load_optimizer(optimizer: Any, state: dict[str, Any]) -> None:
     load_consolidated_optimizer_state(_stepped_modules(optimizer), bare(optimizer), state)
 
 
-def _save_state(original: Method, *args: Any, **kwargs: Any) -> Any:
-    call = inspect.signature(original).bind(*args, **kwargs)
-    optimizers = call.arguments["optimizers"]
-    call.arguments["optimizers"] = [
-        _consolidated(o) if needs_adapting(o) else o for o in optimizers
-    ]
+def _save_state(
+    original: Method, output_dir: str, model_states: Any, optimizers: Any, *args: Any, **kwargs: Any
+) -> Any:
+    optimizers = [_consolidated(o) if needs_adapting(o) else o for o in optimizers]
     with RankSet.world().raising_together():
-        return original(*call.args, **call.kwargs)
+        return original(output_dir, model_states, optimizers, *args, **kwargs)
 
 
 def _load_from_fsdp2(folder: str, models: list[nn.Module], optimizers: list[Any]) -> None:
@@ -203,25 +206,27 @@ def _load_from_fsdp2(folder: str, models: list[nn.Module], optimizers: list[Any]
         fsdp2_files.load_optimizer(models[index], bare(optimizer), path)  # as accelerate pairs them
 
 
-def _load_state(original: Method, *args: Any, **kwargs: Any) -> Any:
-    call = inspect.signature(original).bind(*args, **kwargs)
-    models, optimizers = call.arguments["models"], call.arguments["optimizers"]
-    folder = call.arguments["input_dir"]
-    if models and all(map(needs_adapting, models)) and fsdp2_files.find(models[0], folder, MODEL):
-        _load_from_fsdp2(folder, models, optimizers)
+def _load_state(
+    original: Method, input_dir: str, models: Any, optimizers: Any, *args: Any, **kwargs: Any
+) -> Any:
+    all_ours = models and all(map(needs_adapting, models))
+    if all_ours and fsdp2_files.find(models[0], input_dir, MODEL):
+        _load_from_fsdp2(input_dir, models, optimizers)
         models, optimizers = [], []
     load_model = functools.partial(_load_model, strict=kwargs.get("strict", True))
-    call.arguments["models"] = [
+    models = [
         _StandIn({}, functools.partial(load_model, m)) if needs_adapting(m) else m for m in models
     ]
-    call.arguments["optimizers"] = [
+    optimizers = [
         _StandIn({}, functools.partial(_load_optimizer, o)) if needs_adapting(o) else o
         for o in optimizers
     ]
+    load = functools.partial(original, input_dir, models, optimizers)
+    names = ("schedulers", "dataloaders", "process_index", "scaler", "map_location", "load_kwargs")
+    given = (dict(zip(names, args, strict=False)) | kwargs).get("load_kwargs") or {}
     # Every rank opens the whole files, which must not land on its device or fill the host.
-    call.arguments["map_location"] = "cpu"
-    call.arguments["load_kwargs"] = {"mmap": True, **(call.arguments.get("load_kwargs") or {})}
-    return original(*call.args, **call.kwargs)
+    options = {"mmap": True, **given}
+    return call_changed(load, names, args, kwargs, map_location="cpu", load_kwargs=options)
 
 
 def adapt(module: ModuleType) -> None:

@@ -44,7 +44,8 @@ def replace_fsdp2(memory: int | str | None = None) -> None:
         memory: A budget, as for `set_memory_budget`, that all models sharded from now on share.
 
     Raises:
-        RuntimeError: If FSDP2 has already sharded a model that is still alive.
+        RuntimeError: If FSDP2 has already sharded a model that is still alive, or a wrapper hides
+            one of its functions.
     """
     if (size := parse_budget(memory)) is not None:
         os.environ[MEMORY] = f"{size}B" if isinstance(size, int) else size
@@ -67,16 +68,30 @@ def job_memory() -> int | str | None:
 
 def switch_on() -> None:
     global _is_on
-    _is_on = True
     when_imported([FSDP2_MODULE], _divert)
+    _is_on = True
     when_imported([_ACCELERATE_STATE], adapt_accelerate)
     when_imported([RAY_MODULE], functools.partial(adapt_ray, replace_fsdp2, job_memory))
 
 
 def _divert(module: ModuleType) -> None:
-    for name in REPLACED:
-        divert(getattr(module, name), functools.partial(_call_ours, name))
+    for name, function in {name: _under_wrappers(module, name) for name in REPLACED}.items():
+        divert(function, functools.partial(_call_ours, name))
     divert_state_lookup()
+
+
+def _under_wrappers(module: ModuleType, name: str) -> Any:
+    """torch's own function. Diverting someone's wrapper would skip it, and leave FSDP2 in use."""
+
+    def is_torchs(function: Any) -> bool:
+        return str(getattr(function, "__globals__", {}).get("__name__")).startswith("torch.")
+
+    if not is_torchs(function := inspect.unwrap(getattr(module, name), stop=is_torchs)):
+        raise RuntimeError(
+            f"torch's {name} is hidden behind {function!r}. Call replace_fsdp2() before that "
+            "wrapper is installed, or launch with `hyper-parallel run`."
+        )
+    return function
 
 
 def _call_ours(name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,8 +112,7 @@ def adapt_accelerate(module: ModuleType) -> None:
 def _honour_plugin(original: Callable[..., None], state: Any, *args: Any, **kwargs: Any) -> None:
     """accelerate drops an FSDP configuration on the CPU, and would train under DDP in silence."""
     original(state, *args, **kwargs)
-    plugin = inspect.signature(original).bind(state, *args, **kwargs).arguments.get("fsdp_plugin")
-    if plugin is None:
+    if (plugin := kwargs.get("fsdp_plugin")) is None:
         return
     if plugin.fsdp_version != 2:
         warnings.warn(

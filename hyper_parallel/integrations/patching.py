@@ -10,7 +10,7 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -91,6 +91,22 @@ def patch(
 
     setattr(owner, name, method)
     patches.setdefault(module.__name__, []).append(Patch(owner, path, original, method))
+
+
+def call_changed(
+    original: Callable[..., Any],
+    names: Sequence[str],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    **changes: Any,
+) -> Any:
+    """Call `original` with some arguments changed, each in the way that the caller passed it.
+
+    `names` are those of its first parameters. Its signature cannot tell them, since it may be
+    someone's wrapper that takes `*args`.
+    """
+    first = [changes.pop(name, value) for name, value in zip(names, args, strict=False)]
+    return original(*first, *args[len(first) :], **(kwargs | changes))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """`save_pretrained`, of transformers and of peft, writes what it would for the plain model."""
 
-import inspect
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from hyper_parallel.checkpoint.tensors.nesting import gather_nested
 from hyper_parallel.comm.ranks import RankSet, this_rank
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.integrations.common import any_needs_adapting, roll_call
-from hyper_parallel.integrations.patching import check_patches, patch
+from hyper_parallel.integrations.patching import call_changed, check_patches, patch
 
 State = dict[str, Any]
 
@@ -66,28 +66,32 @@ def prepare_to_save(
     return wholes or {name: _placeholder(value) for name, value in wanted.items()}
 
 
-def _save(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> None:
+def _save(
+    options: tuple[str, ...], original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
+) -> None:
+    """`options` name the parameters that follow the folder, as far as we need them."""
     check_patches(model)
-    call = inspect.signature(original).bind(model, *args, **kwargs)
-    call.apply_defaults()
-    arguments = call.arguments
-    holder = arguments if "state_dict" in arguments else arguments["kwargs"]  # the latter in peft
-    given = holder.get("state_dict")
+    names = ("save_directory", *options)
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    save = functools.partial(call_changed, functools.partial(original, model), names, args, kwargs)
+    given = arguments.get("state_dict")
     if given is not None and not any(isinstance(value, DTensor) for value in given.values()):
         if given:  # gathering leaves all ranks but one an empty dict
-            original(*call.args, **call.kwargs)
+            save()
         return
     rank_set = roll_call(model, "save_pretrained")
-    holder["state_dict"] = prepare_to_save(model, rank_set, arguments["save_directory"], given)
-    arguments["is_main_process"] = arguments["is_main_process"] and this_rank() == rank_set.ranks[0]
+    state = prepare_to_save(model, rank_set, arguments["save_directory"], given)
+    writes = arguments.get("is_main_process", True) and this_rank() == rank_set.ranks[0]
     with rank_set.raising_together():
-        if holder["state_dict"]:
-            original(*call.args, **call.kwargs)
+        if state:
+            save(state_dict=state, is_main_process=writes)
 
 
 def adapt_transformers(module: ModuleType) -> None:
-    patch(module, "PreTrainedModel.save_pretrained", _save, any_needs_adapting)
+    save = functools.partial(_save, ("is_main_process", "state_dict"))
+    patch(module, "PreTrainedModel.save_pretrained", save, any_needs_adapting)
 
 
 def adapt_peft(module: ModuleType) -> None:
-    patch(module, "PeftModel.save_pretrained", _save, any_needs_adapting)
+    names = ("safe_serialization", "selected_adapters", "save_embedding_layers", "is_main_process")
+    patch(module, "PeftModel.save_pretrained", functools.partial(_save, names), any_needs_adapting)

@@ -63,7 +63,8 @@ def _train(
 
 def _newest_finished(run: Path) -> str | None:
     """The newest checkpoint that no kill cut short. `Trainer` writes its own state last."""
-    folders = [each for each in run.iterdir() if re.fullmatch(r"checkpoint-\d+", each.name)]
+    # Only the first rank makes the folder, and the others must not raise without it.
+    folders = [each for each in run.glob("*") if re.fullmatch(r"checkpoint-\d+", each.name)]
     for folder in sorted(folders, key=lambda each: -int(each.name.partition("-")[2])):
         try:
             json.loads((folder / "trainer_state.json").read_text())
@@ -111,7 +112,7 @@ def _save_model(
             save(folder, state_dict=state)
 
     with rank_set.raising_together(), shadowed(self, _save=save_gathered):
-        original(self, output_dir, True)  # pushing saves again, so it waits for all ranks
+        original(self, output_dir, _internal_call=True)  # no push yet: that saves on all ranks
         if state and not self.args.should_save:
             self.model.save_pretrained(output_dir, state_dict=state, is_main_process=False)
     if self.args.push_to_hub and not _internal_call:

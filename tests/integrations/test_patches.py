@@ -15,6 +15,7 @@ from torch.distributed import fsdp
 
 import hyper_parallel as hp
 from hyper_parallel.integrations import patching
+from hyper_parallel.torch_internals.diverting import FSDP2_MODULE
 from tests.integrations.hub_models import build, generate, transformers
 from tests.integrations.test_trainer import trainer_for
 from tests.ranks import on_ranks
@@ -84,7 +85,8 @@ def test_every_patch_calls_the_wrapper_that_was_there_before(tmp_path):
     reached = set()
 
     def spy(path, original):
-        return functools.wraps(original)(lambda *a, **k: reached.add(path) or original(*a, **k))
+        """Like many, it hides the signature of what it wraps."""
+        return lambda *a, **k: reached.add(path) or original(*a, **k)
 
     for name in patching._ADAPTERS:
         module = sys.modules[name]
@@ -102,13 +104,31 @@ def test_every_patch_calls_the_wrapper_that_was_there_before(tmp_path):
     trainer.accelerator.wait_for_everyone()
     trainer.accelerator.load_state(tmp_path / "state")
     generate(trainer.model, "llama", 0)
-    hp.auto_shard(lora()).save_pretrained(tmp_path / "adapter")
+    hp.auto_shard(lora()).save_pretrained(tmp_path / "adapter", True, None, "auto", True)
     before = set(reached)
     reached.clear()
     trainer.train(str(tmp_path / "checkpoint-1"))
     assert {"Trainer._load_from_checkpoint", "Trainer._load_optimizer_and_scheduler"} <= reached
     writes_alone = {"PreTrainedModel.save_pretrained"} if dist.get_rank() else set()
     assert before | reached | writes_alone == {patch.path for patch in installed()}
+
+
+@on_ranks(1)
+def test_a_wrapper_around_torchs_fully_shard_runs_and_reaches_ours(monkeypatch):
+    home, theirs, calls = sys.modules[FSDP2_MODULE], fsdp.fully_shard, []
+
+    def wrapper(module):
+        calls.append(module)
+        return theirs(module)
+
+    monkeypatch.setattr(home, "fully_shard", wrapper)
+    with pytest.raises(RuntimeError, match="fully_shard is hidden behind"):
+        hp.replace_fsdp2()
+    functools.update_wrapper(wrapper, theirs)
+    hp.replace_fsdp2()
+    models = [shard(nn.Linear(2, 2)) for shard in (wrapper, fsdp.fully_shard)]
+    assert all(map(hp.get_hsdp_state, models))
+    assert calls == models[:1]
 
 
 @on_ranks(1)

@@ -298,3 +298,13 @@ def test_a_library_that_is_imported_after_sharding_is_adapted(monkeypatch):
     assert Late is not Trainer
     assert hasattr(Late.save_model, "__wrapped__")
     assert not hasattr(Trainer.save_model, "__wrapped__")
+
+
+@on_ranks(2)
+def test_training_goes_on_after_a_resume_that_found_no_folder_on_one_rank(tmp_path):
+    trainer = trainer_for(hp.auto_shard(build("llama")), tmp_path, max_steps=1)
+    trainer.args.output_dir = str(tmp_path / "not yet" if dist.get_rank() else tmp_path)
+    with pytest.raises(FileNotFoundError if dist.get_rank() else ValueError):
+        trainer.train(resume_from_checkpoint=True)
+    trainer.args.output_dir = str(tmp_path)
+    assert trainer.train().global_step == 1
