@@ -92,6 +92,12 @@ def is_partial(layout: DTensor | Spec) -> bool:
     return any(placement.is_partial() for placement in layout.placements)
 
 
+def is_partial_extreme(tensor: DTensor) -> bool:
+    """Whether that reduction is a maximum or a minimum of floats."""
+    operations = {getattr(placement, "reduce_op", None) for placement in tensor.placements}
+    return not operations.isdisjoint(("max", "min")) and tensor.is_floating_point()
+
+
 def is_replicated(tensor: DTensor) -> bool:
     """Whether each rank has all of it."""
     sizes = tensor.device_mesh.shape

@@ -159,6 +159,8 @@ class Operation:
             is_norm = any(p.is_partial() and type(p) is not Partial for p in first.placements)
             if self._name in routes.INDEXING or (is_norm and self._numbers):
                 return True
+        if not has_graph and routes.may_lose_nans(self._name, self._dtensors):
+            return True
         return not routes.dtensor_is_right(self._func, self._name, *self._arguments, self._dtensors)
 
     def _as_replicas(self, first: DTensor, has_graph: bool) -> Any:

@@ -43,6 +43,7 @@ _UNTAGGED = names(
 )
 """Element-wise, though their tags do not say so."""
 _NORMS = names("norm linalg_norm linalg_vector_norm _foreach_norm")
+_KEEP_PARTIAL = names("to detach clone stack __format__ __reduce_ex__ __deepcopy__")
 EVEN_IF_MODEL_PARALLEL = RESHAPES | _NORMS | names("max min amax amin")
 """With no graph, these may gather a tensor- or expert-parallel parameter too. No others do."""
 
@@ -84,6 +85,13 @@ def check_mesh_order(name: str, tensors: Sequence[DTensor]) -> None:
     if len(placements) > 1 and not name.startswith("_foreach_"):
         for tensor in tensors:
             check_torch_can_cut(tensor, f"{name}, on operands that are sharded differently,")
+
+
+def may_lose_nans(name: str, tensors: Sequence[DTensor]) -> bool:
+    """Whether DTensor may finish a maximum or minimum over ranks for this call."""
+    if name in _KEEP_PARTIAL or not any(map(dtensor.is_partial_extreme, tensors)):
+        return False
+    return is_element_wise(name) or operators.returns_tensors(name)
 
 
 def dtensor_is_right(

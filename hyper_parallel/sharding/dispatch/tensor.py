@@ -118,7 +118,7 @@ class WatchedTensor(GuardableTensor):
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         with no_torch_function():
             writes.refresh(self)
-        result = super().redistribute(*args, **kwargs)
+        result = reads.redistribute(self, *args, **kwargs)
         return derived(result, self) if is_from_state_dict(self) else result
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:

@@ -112,6 +112,10 @@ def test_a_number_from_a_shard_is_right_or_refused():
     ):
         got, want = twins.both(read)
         assert got == pytest.approx(want, abs=1e-5)
+    for row in 0, -1:
+        (spoilt := twins.model.stem.weight.detach().clone())[row, 0] = torch.nan
+        for extreme in spoilt.max(), spoilt.amin(0), spoilt.norm(torch.inf):
+            assert extreme.full_tensor().isnan().sum() == 1 and (extreme + 1).isnan().any()
     got, want = twins.both(lambda net: net.stem.weight.grad.square().sum())
     dist.all_reduce(by_hand := torch.tensor(got.to_local().item()))
     torch.testing.assert_close(by_hand, want)
