@@ -25,6 +25,9 @@ from hyper_parallel.comm.regions import coordinates_of
 from hyper_parallel.device.discovery import HOST, rank_device
 from hyper_parallel.torch_internals.distributed import all_gather_flat, default_store, timeout_of
 
+_OBJECTION = 1 << 40
+"""What an objection adds to a meeting's counter, whose lower part counts arrivals."""
+
 
 def this_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
@@ -166,21 +169,30 @@ class RankSet:
 
     def roll_call(self, action: str, seconds: float) -> None:
         """Wait for the others outside any collective. Raises `NeverArrivedError` if it is vain."""
+        if self.groups and not self.is_fake:
+            self.announce(action, seconds)  # tells ranks that train on, after a first forward
+            if self.meet("roll_call", seconds) is None:
+                raise NeverArrivedError(f"Rank {self.rank} {action} alone.")
+
+    def meet(self, topic: str, seconds: float, objects: bool = False) -> bool | None:
+        """Whether any rank `objects`, or `None` unless all come in time. Any may call alone."""
         if not self.groups or self.is_fake:
-            return
-        self.announce(action, seconds)  # tells ranks that train on, but only after a first forward
-        store, size = default_store(), len(self.ranks)
+            return objects
+        store, size, mine = default_store(), len(self.ranks), 1 + objects * _OBJECTION
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
-        key = f"hyper_parallel/roll_call/{attempt}/{hash(tuple(self.ranks))}"
-        meeting, arrived = divmod(store.add(key, 1) - 1, size)
+        key = f"hyper_parallel/{topic}/{attempt}/{hash(tuple(self.ranks))}"
+        objections, arrivals = divmod(store.add(key, mine), _OBJECTION)
+        meeting, arrived = divmod(arrivals - 1, size)
         if arrived == size - 1:
-            store.set(f"{key}/{meeting}", "")
+            store.add(key, -objections * _OBJECTION)
+            store.set(f"{key}/{meeting}", str(objections))
         try:
             store.wait([f"{key}/{meeting}"], timedelta(seconds=seconds))
-        except dist.DistError as error:
+        except dist.DistError:
             with contextlib.suppress(dist.DistError):
-                store.add(key, -1)
-            raise NeverArrivedError(f"Rank {self.rank} {action} alone.") from error
+                store.add(key, -mine)
+            return None
+        return int(store.get(f"{key}/{meeting}")) > 0
 
     # Exchanges.
 

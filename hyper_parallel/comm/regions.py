@@ -11,6 +11,7 @@ import math
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -218,23 +219,35 @@ def check_layout(name: str, tensor: torch.Tensor) -> None:
         raise ValueError(f"{name} cannot be put together: {str(error).rstrip('.')}.") from None
 
 
-def check_is_own(name: str, value: object, like: torch.Tensor) -> None:
-    """Refuse another rank's shard. An unpickled DTensor keeps its writer's place in the mesh."""
+def is_unpickled(value: object, like: torch.Tensor) -> bool:
+    """Whether `value` is a DTensor on a copy of the mesh of `like`, as after `torch.load`."""
     if not (isinstance(value, DTensor) and isinstance(like, DTensor)):
-        return
+        return False
     theirs, ours = (spec_of(each).mesh for each in (value, like))
-    if theirs is ours or theirs.shape != ours.shape:
-        return
-    if theirs.get_coordinate() is None or ours.get_coordinate() is None:
-        return
-    places = zip(own_coordinate(theirs), own_coordinate(ours), strict=True)
-    for placement, (their_place, our_place) in zip(value.placements, places, strict=False):
-        if their_place != our_place and not placement.is_replicate():
-            raise RuntimeError(
-                f"{name} is another rank's shard: torch.save of a sharded state dict holds only "
-                "the part of the rank that called it. Use hp.save_checkpoint, or save a state "
-                "dict that was made with StateDictOptions(full_state_dict=True)."
-            )
+    is_member = theirs.get_coordinate() is not None and ours.get_coordinate() is not None
+    return theirs is not ours and theirs.shape == ours.shape and is_member
+
+
+def is_foreign(value: Any, like: torch.Tensor) -> bool:
+    """Whether `value` is another rank's shard. It keeps its writer's place in the mesh."""
+    if not is_unpickled(value, like):
+        return False
+    theirs, ours = (own_coordinate(spec_of(each).mesh) for each in (value, like))
+    places = zip(value.placements, theirs, ours, strict=True)
+    return any(their != our and not placement.is_replicate() for placement, their, our in places)
+
+
+def foreign_error(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name} is another rank's shard: torch.save of a sharded state dict holds only the part "
+        "of the rank that called it. Use hp.save_checkpoint, or save a state dict that was made "
+        "with StateDictOptions(full_state_dict=True)."
+    )
+
+
+def check_is_own(name: str, value: object, like: torch.Tensor) -> None:
+    if is_foreign(value, like):
+        raise foreign_error(name)
 
 
 def part_like(

@@ -201,7 +201,8 @@ class NeedsWidth(torch.optim.Optimizer):
 
 
 @on_ranks(2)
-def test_a_load_gives_what_was_saved_or_raises(tmp_path):
+def test_a_load_gives_what_was_saved_or_raises(tmp_path, monkeypatch):
+    monkeypatch.setattr("hyper_parallel.sharding.module.overrides._PATIENCE_SECONDS", 60)
     model, rank = net(), dist.get_rank()
     backward(model)
     (optimizer := NeedsWidth(model.parameters())).step()
@@ -220,6 +221,8 @@ def test_a_load_gives_what_was_saved_or_raises(tmp_path):
         resumed.load_state_dict(weights)
     with pytest.raises(RuntimeError, match="another rank's shard"):
         hp.set_model_state_dict(resumed, weights)
+    with pytest.raises(RuntimeError, match="another rank's shard"):  # on the writer's rank too
+        resumed.load_state_dict(torch.load(tmp_path / "0.pt")[0])
     (fresh := NeedsWidth(model.parameters())).load_state_dict(moments)
     with pytest.raises(RuntimeError, match="another rank's shard"):
         fresh.step()

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.comm.regions import check_is_own
+from hyper_parallel.comm.regions import foreign_error, is_foreign, is_unpickled
 from hyper_parallel.sharding.group.host_memory import place_on_host
 from hyper_parallel.sharding.interop.optimizers import before_zero_grad
 from hyper_parallel.sharding.params.origin import note_in_state_dict
@@ -27,6 +27,8 @@ from hyper_parallel.torch_internals.tensors import no_torch_function
 
 CONVERTS_IN_HOOK = "_hsdp_converts_in_hook"
 """The attribute that marks a module which has the hook `_convert_inputs`."""
+_PATIENCE_SECONDS = 3.0
+"""How long a rank that loads shards from a file waits to hear whether the others can."""
 
 
 def _plain(module: "ModuleOverrides") -> Any:
@@ -99,12 +101,10 @@ class ModuleOverrides(fsdp.FSDPModule):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
+        _refuse_foreign_shards(cast(nn.Module, self), state_dict, prefix)
         state_of_module(self).before_loading()
         for name, tensor in cast(nn.Module, self).named_parameters(remove_duplicate=False):
             param, value = param_of(tensor), state_dict.get(prefix + name)
-            check_is_own(
-                f"The value for {prefix}{name}", value, param.sharded_param if param else tensor
-            )
             is_lost = tensor.is_meta and isinstance(value, torch.Tensor) and not value.is_meta
             if is_lost and not metadata.get("assign_to_params_buffers"):
                 raise RuntimeError(
@@ -154,6 +154,23 @@ class ModuleOverrides(fsdp.FSDPModule):
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError(
             "A sharded module cannot be pickled. Use save_checkpoint, or save its state dict."
+        )
+
+
+def _refuse_foreign_shards(module: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+    """Raise if a rank is given another's shards. Any that load at the same time raise with it."""
+    unit, from_files = state_of_module(module).unit, {}
+    for name, tensor in module.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+        own = param.sharded_param if (param := param_of(tensor)) else tensor
+        if is_unpickled(value := state_dict.get(name), own):
+            from_files[name] = is_foreign(value, own)
+    is_refused = any(from_files.values())
+    if from_files and unit.parent is None:
+        is_refused |= bool(unit.mesh_info.ranks.meet("loads", _PATIENCE_SECONDS, is_refused))
+    if is_refused:
+        name = max(from_files, key=from_files.__getitem__)
+        raise foreign_error(
+            f"On {'this' if from_files[name] else 'some'} rank, the value for {name}"
         )
 
 
