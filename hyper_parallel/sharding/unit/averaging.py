@@ -108,8 +108,9 @@ def refuse_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if param_of(param) and path not in parent.parameters_to_ignore:
             raise ValueError(
                 f"DistributedDataParallel cannot wrap this {type(child).__name__}: {path} is "
-                "sharded, and its gradient is averaged already. Remove the wrapper. For replicas, "
-                "shard on a (replicate, shard) mesh; for plain modules, wrap only those."
+                "sharded, and its gradient is averaged already. Remove the wrapper or, if a "
+                "trainer added it, set that to use FSDP2. For replicas, shard on a (replicate, "
+                "shard) mesh; for plain modules, wrap only those."
             )
 
 
