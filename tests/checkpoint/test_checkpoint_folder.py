@@ -39,6 +39,13 @@ def edit_json(file, change):
     file.write_text(json.dumps(content))
 
 
+def test_a_save_that_a_stale_listing_lacks_is_not_overwritten(tmp_path, monkeypatch):
+    first, names = save(tmp_path, 1), local.LocalPath.names
+    monkeypatch.setattr(local.LocalPath, "names", lambda p: [*{*names(p)} - {first.name}])
+    second = save(tmp_path, 2)
+    assert (load(first), load(second)) == (1, 2)
+
+
 def test_keep_deletes_only_what_was_saved(tmp_path):
     saves = [save(tmp_path, step) for step in range(3)]
     shutil.copytree(saves[0], tmp_path / "best")

@@ -151,6 +151,8 @@ def begin(root: Location) -> Draft:
         number = max([0, *map(_number_in, names)]) + 1
         draft = Draft.marked(root, f"save-{number:06d}")
         names = [name for name in root.names() if name != draft.mark.name]
+        if (draft.folder / MANIFEST).is_file():  # a cached listing may lack the newest save
+            names.append(draft.name)
         if all(_number_in(name) < number for name in names):
             _clear_leftovers(root, names, marks_too=False)
             return draft
