@@ -1,7 +1,7 @@
 """Prepares the schedulers for each backward, and lets its `inputs` name shards."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,6 +13,7 @@ from hyper_parallel.sharding.params.origin import derived
 from hyper_parallel.sharding.params.param import HSDPParamV2, param_of
 from hyper_parallel.sharding.runtime.scheduler import Scheduler
 from hyper_parallel.sharding.runtime.tape import Graph
+from hyper_parallel.torch_internals.autograd import in_backward, in_custom_function
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.tensors import storage_key
 
@@ -47,18 +48,41 @@ def run_with_unsharded_forms(
         for scheduler in groups_and_schedulers(list(params.values()))[1]:
             scheduler.inputs_selected = True
         return engine((*inputs, *(param.unsharded for param in params.values())), may_lack)
-    if not (params := {i: p for i, p in params.items() if inputs[i] is p.sharded_param}):
+    others = {
+        index: param.unsharded if inputs[index] is param.sharded_param else param.sharded_param
+        for index, param in params.items()
+        if inputs[index] is param.sharded_param or _stands_for_its_shard(inputs[index], param)
+    }
+    if not others:
         return engine(inputs, may_lack)
-    grads = engine((*inputs, *(param.unsharded for param in params.values())), True)
+    grads = engine((*inputs, *others.values()), True)
     results = list(grads[: len(inputs)])
-    for (index, param), whole in zip(params.items(), grads[len(inputs) :], strict=True):
-        results[index] = _shard_gradient(param, whole, results[index])
+    for index, other in zip(others, grads[len(inputs) :], strict=True):
+        param, own = params[index], results[index]
+        if inputs[index] is param.sharded_param:
+            results[index] = _shard_gradient(param, other, own)
+        elif own is None or not own.requires_grad:  # with a graph, it stays this rank's
+            shard = _shard_gradient(param, own, other)
+            results[index] = None if shard is None else shard.full_tensor().to(inputs[index])
     if not may_lack and any(each is None for each in results):
         raise RuntimeError(
             "One of the differentiated Tensors appears to not have been used in the graph. Set "
             "allow_unused=True if this is the desired behavior."
         )
     return tuple(results)
+
+
+def _stands_for_its_shard(tensor: torch.Tensor, param: HSDPParamV2) -> bool:
+    """Whether it is the gathered form, as a root's attribute is from a forward to its backward.
+
+    Code inside a pass, or one that sends no gradients, means this rank's own gradient.
+    """
+    group = group_of(param)
+    if group is None or tensor is not param.unsharded or param.sharding_spec.is_model_parallel:
+        return False
+    passes = cast(Scheduler, group.listener).passes
+    in_a_pass = passes.forward or passes.backward or in_backward() or in_custom_function()
+    return group.settings.sync_gradients and param.sharded_param.requires_grad and not in_a_pass
 
 
 def _shard_gradient(param: HSDPParamV2, whole: torch.Tensor | None, outside: Any) -> Any:

@@ -189,10 +189,14 @@ def test_autograd_grad_returns_the_gradients_of_shards(device):
         return squares(net, 0, rank) + bias.square().sum()
 
     mine, mean = loss(twins.model, twins.rank), (loss(twins.plain, 0) + loss(twins.plain, 1)) / 2
+    gathered = twins.model.head.weight  # the root stays gathered until its backward
+    assert gathered is not chosen[0][0]
     *got, unused = torch.autograd.grad(mine, chosen[0], retain_graph=True, allow_unused=True)
     assert unused is None and chosen[0][0].grad is None
     for pair in zip(got, torch.autograd.grad(mean, chosen[1][:2], retain_graph=True), strict=True):
         twins.close("gradient", *pair)
+    (its,) = torch.autograd.grad(mine, gathered, retain_graph=True)
+    twins.close("gathered", its, torch.autograd.grad(mean, chosen[1][0], retain_graph=True)[0])
     with pytest.raises(RuntimeError, match="allow_unused"):
         torch.autograd.grad(mine, chosen[0], retain_graph=True)
     mine.backward()
