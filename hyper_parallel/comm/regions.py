@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from hyper_parallel.torch_internals.dtensor import (
     Spec,
+    is_partial,
     local_tensor,
     make_spec,
     once_reduced,
@@ -156,15 +157,19 @@ def check_can_shard(mesh: DeviceMesh, dim: int) -> None:
         )
 
 
+def torch_can_cut(spec: Spec) -> bool:
+    """Whether torch, which goes by the order of the mesh's list, knows where the shards are."""
+    pairs = zip(spec.placements, group_orders(spec.mesh), strict=True)
+    return all(not order or order == sorted(order) or each.is_replicate() for each, order in pairs)
+
+
 def check_torch_can_cut(tensor: DTensor, who: str) -> None:
-    """Refuse a DTensor that `who` would misplace, since it goes by the order of the mesh's list."""
-    spec = spec_of(tensor)
-    for placement, order in zip(spec.placements, group_orders(spec.mesh), strict=True):
-        if order and order != sorted(order) and not placement.is_replicate():
-            raise RuntimeError(
-                f"{who} would permute the shards on {spec.mesh}. List the ranks of each dimension "
-                "in ascending order."
-            )
+    """Refuse a DTensor that `who` would misplace."""
+    if not torch_can_cut(spec_of(tensor)):
+        raise RuntimeError(
+            f"{who} would permute the shards on {tensor.device_mesh}. List the ranks of each "
+            "dimension in ascending order."
+        )
 
 
 def rank_grid(mesh: DeviceMesh) -> torch.Tensor:
@@ -209,6 +214,8 @@ def check_layout(name: str, tensor: torch.Tensor) -> None:
     if not isinstance(tensor, DTensor):
         return
     try:
+        if is_partial(tensor):
+            raise ValueError("it is a Partial result. Call full_tensor() on it first")
         for dim, placement in enumerate(tensor.placements):
             if not placement.is_replicate():
                 check_can_shard(tensor.device_mesh, dim)
@@ -257,6 +264,16 @@ def part_like(
     spec = make_spec(like.mesh, once_reduced(like), whole.shape, dtype)
     region = region_at(whole.shape, spec.placements, spec.mesh.shape, own_coordinate(spec.mesh))
     return wrap(region.of(whole).to(device, dtype, copy=copy).contiguous(), spec)
+
+
+def redistributed(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
+    """As `tensor.redistribute`, but right on a mesh in any order. See Note [Group order]."""
+    like = make_spec(tensor.device_mesh, placements, tensor.shape, tensor.dtype)
+    if torch_can_cut(like):
+        return tensor.redistribute(placements=placements)
+    with torch.no_grad():
+        whole = tensor.full_tensor()
+    return part_like(whole, like, whole.device, whole.dtype, copy=True)
 
 
 def sharded_like(model: torch.Tensor, local: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from hyper_parallel.comm.regions import sharded_like
+from hyper_parallel.comm.regions import redistributed, sharded_like
 from hyper_parallel.layout.nesting import map_leaves
 from hyper_parallel.sharding import derived
 from hyper_parallel.torch_internals.dtensor import local_or_self
@@ -87,10 +87,11 @@ def local_gradients(params: Sequence[Any], grads: Sequence[Any]) -> list[Tensor]
     specs = specs_or(params, None), specs_or(grads, None)
     if all(map(is_, *specs)):
         return local_tensors(grads)
+    wanted: list[Any]
     wanted, found = (list(map(getattr, each, repeat("placements"), repeat(None))) for each in specs)
     if wanted != found:
         grads = [
-            grad if theirs == ours else grad.redistribute(placements=ours).to_local().clone()
+            grad if theirs == ours else redistributed(grad, ours).to_local().clone()
             for grad, ours, theirs in zip(grads, wanted, found, strict=True)
         ]
     return local_tensors(grads)

@@ -50,9 +50,9 @@ def will_get_gradient(leaf: torch.Tensor) -> bool:
     """Whether the graph of the running backward leads to `leaf`."""
     if not (leaf.requires_grad and in_backward() and backward_accumulates_everywhere()):
         return False
-    with torch.enable_grad():
-        node = torch.autograd.graph.get_gradient_edge(leaf).node
-    return torch._C._will_engine_execute_node(node)
+    with torch.enable_grad():  # `get_gradient_edge` reshapes, which DTensor does in mesh order
+        view: Any = leaf.unsqueeze(0).grad_fn
+    return torch._C._will_engine_execute_node(view.next_functions[0][0])
 
 
 def in_custom_function() -> bool:

@@ -149,6 +149,22 @@ def check_unsorted_meshes(tmp_path):
         go_on(model, optimizer, other)
         go_on(plain, reference)
         assert_same_weights(model, plain)
+    uneven, whole = (nn.Linear(2, 5) for _ in range(2))
+    uneven.load_state_dict(whole.state_dict())
+    hp.fully_shard(uneven, mesh=DeviceMesh("cpu", [1, 3, 0, 2]))
+    for layer in uneven, whole:
+        penalty = layer.weight.square().sum() + layer.bias.view(5).norm()
+        (layer(torch.ones(2)).sum() + penalty).backward()
+    assert_same(uneven.weight.grad.full_tensor(), whole.weight.grad)
+    assert_same(uneven.bias.grad.full_tensor(), whole.bias.grad)
+    uneven.weight.data = uneven.weight.data.flip(0)  # which is replicated
+    assert_same(uneven.weight.detach().full_tensor(), whole.weight.detach().flip(0))
+    norm = uneven.weight.grad.norm()
+    uneven.zero_grad()
+    with pytest.raises(ValueError, match=r"extra.*full_tensor"):
+        hp.save_checkpoint(tmp_path / "norm", uneven, extra=norm)
+    with pytest.raises(RuntimeError, match="full_tensor"):
+        norm.tolist()
     weight = model.first.weight.detach()
     with pytest.raises(RuntimeError, match="ascending order"):  # DTensor would cut it wrongly
         weight.add_(weight.redistribute(placements=[Replicate()] * 2))

@@ -40,7 +40,7 @@ _BY_POSITION = names(
     "fill_diagonal_ masked_scatter_ tril_ triu_ eye"
 )
 """Writes that depend on where in the whole an element is, but not on the other elements."""
-_NUMBERS = names("item __float__ __int__ __bool__ __index__ __complex__ is_nonzero")
+_NUMBERS = names("item tolist __float__ __int__ __bool__ __index__ __complex__ is_nonzero")
 _ARITHMETIC = names("add_ sub_ mul_ div_ __iadd__ __isub__ __imul__ __idiv__")
 _IN_PLACE = re.compile(
     r".*[^_]_|__(setitem|i(add|sub|mul|(true|floor)?div|mod|pow|and|x?or|[lr]shift))__"

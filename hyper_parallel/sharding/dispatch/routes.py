@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.comm.regions import check_torch_can_cut, region_at
+from hyper_parallel.comm.regions import check_torch_can_cut, region_at, torch_can_cut
 from hyper_parallel.sharding.params.containers import map_tensors
-from hyper_parallel.torch_internals import dtensor, operators
+from hyper_parallel.torch_internals import autograd, dtensor, operators
 
 
 def names(text: str) -> frozenset[str]:
@@ -44,6 +44,9 @@ _UNTAGGED = names(
 """Element-wise, though their tags do not say so."""
 _NORMS = names("norm linalg_norm linalg_vector_norm _foreach_norm")
 _KEEP_PARTIAL = names("to detach clone stack __format__ __reduce_ex__ __deepcopy__")
+_SIZED = RESHAPES | names("new_zeros new_ones new_empty new_full")
+"""In these, DTensor works out a shard's size from the rank's place on the mesh."""
+_SIZED_IN_BACKWARD = _NORMS | names("sum nansum mean dot max min amax amin")
 EVEN_IF_MODEL_PARALLEL = RESHAPES | _NORMS | names("max min amax amin")
 """With no graph, these may gather a tensor- or expert-parallel parameter too. No others do."""
 
@@ -60,6 +63,15 @@ def _has_empty_shard(tensor: DTensor) -> bool:
     sizes = tensor.device_mesh.shape
     last = [size - 1 for size in sizes]
     return not region_at(tensor.shape, dtensor.once_reduced(tensor), sizes, last).numel
+
+
+def _would_be_missized(tensor: DTensor) -> bool:
+    """Whether its shards are uneven, and not where DTensor thinks. See Note [Group order]."""
+    if torch_can_cut(spec := dtensor.spec_of(tensor)):
+        return False
+    sizes, placements = spec.mesh.shape, dtensor.once_reduced(spec)
+    first, last = [0] * len(sizes), [size - 1 for size in sizes]
+    return len({region_at(spec.shape, placements, sizes, at).sizes for at in (first, last)}) > 1
 
 
 def _reshape_keeps_shards(tensor: DTensor, shape: torch.Size) -> bool:
@@ -98,6 +110,9 @@ def dtensor_is_right(
     func: Any, name: str, args: Any, kwargs: dict[str, Any], tensors: Sequence[DTensor]
 ) -> bool:
     """Whether DTensor gives the whole tensors' result for a call that changes nothing."""
+    is_sized = name in _SIZED or (name in _SIZED_IN_BACKWARD and autograd.needs_graph(tensors))
+    if is_sized and any(map(_would_be_missized, tensors)):
+        return False
     if name in _ON_ANY_SHARDS or is_element_wise(name.removeprefix("_foreach_")):
         return name != "where" or len(args) + len(kwargs) > 1
     if name == "expand_as" and args[0].shape == args[1].shape:  # the way to a leaf's graph node

@@ -9,6 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.pool import prefer_huge_pages
+from hyper_parallel.comm.regions import redistributed
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.events import record_event
 from hyper_parallel.device.kernels import foreach_norm
@@ -50,7 +51,7 @@ def _existing(plan: GradientPlan, index: int, grad: torch.Tensor) -> torch.Tenso
     """The local tensor of a `grad` that is to be added to, laid out like its parameter."""
     param = plan.params[index]
     if not param.fits(grad):  # autograd put it there, from a use of the shard itself
-        grad = grad.redistribute(placements=param.sharding_spec.placements)  # type: ignore[attr-defined]
+        grad = redistributed(grad, param.sharding_spec.placements)  # type: ignore[arg-type]
         param.sharded_param.grad = grad
     if plan.keeps_main_grad:
         vars(param.sharded_param)["main_grad"] = grad

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.comm.regions import redistributed
 from hyper_parallel.sharding.grads.outside import averaged
 from hyper_parallel.sharding.params.param import OwnHook
 from hyper_parallel.torch_internals.autograd import accumulation_hooks, gradient_hooks, running_node
@@ -66,7 +67,7 @@ class _ShardedHook(_Hook):
                     own, grad = grad, param.shard_of(mean.to(param.dtype))
                     group.gradients.own_reads.note_sent(param, own, local_tensor(grad))
                 elif not param.fits(grad):
-                    grad = grad.redistribute(placements=param.sharding_spec.placements)
+                    grad = redistributed(grad, param.sharding_spec.placements)
                 group.listener.on_outside_gradient(group)
                 group.gradients.add_outside(param, grad.to_local().detach())
         return (None,)

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.comm.regions import redistributed
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.host.guards import peek
 from hyper_parallel.sharding.params.spec import ShardingSpec
@@ -334,7 +335,7 @@ class HSDPParamV2:
         """This rank's part of new data for the shard: a DTensor, the whole, or that part itself."""
         if isinstance(value, DTensor):
             if not self.fits(value):
-                value = value.redistribute(placements=self.sharding_spec.placements)
+                value = redistributed(value, self.sharding_spec.placements)
         elif value.shape == self.split.shape:
             value = self.shard_of(value)
         if (local := dtensor.local_or_self(value).detach()).shape != self.local_shape:
