@@ -186,7 +186,7 @@ def test_with_files(tmp_path):
     is_loaded(other)
 
     hp.save_checkpoint(tmp_path / "part", model, sgd(model.blocks))
-    with says("pass strict=False to start them"):
+    with says("With strict=False, they start without state"):
         hp.load_checkpoint(tmp_path / "part", other := fresh(), sgd(other))
     hp.load_checkpoint(tmp_path / "part", other, sgd(other), strict=False)
     hp.load_checkpoint(tmp_path / "part", other, its := sgd(other.blocks))
