@@ -58,6 +58,9 @@ def test_half_a_step_is_refused_however_it_came_about(tmp_path):
         hp.save_checkpoint(tmp_path, model, optimizer)
     with refused("only some ranks"):
         hp.export_safetensors(model, tmp_path / "export")
+    optimizer.zero_grad(set_to_none=False)
+    with refused("only some ranks"):
+        hp.save_checkpoint(tmp_path, model, optimizer)
     if dist.get_rank() == 1:
         optimizer.step()
     with pytest.raises(ZeroDivisionError):

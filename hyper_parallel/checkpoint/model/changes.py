@@ -20,6 +20,7 @@ import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -104,13 +105,17 @@ class ChangeWatch:
     def check_on_all(self, rank_set: RankSet) -> None:
         """As `check`, and compare the ranks, which must all call. See Note [Half a step]."""
 
-        def look() -> tuple[list[str], list[str], list[str], bool]:
+        def look() -> tuple[Any, ...]:
             self.check()
-            return *self._progress(), _is_interrupting()
+            return *self._progress(), self._step_counts(), _is_interrupting()
 
         *parts, interrupts = zip(*(each.value for each in rank_set.run(look)), strict=True)
-        updated, waiting, by_hand = (set().union(*part) for part in parts)
-        for name in sorted(updated & waiting):
+        updated, waiting, by_hand, counts = (set().union(*part) for part in parts)
+        ahead = {name: count for name, count, is_current in counts if is_current}
+        behind = {
+            name for name, n, is_current in counts if not is_current and n < ahead.get(name, 0)
+        }
+        for name in sorted(updated & waiting | behind):
             self._refuse(f"only some ranks have updated {name}")
         done, left = updated & by_hand, waiting & by_hand
         if any(interrupts):
@@ -121,6 +126,16 @@ class ChangeWatch:
                 f"{min(done)} has been updated since the last backward, but not {min(left)}. If "
                 "that is meant, clear the gradients first"
             )
+
+    def _step_counts(self) -> list[tuple[str, int, bool]]:
+        """For each shard, its optimizer's steps, and whether the last came after the backward."""
+        found = {param: (0, False) for each in self._optimizers for param in _params_of(each)}
+        for optimizer, step in sorted(self._latest_steps().items(), key=lambda pair: pair[1].began):
+            is_current = step.backward == steps.backwards
+            found |= dict.fromkeys(_params_of(optimizer), (step.number, is_current))
+        named = (pair for module in self._roots for pair in parameter_names(module).items())
+        shards = ((ours.sharded_param, own[0]) for t, own in named if (ours := param_of(t)))
+        return [(name, *found[shard]) for shard, name in shards if shard in found]
 
     def _progress(self) -> tuple[list[str], list[str], list[str]]:
         """The names of the shards that are updated, that are waiting, and that no optimizer has."""

@@ -19,6 +19,8 @@ class StepRecord:
     """How many backwards had begun by then."""
     tears_weights: bool
     tears_state: bool
+    number: int
+    """How many steps its optimizer has begun."""
 
 
 class StepLog:
@@ -43,7 +45,8 @@ class StepLog:
         self.backward_is_open = False
 
     def note_begun(self, optimizer: Optimizer) -> None:
-        self.latest[optimizer] = StepRecord(next(self.clock), self.backwards, True, True)
+        number = 1 + (earlier.number if (earlier := self.latest.get(optimizer)) else 0)
+        self.latest[optimizer] = StepRecord(next(self.clock), self.backwards, True, True, number)
 
     def note_withdrawn(self, optimizer: Optimizer, earlier: StepRecord | None) -> None:
         """Forget a step that failed before it changed anything. `earlier` is the one before it."""
