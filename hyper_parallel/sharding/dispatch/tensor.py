@@ -220,6 +220,11 @@ def _call_as_it_is(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _register_hook(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Leave a shard's hook to delivery, where it sees the sum of all that a backward gives."""
     (tensor, hook), param = args, param_of(args[0])
+    if param and getattr(hook, "__qualname__", "").startswith("register_multi_grad_hook."):
+        raise RuntimeError(
+            f"register_multi_grad_hook would wait for autograd to reach the shard of {param.name}, "
+            "which it never does. Use register_post_accumulate_grad_hook on each parameter."
+        )
     return func(tensor, UserHook(hook) if param and tensor is param.sharded_param else hook)
 
 

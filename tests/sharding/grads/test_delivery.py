@@ -19,6 +19,8 @@ def test_a_kept_gradient_never_changes(device):
         twins.step()
         twins.train(steps=2)
         twins.close("kept", *kept)
+    with pytest.raises(RuntimeError, match=r"head\.weight.*register_post_accumulate_grad_hook"):
+        torch.autograd.graph.register_multi_grad_hook([twins.model.head.weight], print)
 
 
 @on_ranks(2, devices=ALL_DEVICES)
