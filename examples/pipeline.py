@@ -95,7 +95,7 @@ def main() -> None:
         step += 1
         rows = global_batch(step).chunk(data_ranks)[dp.get_local_rank()].to(device)
         losses: list[torch.Tensor] = []
-        inputs = [rows[:, :-1]] if stage.is_first else []
+        inputs = [rows[:, :-1].contiguous()] if stage.is_first else []  # older stages check strides
         schedule.step(*inputs, target=rows[:, 1:] if stage.is_last else None, losses=losses)
         hp.clip_grad_norm_(part.parameters(), 1.0, pp_mesh=pp)
         optimizer.step()
