@@ -14,6 +14,7 @@ pytest.importorskip("torchft")
 from torchft.coordination import LighthouseServer
 
 from examples import fault_tolerance as example
+from tests.support.sampling import not_in_quick_runs
 
 # torchft advertises the host's name, and this keeps it on the loopback.
 START = (
@@ -59,6 +60,7 @@ class Group:
             rank.wait()
 
 
+@not_in_quick_runs
 def test_a_killed_group_rejoins_with_the_plain_models_losses(tmp_path):
     with contextlib.ExitStack() as stack:
         server = LighthouseServer("127.0.0.1:0", 1, join_timeout_ms=500, heartbeat_timeout_ms=3000)

@@ -1,7 +1,5 @@
 """Small transformers models, with sizes that two ranks split unevenly, and batches for them."""
 
-import os
-
 import pytest
 import torch
 
@@ -10,8 +8,6 @@ transformers = pytest.importorskip("transformers", minversion="5")
 # It compiles a thousand patterns, which each rank would otherwise do at its first save or load.
 pytest.importorskip("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 
-IS_SAMPLE = "HP_TEST_SAMPLE" in os.environ
-"""Whether to run each value of an option once, rather than in all combinations."""
 VOCABULARY, IMAGE_TOKEN = 37, 36
 _TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _LAYERS = {

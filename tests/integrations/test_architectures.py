@@ -12,7 +12,6 @@ import hyper_parallel as hp
 from hyper_parallel.blocks import find_units
 from hyper_parallel.integrations import common
 from tests.integrations.hub_models import (
-    IS_SAMPLE,
     MODELS,
     build,
     check_same_files,
@@ -22,6 +21,7 @@ from tests.integrations.hub_models import (
 )
 from tests.ranks import on_ranks
 from tests.support.oracle import Twins, mesh_of
+from tests.support.sampling import IS_QUICK
 
 BLOCKS = {
     "llama": ["model.layers"],
@@ -114,7 +114,7 @@ def test_gradient_checkpointing(reentrant):
     def enable(net):
         net.gradient_checkpointing_enable({"use_reentrant": reentrant})
 
-    for name in list(MODELS)[reentrant::2] if IS_SAMPLE else MODELS:
+    for name in list(MODELS)[reentrant::2] if IS_QUICK else MODELS:
         twins_of(name, enable).train(loss_of(name), steps=2)
     after_sharding = twins_of("llama")
     after_sharding.both(enable)

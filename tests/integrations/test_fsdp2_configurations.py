@@ -13,7 +13,6 @@ import hyper_parallel as hp
 from tests import emulated_cuda
 from tests.integrations.hub_models import (
     CLOSE,
-    IS_SAMPLE,
     build,
     check_same_files,
     inputs,
@@ -29,6 +28,7 @@ from tests.integrations.switching import (
 from tests.integrations.test_trainer import DEVICES, accelerate, history, make, trainer_for
 from tests.ranks import on_ranks
 from tests.support.oracle import mesh_of, mlp
+from tests.support.sampling import IS_QUICK
 
 EXACT = {"atol": 0, "rtol": 0}
 FULL, SHARDED = "FULL_STATE_DICT", "SHARDED_STATE_DICT"
@@ -119,7 +119,7 @@ def test_accelerates_configurations_train_save_and_resume_as_on_fsdp2(tmp_path):
         want, got = theirs[name], loop(models[name], tmp_path / f"{name} 2", launch)
         assert (want[2], got[2]) == ("FSDP2", "ours")
         torch.testing.assert_close(got[:2], want[:2], **close)
-        if IS_SAMPLE and "FSDP_STATE_DICT_TYPE" not in launch:
+        if IS_QUICK and "FSDP_STATE_DICT_TYPE" not in launch:
             continue
         resumed = loop(models[name], None, launch, tmp_path / f"{name} 2")
         torch.testing.assert_close(resumed[1], got[1], **EXACT)
@@ -147,7 +147,7 @@ def weights(trainer):
 CASES = [("gpt2", FULL), ("lora", SHARDED), ("gpt2", SHARDED), ("lora", FULL)]
 
 
-@pytest.mark.parametrize(("kind", "state_dict_type"), CASES[:2] if IS_SAMPLE else CASES)
+@pytest.mark.parametrize(("kind", "state_dict_type"), CASES[:2] if IS_QUICK else CASES)
 @on_ranks(2, devices=DEVICES)
 def test_trainers_fsdp_argument_and_its_checkpoints(device, kind, state_dict_type, tmp_path):
     let_accelerate_shard_on_the_cpu()

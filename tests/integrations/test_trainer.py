@@ -11,20 +11,20 @@ import hyper_parallel as hp
 from tests.integrations.hub_models import (
     CLOSE,
     IMAGE_TOKEN,
-    IS_SAMPLE,
     build,
     check_same_files,
     transformers,
 )
 from tests.ranks import ALL_DEVICES, on_ranks
 from tests.support.oracle import Net, Twins, batch, mesh_of, sgd, squares, whole
+from tests.support.sampling import IS_QUICK
 
 accelerate = pytest.importorskip("accelerate")
 peft = pytest.importorskip("peft")
 Trainer, TrainingArguments = transformers.Trainer, transformers.TrainingArguments
 Seq2SeqTrainer = transformers.Seq2SeqTrainer
 # accelerate does not know the simulated device, and a sample has no time for these on CUDA.
-DEVICES = ("cpu",) if IS_SAMPLE else ("cpu", *ALL_DEVICES[2:])
+DEVICES = ("cpu",) if IS_QUICK else ("cpu", *ALL_DEVICES[2:])
 
 
 def on_cpu():
@@ -94,7 +94,7 @@ def test_trainer_trains_evaluates_saves_and_resumes_as_under_ddp(device, kind, t
     resumed.train(str(saves[0]))
     torch.testing.assert_close(weights(resumed.model), weights(sharded.model), atol=0, rtol=0)
 
-    if IS_SAMPLE and kind == "lora":
+    if IS_QUICK and kind == "lora":
         return
     if dist.get_rank() == 0:  # as a kill while it was written would have left it
         for name in "optimizer.pt", "trainer_state.json":

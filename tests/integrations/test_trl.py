@@ -5,9 +5,10 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import hyper_parallel as hp
-from tests.integrations.hub_models import CLOSE, IS_SAMPLE, VOCABULARY, build, transformers
+from tests.integrations.hub_models import CLOSE, VOCABULARY, build, transformers
 from tests.integrations.switching import forget_accelerate, sharder_of, trained_weights
 from tests.ranks import on_ranks
+from tests.support.sampling import IS_QUICK
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
@@ -109,7 +110,7 @@ CASES = [(kind, is_lora) for kind in TRAINERS for is_lora in (False, True)]
 
 
 @pytest.mark.parametrize(
-    ("kind", "is_lora"), [("sft", True), ("grpo", False)] if IS_SAMPLE else CASES
+    ("kind", "is_lora"), [("sft", True), ("grpo", False)] if IS_QUICK else CASES
 )
 @on_ranks(2)
 def test_an_fsdp2_configuration_trains_as_under_ddp(kind, is_lora, tmp_path, monkeypatch):
@@ -121,7 +122,7 @@ def test_an_fsdp2_configuration_trains_as_under_ddp(kind, is_lora, tmp_path, mon
         assert sharder_of(trainer.ref_model) == "ours"
 
 
-@pytest.mark.parametrize("checkpointing", [True] if IS_SAMPLE else [False, True])
+@pytest.mark.parametrize("checkpointing", [True] if IS_QUICK else [False, True])
 @on_ranks(2)
 def test_a_model_can_be_sharded_after_the_trainer_has_added_lora(
     checkpointing, tmp_path, monkeypatch

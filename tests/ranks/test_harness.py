@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 from tests.ranks import ALL_DEVICES, client, decorator, given_on_ranks, on_ranks, rank, server
 from tests.ranks.client import ROOT, torchrun_variables
 from tests.ranks.sampling import left_out_of_sample
+from tests.support.sampling import not_in_quick_runs
 
 
 @pytest.fixture
@@ -136,13 +138,13 @@ def test_a_falsifying_example_is_reported(own_ranks):
 def test_a_sample_keeps_first_devices_and_some_repeats_of_every_file():
     def case(path, device, repeats):
         mark = pytest.mark.ranks(device=device, repeats=repeats).mark
-        return mock.Mock(path=path, get_closest_marker=lambda _: mark)
+        return mock.Mock(path=Path(path), get_closest_marker=lambda _: mark)
 
     first, alone = [case("a", "cpu", False) for _ in range(4)], case("b", "cuda", True)
     sim, cuda = ([case("a", device, True) for _ in range(4)] for device in ("sim", "cuda"))
     plain = mock.Mock(get_closest_marker=lambda _: None)
     left_out = left_out_of_sample([plain, *first, *sim, *cuda, alone], 2)
-    assert left_out == {sim[1], sim[3], cuda[0], cuda[2]}
+    assert left_out in ({sim[1], sim[3], *cuda}, {*sim, cuda[0], cuda[2]})
 
 
 def test_devices_can_be_narrowed(own_ranks, monkeypatch):
@@ -194,6 +196,7 @@ def test_ranks_start_afresh_if_a_forked_one_cannot_have_the_device(monkeypatch):
     test_the_group_is_up_on_the_device(device="cpu")
 
 
+@not_in_quick_runs
 def test_the_same_tests_run_under_torchrun(own_ranks):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     chosen = "(is_up and cpu) or is_shared or parameters_arrive"

@@ -21,8 +21,9 @@ from hyper_parallel.layout import buckets
 from tests.ranks import ALL_DEVICES, given_on_ranks, on_ranks
 from tests.support.oracle import Twins, mesh_of
 from tests.support.record import no_races
+from tests.support.sampling import IS_QUICK
 
-EXAMPLES = int(os.environ.get("HP_EXAMPLES", "12"))
+EXAMPLES = int(os.environ.get("HP_EXAMPLES", "8" if IS_QUICK else "12"))
 WIDTH = 3
 
 

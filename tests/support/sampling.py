@@ -1,8 +1,11 @@
-"""Halves the long loops of some tests where `HP_TEST_SAMPLE` asks for a quick run, as CI does."""
+"""Shortens the longest tests where `HP_TEST_SAMPLE` asks for a quick run, as CI does."""
 
 import os
 
+import pytest
+
 IS_QUICK = int(os.environ.get("HP_TEST_SAMPLE") or 1) > 1
+not_in_quick_runs = pytest.mark.skipif(IS_QUICK, reason="slow: run it without HP_TEST_SAMPLE")
 
 
 def thinned(cases, turn=0):

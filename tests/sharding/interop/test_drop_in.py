@@ -7,6 +7,7 @@ import torch
 
 from tests.ranks import on_ranks
 from tests.sharding.interop import fsdp2_script
+from tests.support.sampling import thinned
 
 SHARDING, STATE_DICTS = "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict"
 
@@ -22,7 +23,7 @@ def importing_ours(*modules):
     return names["main"]
 
 
-@pytest.mark.parametrize("mesh_shape", [(4,), (2, 2)], ids=["fsdp", "hsdp"])
+@pytest.mark.parametrize("mesh_shape", thinned([(4,), (2, 2)], 1), ids=str)
 @on_ranks(4, devices=("cpu", "cuda"))
 def test_only_the_import_changes(device, mesh_shape, tmp_path):
     expected = fsdp2_script.main(tmp_path / "torch", mesh_shape, device)

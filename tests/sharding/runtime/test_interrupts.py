@@ -15,6 +15,7 @@ import hyper_parallel as hp
 from hyper_parallel.sharding.runtime.keeping import advice
 from tests.ranks import ACCELERATORS, on_ranks
 from tests.support.oracle import Net, Twins, mesh_of, sgd, squares
+from tests.support.sampling import thinned
 
 EVERY = int(os.environ.get("HP_INTERRUPT_EVERY", "83"))
 PACKAGE = str(Path(hp.__file__).parent) + os.sep
@@ -111,7 +112,7 @@ def test_offloaded(device, accumulation):
     sweep(mesh_of(device), accumulation, offload_policy=hp.CPUOffloadPolicy())
 
 
-@pytest.mark.parametrize("accumulation", [None, "no all-reduce"])
+@pytest.mark.parametrize("accumulation", thinned([None, "no all-reduce"], 1))
 @on_ranks(4, timeout=TIMEOUT, isolated=True)
 def test_hybrid(device, accumulation):
     sweep(mesh_of(device, (2, 2)), accumulation)
