@@ -9,12 +9,7 @@ import mmap
 
 import torch
 
-from hyper_parallel.torch_internals.tensors import (
-    CAN_SWAP_MEMORY,
-    can_forbid_access,
-    forbid_access,
-    swap_memory,
-)
+from hyper_parallel.torch_internals.tensors import CAN_SWAP_MEMORY, access_switches, swap_memory
 
 _KEPT_OF_A_SIZE = 2  # one for the unit that runs, and one for the next
 _WORTHWHILE_BYTES = 4 << 20
@@ -91,19 +86,20 @@ class Buffer:
         self, numel: int, dtype: torch.dtype, device: torch.device, if_freed: str | None = None
     ) -> None:
         """`if_freed` is the error for reading a view without memory, which would else crash."""
-        self._if_freed = if_freed if if_freed and can_forbid_access(device) else None
         self._nbytes = numel * dtype.itemsize
         self._pool = HOST_POOL if device.type == "cpu" and CAN_SWAP_MEMORY and numel else None
         self.tensor = torch.empty(0, dtype=dtype, device=device)
         self._storage = self.tensor.untyped_storage()
+        switches = access_switches(self._storage, if_freed) if if_freed else None
+        self._forbid_access, self._allow_access = switches or (None, None)
         self.acquire()
         self.tensor.set_(self._storage, 0, (numel,), (1,))
 
     def acquire(self) -> None:
         if self._storage.nbytes():
             return
-        if self._if_freed:
-            forbid_access(self._storage, None)
+        if self._allow_access:
+            self._allow_access()
         if self._pool is None:
             self._storage.resize_(self._nbytes)
         else:
@@ -116,8 +112,8 @@ class Buffer:
             self._storage.resize_(0)
         else:
             self._pool.reclaim(self._storage, self._nbytes)
-        if self._if_freed:
-            forbid_access(self._storage, self._if_freed)
+        if self._forbid_access:
+            self._forbid_access()
 
     def __del__(self) -> None:
         if getattr(self, "_pool", None) is not None:

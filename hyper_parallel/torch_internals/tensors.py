@@ -31,6 +31,7 @@ CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 swap_memory: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 """Exchanges two storages' memory, one of them empty. Needs `CAN_SWAP_MEMORY`."""
 
+Switch = Callable[[], None]
 CAN_EXPLAIN_ACCESS = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
 """Only torch's builds for CUDA bind the calls that forbid access to a storage, with a message."""
 
@@ -56,18 +57,20 @@ def _offset_of_access_flags() -> int | None:
     return first if (throws, warns) == ([first, first + 1], [first, first + 3]) else None
 
 
-def can_forbid_access(device: torch.device) -> bool:
-    return CAN_EXPLAIN_ACCESS or (device.type == "cpu" and _offset_of_access_flags() is not None)
+def access_switches(storage: torch.UntypedStorage, message: str) -> tuple[Switch, Switch] | None:
+    """A call that makes any access to the emptied `storage` raise, and one that ends that.
 
-
-def forbid_access(storage: torch.UntypedStorage, message: str | None) -> None:
-    """Make any access to an empty storage's memory raise or, with `None`, end that."""
-    if not CAN_EXPLAIN_ACCESS:
-        ctypes.memset(storage._cdata + _offset_of_access_flags(), message is not None, 3)
-    elif message is None:
-        torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
-    else:
-        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+    `None` where torch leaves no way. The caller must keep `storage` alive.
+    """
+    if CAN_EXPLAIN_ACCESS:
+        return (
+            partial(torch._C._set_storage_data_ptr_access_error_msg, storage._cdata, message),
+            partial(torch._C._clear_storage_data_ptr_access_error_msg, storage._cdata),
+        )
+    if storage.device.type != "cpu" or (offset := _offset_of_access_flags()) is None:
+        return None
+    flags = (ctypes.c_char * 3).from_address(storage._cdata + offset)
+    return partial(setattr, flags, "raw", b"\1\1\1"), partial(setattr, flags, "raw", bytes(3))
 
 
 def storage_id(tensor: torch.Tensor) -> int | None:

@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from itertools import repeat
+from operator import is_
 from typing import cast
 
 import torch
@@ -118,7 +120,7 @@ class GradientAccumulator:
             self.hooked[plan] = hooked_as
         if missing or self._unconfirmed:
             self._note_use(plan, flat, missing, grads)
-        first = all(grad is None for grad in grads)
+        first = all(map(is_, grads, repeat(None)))
         if flat.dtype != plan.grad_dtype:  # the host adds unlike dtypes eight times slower
             converted = torch.empty_like(flat, dtype=plan.grad_dtype)
             prefer_huge_pages(converted)

@@ -1,7 +1,7 @@
 """The flat buffers that shards live in."""
 
 from collections.abc import Sequence
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any, cast
 
 import torch
@@ -15,6 +15,7 @@ from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.dtensor import contiguous_strides, local_slot, local_tensor
 
 Pairs = tuple[list[torch.Tensor], list[torch.Tensor]]
+_local_shape, _local_strides = attrgetter("local_shape"), attrgetter("local_strides")
 
 
 class Flat:
@@ -33,13 +34,14 @@ class Flat:
 
     def views(self, layout: FlatLayout, params: Sequence[HSDPParamV2]) -> list[torch.Tensor]:
         """Each parameter's shard, as a view of this buffer."""
-        found = []
         start, segment = self.segments[0]
-        base, several = segment.storage_offset() - start, len(self.segments) > 1
+        if len(self.segments) == 1 and start == segment.storage_offset():  # as for gradients
+            shapes, strides = map(_local_shape, params), map(_local_strides, params)
+            return list(map(segment.as_strided, shapes, strides, layout.offsets))
+        found = []
         for param, offset in zip(params, layout.offsets, strict=True):
-            if several:
-                start, segment = [each for each in self.segments if each[0] <= offset][-1]
-                base = segment.storage_offset() - start
+            start, segment = [each for each in self.segments if each[0] <= offset][-1]
+            base = segment.storage_offset() - start
             found.append(segment.as_strided(param.local_shape, param.local_strides, base + offset))
         return found
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ from hyper_parallel.sharding.group.param_group import HSDPParamGroup, group_of
 from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.tensors import no_torch_function
 
+_shards_of = attrgetter("mesh_info.shards")
 ALL_REDUCES_IN_FLIGHT = 2
 """One on the wire and one behind it keep the slow link full."""
 
@@ -369,7 +371,9 @@ class ReduceQueue:
         `counts_agree` says that all ranks are known to have run equally many micro-batches.
         The gradients of the `unfinished` groups are not delivered yet.
         """
-        self._streams.update((g.streams, None) for g in groups if g.streams.has_streams)
+        for group in groups:
+            if group.streams.has_streams:
+                self._streams[group.streams] = None
         plans = [(g, *how) for g in groups if (how := _agree_to_reduce(g, counts_agree, is_last))]
         if not plans:
             return
@@ -383,7 +387,7 @@ class ReduceQueue:
         for arguments in plans:
             started.append(Reduction(*arguments, self._accumulator, arguments[0] in unfinished))
             started[-1].start_next_stage()
-        if all(group.mesh_info.shards is None for group in groups):
+        if not any(map(_shards_of, groups)):
             self._wait_for_scatters(0)  # nothing was sent, so the all-reduce need not wait its turn
         elif packing > limit:
             self._wait_for_scatters(limit)
