@@ -28,9 +28,10 @@ from torch.optim import Optimizer
 from hyper_parallel.checkpoint.model.access import shards_of
 from hyper_parallel.checkpoint.model.names import parameter_names
 from hyper_parallel.comm.ranks import RankSet
-from hyper_parallel.sharding import StepRecord, param_of, steps, watch_steps
+from hyper_parallel.sharding import HSDPParamV2, StepRecord, param_of, steps, watch_steps
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
+_Named = Sequence[tuple[str, HSDPParamV2]]
 _REMEDY = "Nothing was saved. Save between steps; hp.Preemption turns a signal into such a save."
 _half_loaded: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 """Each with when its load began."""
@@ -107,7 +108,13 @@ class ChangeWatch:
 
         def look() -> tuple[Any, ...]:
             self.check()
-            return *self._progress(), self._step_counts(), _is_interrupting()
+            shards = [
+                (names[0], ours)
+                for module in self._roots
+                for tensor, names in parameter_names(module).items()
+                if (ours := param_of(tensor)) and ours.sharded_param.requires_grad
+            ]
+            return *self._progress(shards), self._step_counts(shards), _is_interrupting()
 
         *parts, interrupts = zip(*(each.value for each in rank_set.run(look)), strict=True)
         updated, waiting, by_hand, counts = (set().union(*part) for part in parts)
@@ -127,28 +134,23 @@ class ChangeWatch:
                 "that is meant, clear the gradients first"
             )
 
-    def _step_counts(self) -> list[tuple[str, int, bool]]:
+    def _step_counts(self, shards: _Named) -> list[tuple[str, int, bool]]:
         """For each shard, its optimizer's steps, and whether the last came after the backward."""
         found = {param: (0, False) for each in self._optimizers for param in _params_of(each)}
         for optimizer, step in sorted(self._latest_steps().items(), key=lambda pair: pair[1].began):
             is_current = step.backward == steps.backwards
             found |= dict.fromkeys(_params_of(optimizer), (step.number, is_current))
-        named = (pair for module in self._roots for pair in parameter_names(module).items())
-        shards = ((ours.sharded_param, own[0]) for t, own in named if (ours := param_of(t)))
-        return [(name, *found[shard]) for shard, name in shards if shard in found]
+        return [(name, *count) for name, ours in shards if (count := found.get(ours.sharded_param))]
 
-    def _progress(self) -> tuple[list[str], list[str], list[str]]:
+    def _progress(self, shards: _Named) -> tuple[list[str], list[str], list[str]]:
         """The names of the shards that are updated, that are waiting, and that no optimizer has."""
         latest = self._latest_steps()
         owned = {param for each in (*latest, *self._optimizers) for param in _params_of(each)}
         current = [each for each, step in latest.items() if step.backward == steps.backwards]
         stepped = {param for each in current for param in _params_of(each)}
         updated, waiting, idle, by_hand = [], [], [], []
-        for tensor, (name, *_) in (p for m in self._roots for p in parameter_names(m).items()):
-            if (ours := param_of(tensor)) is None or not (
-                shard := ours.sharded_param
-            ).requires_grad:
-                continue
+        for name, ours in shards:
+            shard = ours.sharded_param
             if shard in stepped or ours.written_at > steps.backward_began:
                 updated.append(name)
             elif _has_gradient(shard):

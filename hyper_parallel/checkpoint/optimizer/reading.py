@@ -20,7 +20,7 @@ from hyper_parallel.comm.regions import check_layout, sharded_like
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.layout.nesting import Path, dotted, leaves, map_leaves
 from hyper_parallel.sharding import steps
-from hyper_parallel.torch_internals.dtensor import local_or_self
+from hyper_parallel.torch_internals.dtensor import local_or_self, spec_of
 
 
 def describe(member: Member, path: Path) -> str:
@@ -54,9 +54,13 @@ def read_optimizer(
             for path, value in leaves(saved["state"].get(index, {})).items()
             if isinstance(value, torch.Tensor)
         }
-        for key, tensor in tensors.items():
-            if isinstance(tensor, DTensor):
-                check_layout(describe(*key), tensor)
+        layouts = {
+            (spec_of(tensor), local_or_self(tensor).shape): key
+            for key, tensor in reversed(tensors.items())
+            if isinstance(tensor, DTensor)
+        }
+        for key in layouts.values():  # one of each, since training may be waiting
+            check_layout(describe(*key), tensors[key])
     rank_set.check_same(
         [f"{describe(*key)} ({_kind(tensor)})" for key, tensor in tensors.items()],
         hint="All ranks must build and step their optimizers alike.",

@@ -195,8 +195,8 @@ def _route_of(func: Any) -> Route:
         return _on_attribute
     if name in ("register_hook", "register_post_accumulate_grad_hook"):
         return _register_hook
-    if name == "to":
-        return _to
+    if name in ("to", "detach"):
+        return _to if name == "to" else _detach
     if (run_locally := local_route(func)) is None:
         return _operate
 
@@ -235,6 +235,16 @@ def _to(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if is_plain_move and origin and origin.is_apart and args[0].device == args[1]:
         return args[0]
     return _operate(func, args, kwargs)
+
+
+def _detach(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`Tensor.detach`, at once on a shard itself, as `state_dict` calls it on each."""
+    param = param_of(shard := args[0] if args else kwargs["input"])
+    if param is None or successor_or_self(shard) is not param.sharded_param:
+        return _operate(func, args, kwargs)
+    if (group := group_of(param)) is not None:
+        group.keep_edits_of(param)
+    return derived(func(shard), shard, func)
 
 
 def _operate(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
