@@ -91,7 +91,8 @@ class Buffer:
         self.tensor = torch.empty(0, dtype=dtype, device=device)
         self._storage = self.tensor.untyped_storage()
         switches = access_switches(self._storage, if_freed) if if_freed else None
-        self._forbid_access, self._allow_access = switches or (None, None)
+        self._forbid_access = switches[0] if switches else None
+        self._allow_access = switches[1] if switches else None
         self.acquire()
         self.tensor.set_(self._storage, 0, (numel,), (1,))
 

@@ -4,7 +4,7 @@ Other packages import from here alone. docs/architecture.md has the map of what 
 """
 
 from hyper_parallel.sharding.grads.all_reduce import AllReduceParamGroup
-from hyper_parallel.sharding.group.param_group import HSDPParamGroup
+from hyper_parallel.sharding.group.param_group import HSDPParamGroup, group_of
 from hyper_parallel.sharding.interop.optimizers import watch_steps
 from hyper_parallel.sharding.module.hsdp_module import (
     FSDPModule,
@@ -69,6 +69,7 @@ __all__ = [
     "default_mesh",
     "derived",
     "get_hsdp_state",
+    "group_of",
     "hook_nodes",
     "is_watched",
     "join",

@@ -49,6 +49,21 @@ def test_half_a_step_is_refused_however_it_came_about(tmp_path):
         with torch.no_grad():
             (param.data if index % 2 else param).add_(param.grad, alpha=-0.1)
     hp.save_checkpoint(tmp_path, model)
+    try:
+        raise KeyboardInterrupt  # as between a pass of decay and one of descent
+    except KeyboardInterrupt:
+        with refused("by hand has ended"):
+            hp.save_checkpoint(tmp_path, model)
+        model.zero_grad()
+        hp.save_checkpoint(tmp_path, model)
+    backward(model)
+    for index, param in enumerate(model.parameters()):
+        if index:
+            with refused("but not"):
+                hp.save_checkpoint(tmp_path, model)
+        with torch.no_grad():
+            param.to_local().add_(param.grad.to_local(), alpha=-0.1)
+    hp.save_checkpoint(tmp_path, model)
 
     optimizer = torch.optim.AdamW(model.parameters())
     backward(model)

@@ -28,7 +28,7 @@ from torch.optim import Optimizer
 from hyper_parallel.checkpoint.model.access import shards_of
 from hyper_parallel.checkpoint.model.names import parameter_names
 from hyper_parallel.comm.ranks import RankSet
-from hyper_parallel.sharding import HSDPParamV2, StepRecord, param_of, steps, watch_steps
+from hyper_parallel.sharding import HSDPParamV2, StepRecord, group_of, param_of, steps, watch_steps
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
 _Named = Sequence[tuple[str, HSDPParamV2]]
@@ -117,7 +117,7 @@ class ChangeWatch:
             return *self._progress(shards), self._step_counts(shards), _is_interrupting()
 
         *parts, interrupts = zip(*(each.value for each in rank_set.run(look)), strict=True)
-        updated, waiting, by_hand, counts = (set().union(*part) for part in parts)
+        updated, waiting, by_hand, uncleared, counts = (set().union(*part) for part in parts)
         ahead = {name: count for name, count, is_current in counts if is_current}
         behind = {
             name for name, n, is_current in counts if not is_current and n < ahead.get(name, 0)
@@ -133,6 +133,11 @@ class ChangeWatch:
                 f"{min(done)} has been updated since the last backward, but not {min(left)}. If "
                 "that is meant, clear the gradients first"
             )
+        if uncleared and any(interrupts):  # it may have had more passes to make
+            self._refuse(
+                f"nothing shows that the update of {min(uncleared)} by hand has ended. Clear the "
+                "gradients at the end of each update"
+            )
 
     def _step_counts(self, shards: _Named) -> list[tuple[str, int, bool]]:
         """For each shard, its optimizer's steps, and whether the last came after the backward."""
@@ -142,18 +147,26 @@ class ChangeWatch:
             found |= dict.fromkeys(_params_of(optimizer), (step.number, is_current))
         return [(name, *count) for name, ours in shards if (count := found.get(ours.sharded_param))]
 
-    def _progress(self, shards: _Named) -> tuple[list[str], list[str], list[str]]:
-        """The names of the shards that are updated, that are waiting, and that no optimizer has."""
+    def _progress(self, shards: _Named) -> tuple[list[str], ...]:
+        """The names of the shards that are updated, that are waiting, and that no optimizer has.
+
+        Last come those that are updated by hand, and still hold their gradients.
+        """
         latest = self._latest_steps()
         owned = {param for each in (*latest, *self._optimizers) for param in _params_of(each)}
         current = [each for each, step in latest.items() if step.backward == steps.backwards]
         stepped = {param for each in current for param in _params_of(each)}
-        updated, waiting, idle, by_hand = [], [], [], []
+        groups = filter(None, {group_of(ours) for _, ours in shards})
+        written_locally = {ours for group in groups for ours in group.written_since_gather()}
+        updated, waiting, idle, by_hand, uncleared = [], [], [], [], []
         for name, ours in shards:
             shard = ours.sharded_param
-            if shard in stepped or ours.written_at > steps.backward_began:
+            has_gradient = shard not in stepped and _has_gradient(shard)
+            is_written = ours.written_at > steps.backward_began
+            if shard in stepped or is_written or (has_gradient and ours in written_locally):
                 updated.append(name)
-            elif _has_gradient(shard):
+                uncleared += [name] * (has_gradient and shard not in owned)
+            elif has_gradient:
                 waiting.append(name)
             else:
                 idle.append(name)
@@ -161,7 +174,7 @@ class ChangeWatch:
                 by_hand.append(name)
         if updated and steps.backward_is_open:  # its hooks step, and have not reached the rest
             waiting += idle
-        return updated, waiting, by_hand
+        return updated, waiting, by_hand, uncleared
 
     def check(self) -> None:
         """Raise if the model is half changed, or has been stepped since this was made."""

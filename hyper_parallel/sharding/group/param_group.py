@@ -454,6 +454,10 @@ class HSDPParamGroup:
             self.reshard()
         self.host.wait_for_upload()
 
+    def written_since_gather(self) -> Iterable[HSDPParamV2]:
+        """The parameters that have been written through `to_local()` since the last gather."""
+        return self._residency.written_since_gather()
+
     def before_shard_write(self) -> None:
         """Wait for whatever reads the shards, and bring them up to date."""
         self._residency.wait()

@@ -1,6 +1,6 @@
 """A group's gathered values, and which form of its parameters the modules hold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum, auto
 from itertools import compress
 from operator import attrgetter, gt, or_
@@ -157,6 +157,11 @@ class Residency:
     def is_unchanged(self) -> bool:
         """Whether no version shows a write to the shards or the gathered values, or their share."""
         return list(map(version_of, self._locals)) == self._versions and not self._edits.edited()
+
+    def written_since_gather(self) -> Iterable[HSDPParamV2]:
+        """Those whose local tensors show a write that did not go through their shards."""
+        now = map(version_of, self._locals)
+        return compress(self._params, map(gt, now, self._versions or ()))
 
     def outdate(self) -> None:
         """Note that a shard has been written."""
