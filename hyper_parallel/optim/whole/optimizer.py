@@ -130,14 +130,14 @@ class WholeTensorOptimizer(Optimizer):
         def spread(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             state, params = {}, self._params()
             for dispatcher, positions in self._dispatchers.of(params):
-                owned = {n: saved["state"][n] for n in positions if saved["state"].get(n)}
+                owned = {n: saved["state"][n] for n in positions if len(saved["state"].get(n, ()))}
                 state.update(
                     owned
                     if dispatcher.ranks.mesh is None
                     else owned_state.spread(dispatcher, owned)
                 )
             for n, entry in state.items():
-                if not self.state.get(params[n]):
+                if not len(self.state.get(params[n], ())):
                     self.state[params[n]] = _OwnedElsewhere(entry)
             return {**saved, "state": dict(sorted(state.items()))}
 
@@ -188,6 +188,9 @@ class _OwnedElsewhere(dict[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._keys)
+
+    def __bool__(self) -> bool:
+        return True  # or the newest of them would pass over its parameter
 
 
 def _examples(group: dict[str, Any]) -> list[Tensor]:
