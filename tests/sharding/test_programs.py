@@ -52,6 +52,7 @@ RARE_PROGRAMS = [
     (False, ("before head", "penalty", 22), ("backward before head", "unshard", 23)),
     (False, ("before 1", "scale", 5), ("start", "extra block", 3)),
     (False, ("start", "extra block", 5), ("inside 0", "scale data", 4)),
+    (True, ("start", "extra block", 1), ("start", "load", 19)),
     (False, ("before 1", "penalty", 13), ("inside 1", "unshard", 12)),
     (False, ("after forward", "uneven validation", 15), ("backward inside 1", "set row", 20)),
 ]

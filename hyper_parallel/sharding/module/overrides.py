@@ -102,7 +102,7 @@ class ModuleOverrides(fsdp.FSDPModule):
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         _refuse_foreign_shards(cast(nn.Module, self), state_dict, prefix)
-        state_of_module(self).before_loading()
+        state_of_module(self).detach_from_shards()
         for name, tensor in cast(nn.Module, self).named_parameters(remove_duplicate=False):
             param, value = param_of(tensor), state_dict.get(prefix + name)
             is_lost = tensor.is_meta and isinstance(value, torch.Tensor) and not value.is_meta
@@ -111,6 +111,8 @@ class ModuleOverrides(fsdp.FSDPModule):
                     f"{prefix}{name} is on the meta device, where the loaded value would be lost. "
                     "Call load_pretrained or to_empty first, or pass assign=True."
                 )
+            if param is not None and value is not None:
+                param.note_changed()
             whole = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
             if whole and param is not None and value.shape == param.split.shape:  # type: ignore[union-attr]
                 state_dict[prefix + name] = param.shard_of(value)  # type: ignore[arg-type]
