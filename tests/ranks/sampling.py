@@ -5,7 +5,7 @@ from collections import defaultdict
 
 
 def left_out_of_sample(items, every):
-    """Each file keeps one in `every` of its repeats, and at least one, on one of their devices."""
+    """Each file keeps one in `every` of its repeats, on either `sim` or `cuda`."""
     repeats = defaultdict(lambda: defaultdict(list))
     for item in items:
         mark = item.get_closest_marker("ranks")
@@ -13,7 +13,8 @@ def left_out_of_sample(items, every):
             repeats[item.path][mark.kwargs["device"]].append(item)
     left_out = set()
     for path, by_device in repeats.items() if every > 1 else ():
-        device = sorted(by_device)[zlib.crc32(path.name.encode()) % len(by_device)]
+        # By its name alone, since the run on `sim` does not collect the cases for `cuda`.
+        device = "sim" if "sim" in by_device and zlib.crc32(path.name.encode()) % 2 else "cuda"
         start = device == "cuda" and len(by_device[device]) > 1  # the first is often the longest
         left_out.update(*by_device.values())
         left_out.difference_update(by_device[device][start::every])
