@@ -53,6 +53,8 @@ RARE_PROGRAMS = [
     (False, ("before 1", "scale", 5), ("start", "extra block", 3)),
     (False, ("start", "extra block", 5), ("inside 0", "scale data", 4)),
     (True, ("start", "extra block", 1), ("start", "load", 19)),
+    (None, ("start", "penalty", 0), ("backward before 1", "follow", 12)),
+    (None, ("start", "penalty", 0), ("backward before 1", "scale data", 0)),
     (False, ("before 1", "penalty", 13), ("inside 1", "unshard", 12)),
     (False, ("after forward", "uneven validation", 15), ("backward inside 1", "set row", 20)),
 ]

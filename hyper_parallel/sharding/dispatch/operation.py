@@ -2,6 +2,7 @@
 
 import functools
 import re
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +29,7 @@ from hyper_parallel.sharding.params.param import HSDPParamV2, param_aliased_by, 
 from hyper_parallel.sharding.params.spec import is_on_our_mesh
 from hyper_parallel.torch_internals import autograd, dtensor, operators, patches
 from hyper_parallel.torch_internals.dtensor import is_partial, is_replicated, local_tensor
-from hyper_parallel.torch_internals.tensors import base_of, version_of
+from hyper_parallel.torch_internals.tensors import base_of, no_torch_function, version_of
 
 _RANDOM_WRITES = names(
     "uniform_ normal_ random_ bernoulli_ exponential_ cauchy_ log_normal_ geometric_ "
@@ -92,7 +93,9 @@ class Operation:
                 writes.refresh(each)
         routes.check_mesh_order(self._name, self._dtensors)
         result = self._route()
-        if torch.is_grad_enabled() and any(t.grad_fn for t in collect_tensors(result, [])):
+        nodes = (each.grad_fn for each in collect_tensors(result, []))
+        if torch.is_grad_enabled() and (node := next(filter(None, nodes), None)):
+            node.register_prehook(functools.partial(_keep_edits, list(map(weakref.ref, groups))))
             for group in groups.values():
                 group.gradients.is_read_outside = True
         return result
@@ -342,6 +345,14 @@ def _call(func: Any, arguments: Any, ids: list[int], index: int | None, *news: A
     args, kwargs = map_tensors(lambda t: stand_ins.get(id(t), t), arguments)
     result = func(*args, **kwargs)
     return result if index is None else result[index]
+
+
+def _keep_edits(params: "list[weakref.ref[HSDPParamV2]]", gradients: Any) -> None:
+    """Before a node that may have saved these shards, give them their gathered forms' changes."""
+    with no_torch_function(), torch.no_grad():
+        for param in filter(None, (reference() for reference in params)):
+            if (group := group_of(param)) is not None:
+                group.keep_edits_of(param)
 
 
 def _is_sharded(tensor: DTensor) -> bool:
