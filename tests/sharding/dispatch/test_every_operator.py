@@ -80,7 +80,8 @@ def test_each_operator_gives_the_whole_result_or_an_error_on_all_ranks():
         op
         for op in op_db
         if op.supports_dtype(torch.float32, "cpu")
-        and not (op.has_nondeterministic_output or "empty" in op.name or "as_strided" in op.name)
+        and not getattr(op, "has_nondeterministic_output", False)  # which torch 2.11 lacks
+        and not ("empty" in op.name or "as_strided" in op.name)
     ]
     chance, counts, faults = random.Random(0), collections.Counter(), []
     for op in operators if EXTENT == "all" else chance.sample(operators, 40):
