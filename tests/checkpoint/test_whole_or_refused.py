@@ -41,14 +41,18 @@ def refused(cause):
 @on_ranks(2)
 def test_half_a_step_is_refused_however_it_came_about(tmp_path):
     model = net()
-    backward(model)
-    for index, param in enumerate(model.parameters()):
-        if index:
-            with refused("but not"):
-                hp.save_checkpoint(tmp_path, model)
-        with torch.no_grad():
-            (param.data if index % 2 else param).add_(param.grad, alpha=-0.1)
-    hp.save_checkpoint(tmp_path, model)
+
+    def update_by_hand(write):
+        backward(model)
+        for index, param in enumerate(model.parameters()):
+            if index:
+                with refused("but not"):
+                    hp.save_checkpoint(tmp_path, model)
+            with torch.no_grad():
+                write(index, param)
+        hp.save_checkpoint(tmp_path, model)
+
+    update_by_hand(lambda index, p: (p.data if index % 2 else p).add_(p.grad, alpha=-0.1))
     try:
         raise KeyboardInterrupt  # as between a pass of decay and one of descent
     except KeyboardInterrupt:
@@ -56,14 +60,7 @@ def test_half_a_step_is_refused_however_it_came_about(tmp_path):
             hp.save_checkpoint(tmp_path, model)
         model.zero_grad()
         hp.save_checkpoint(tmp_path, model)
-    backward(model)
-    for index, param in enumerate(model.parameters()):
-        if index:
-            with refused("but not"):
-                hp.save_checkpoint(tmp_path, model)
-        with torch.no_grad():
-            param.to_local().add_(param.grad.to_local(), alpha=-0.1)
-    hp.save_checkpoint(tmp_path, model)
+    update_by_hand(lambda _, p: p.to_local().add_(p.grad.to_local(), alpha=-0.1))
 
     optimizer = torch.optim.AdamW(model.parameters())
     backward(model)
