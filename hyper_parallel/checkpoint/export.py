@@ -69,7 +69,7 @@ def export_safetensors(
     writer: hub_files.WeightsWriter | None = None
     with not_reentrant():
         rank_set.announce("exports the model")
-        ChangeWatch(stages.modules).check_on_all(rank_set)
+        ChangeWatch(stages).check_on_all(rank_set)
         with rank_set.raising_together():
             check_dtype(dtype)
             if folder.is_save(root := locate(path)):

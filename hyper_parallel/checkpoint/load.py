@@ -11,6 +11,7 @@ from hyper_parallel.checkpoint.format.listed_order import ListedOrder
 from hyper_parallel.checkpoint.format.pieces import Reads
 from hyper_parallel.checkpoint.format.store import Save
 from hyper_parallel.checkpoint.model.changes import being_loaded, not_reentrant
+from hyper_parallel.checkpoint.model.frozen import note_resumed
 from hyper_parallel.checkpoint.model.loading import ModelLoad
 from hyper_parallel.checkpoint.model.stages import (
     Models,
@@ -33,6 +34,7 @@ from hyper_parallel.device.discovery import on_rank_device
 class _Read(NamedTuple):
     """This rank's part of a save, checked and in memory."""
 
+    save: Save
     models: list[ModelLoad]
     optimizers: list[OptimizerLoad]
     extra: Any
@@ -69,10 +71,9 @@ def load_checkpoint(
         if not is_list_of_stages(model):
             rank_set = ModelLoad(Stages.of(model).modules[0]).rank_set
         rank_set.announce("loads a checkpoint")
-        with rank_set.raising_together():
+        with rank_set.raising_together("All ranks must load in the same way.") as call:
             stages, optimizers, root = Stages.of(model), listed(optimizer), locate(path)
-        call = [f"a list={stages.is_part}", f"optimizer={optimizer is not None}", f"{strict=}"]
-        rank_set.check_same(call, hint="All ranks must load in the same way.")
+            call += [f"a list={stages.is_part}", f"optimizer={optimizer is not None}", f"{strict=}"]
         read = use_newest(
             root,
             stages.modules,
@@ -102,7 +103,7 @@ def _read(
         optimizer_loads = plan_optimizers(save, record, stages, optimizers, reads, strict=strict)
     with rank_set.raising_together():
         reads.run()
-    return _Read(loads, optimizer_loads, extra)
+    return _Read(save, loads, optimizer_loads, extra)
 
 
 def _commit(read: _Read, stages: Stages, optimizers: Sequence[Optimizer]) -> None:
@@ -111,3 +112,4 @@ def _commit(read: _Read, stages: Stages, optimizers: Sequence[Optimizer]) -> Non
             optimizer_load.commit()
         for load in read.models:
             load.commit()
+    note_resumed(stages, read.save)

@@ -6,7 +6,8 @@ from typing import Any, Literal, overload
 from hyper_parallel.checkpoint import background
 from hyper_parallel.checkpoint.format.retention import Lineage
 from hyper_parallel.checkpoint.model.changes import not_reentrant
-from hyper_parallel.checkpoint.model.stages import LIST_HINT, Models, Optimizers, Stages, listed
+from hyper_parallel.checkpoint.model.frozen import left_out
+from hyper_parallel.checkpoint.model.stages import Models, Optimizers, Stages, listed
 from hyper_parallel.checkpoint.storage.paths import PathOrUrl, locate
 from hyper_parallel.checkpoint.warning import warn_loudly
 from hyper_parallel.checkpoint.writing.snapshot import Snapshot
@@ -64,15 +65,15 @@ def save_checkpoint(
             the background. The future raises a failure, and the next save then blocks.
         keep: If given, delete all but this many of this run's newest saves afterwards.
         frozen: `False` leaves out the parameters that have `requires_grad=False` and no state in
-            `optimizer`, unless `load_pretrained` drew them at random. A load leaves those as
-            they are.
+            `optimizer`, unless they have changed in training, were drawn at random or were
+            resumed. A load leaves those as they are.
 
     Returns:
         The save's own folder, as a `Path` or a URL, or with `blocking=False` a future of it.
     """
     with not_reentrant(), on_rank_device():
         world = RankSet.world().announce("saves a checkpoint")
-        with world.raising_together():
+        with world.raising_together("All ranks must save in the same way.") as call:
             earlier_failure = background.wait()
             stages, optimizers = Stages.of(model), listed(optimizer)
             lineage = Lineage(locate(path), stages.modules)
@@ -80,22 +81,17 @@ def save_checkpoint(
                 isinstance(keep, bool) or not isinstance(keep, int) or keep < 1
             ):
                 raise ValueError(f"keep must be None or a whole number from 1 up, not {keep!r}.")
-        count = optimizer is not None if stages.is_part else len(optimizers)
-        call = [f"blocking={bool(blocking)}", f"a list={stages.is_part}", f"optimizers={count}"]
-        call.append(f"frozen={bool(frozen)}")
-        world.check_same(call, hint="All ranks must save in the same way.")
-        snapshot = Snapshot.take(stages, optimizers, extra, copy=not blocking, frozen=frozen)
-        if not stages.is_part:
-            hint = f"All ranks must save the same model. {LIST_HINT}"
-            world.check_same(snapshot.facts(), hint=hint)
+            count = optimizer is not None if stages.is_part else len(optimizers)
+            call += [f"blocking={bool(blocking)}", f"a list={stages.is_part}"]
+            call += [f"optimizers={count}", f"frozen={bool(frozen)}"]
+        omitted = () if frozen else left_out(stages, optimizers, lineage.root)
+        snapshot = Snapshot.take(stages, optimizers, extra, omitted, copy=not blocking)
         result: Any
         if blocking:
             result = Writer(lineage, snapshot, keep, world).run()
             background.forget()
         else:
-            with world.raising_together():
-                side = SideWorld("saves")
-            result = background.start(Writer(lineage, snapshot, keep, side).run)
+            result = background.start(Writer(lineage, snapshot, keep, SideWorld("saves")).run)
         if earlier_failure is not None:
             if not blocking:
                 result.result()  # or a job whose saves all fail would train on for ever

@@ -284,23 +284,33 @@ class RankSet:
         return [SharedValue(value, ranks) for (value, _), ranks in found]
 
     @contextlib.contextmanager
-    def raising_together(self) -> Iterator[None]:
+    def raising_together(self, hint: str = "") -> Iterator[list[str]]:
         """If the body raises on any rank, all raise the lowest such rank's error, which names it.
 
-        The body must hold no collective that a failing rank would skip. It costs one small
-        all-reduce a group.
+        The body must hold no collective that a failing rank would skip. Facts that it adds to the
+        list go through `check_same`, with `hint`. If all is well, it is one all-reduce a group.
         """
+        facts: list[str] = []
         if self.is_alone:
-            yield
+            yield facts
             return
         mine: Exception | None = None
         try:
-            yield
+            yield facts
         except Exception as error:
             mine = error
-        if self.max([mine is not None])[0]:
+        failed, differ = self._any_and_differ(mine is not None, facts)
+        if failed:
             failure = None if mine is None else Failure.of(mine, self.rank)
             raise_first(self.gather_objects(failure), Failure.error, mine)
+        if differ:
+            self.check_same(facts, hint=hint)
+
+    def _any_and_differ(self, flag: bool, facts: Sequence[str]) -> tuple[bool, bool]:
+        """Whether any rank's `flag` is set, and whether their `facts` differ."""
+        digest = _digest("\n".join(facts).encode(errors="backslashreplace"))
+        highest, negated_lowest, is_set = self.max([digest, -digest, flag])
+        return bool(is_set), highest != -negated_lowest
 
     def compare(
         self, facts: Sequence[str], problem: str | None = None
@@ -309,9 +319,8 @@ class RankSet:
 
         All get the same answer. If all is well, it is one all-reduce a group.
         """
-        digest = _digest("\n".join(facts).encode(errors="backslashreplace"))
-        highest, negated_lowest, failed = self.max([digest, -digest, problem is not None])
-        if not failed and highest == -negated_lowest:
+        failed, differ = self._any_and_differ(problem is not None, facts)
+        if not (failed or differ):
             return None
         reports = self.gather_objects((self.rank, [*facts, None], problem))
         if failed:
@@ -343,7 +352,10 @@ class SideWorld(RankSet):
         made = state_of(dist.group.WORLD).side_groups
         if size > 1 and purpose not in made:
             world = RankSet.world()
-            made[purpose] = dist.ProcessGroupGloo(world.new_store(), self.rank, size, world.timeout)
+            store = world.new_store()
+            with world.raising_together():
+                gloo = dist.ProcessGroupGloo(store, self.rank, size, world.timeout)
+            made[purpose] = gloo
         self._gloo = made.get(purpose)
 
     def stop_announcing_if_store_is_lost(self) -> None:

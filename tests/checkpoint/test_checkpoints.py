@@ -170,6 +170,12 @@ def check_unsorted_meshes(tmp_path):
         weight.add_(weight.redistribute(placements=[Replicate()] * 2))
     with pytest.raises(dcp.CheckpointException, match="ascending order"):
         dcp.save(model.state_dict(), checkpoint_id=tmp_path / "dcp")
+    dcp.save(
+        dict(hp.get_model_state_dict(model, options=hp.StateDictOptions(full_state_dict=True))),
+        checkpoint_id=tmp_path / "whole",
+    )
+    with pytest.raises(dcp.CheckpointException, match="ascending order"):
+        dcp.load(model.state_dict(), checkpoint_id=tmp_path / "whole")
     check_fixture(1, unsorted)
     check_fixture("2_released", unsorted)
 

@@ -111,6 +111,55 @@ def test_half_a_step_is_refused_however_it_came_about(tmp_path):
             hp.save_checkpoint(tmp_path, model, optimizers)
 
 
+def save_in_handler(folder, model):
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        hp.save_checkpoint(folder, model)
+
+
+@on_ranks(2)
+def test_an_interrupted_loop_must_have_made_its_usual_writes_or_none(tmp_path):
+    def step():
+        backward(model)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def shift(params, by):
+        for param in params:
+            param.data.add_(by)
+
+    model = net()
+    optimizer = torch.optim.SGD(params := list(model.parameters()), lr=0.1)
+    for _ in range(2):  # sharpness-aware training perturbs the weights, and restores them
+        step()
+        shift(params, 1)
+        with refused("writes by hand"):
+            save_in_handler(tmp_path, model)
+        shift(params, -1)
+    save_in_handler(tmp_path, model)
+    step()
+    save_in_handler(tmp_path, model)
+    shift(params[:1] * 2, 1)
+    with refused("writes by hand to 0.bias"):
+        save_in_handler(tmp_path, model)
+    hp.load_checkpoint(tmp_path, model)
+    save_in_handler(tmp_path, model)
+
+    step()
+    other = {**net(seed=1).state_dict(), "1.bias": torch.ones(5)}
+    with refused("writes by hand"):
+        try:
+            model.load_state_dict(other)
+        finally:
+            hp.save_checkpoint(tmp_path, model)
+
+    backward(model := net())
+    model[0].weight.data.to_local().add_(1)  # which no version counter shows
+    with refused("0.weight by hand has ended"):
+        save_in_handler(tmp_path, model)
+
+
 def interrupt(action, at, then):
     """Raise at the `at`th call within `action`, and call `then` in `finally`. Returns the count."""
     count = 0
@@ -251,6 +300,40 @@ def test_a_load_gives_what_was_saved_or_raises(tmp_path, monkeypatch):
     deeper[2].reset_parameters()
     hp.load_pretrained(deeper, tmp_path / "export", strict=False)
     assert_same(local_copy(deeper[:2].state_dict()), local_copy(model.state_dict()), 0)
+
+
+@on_ranks(2)
+def test_a_frozen_parameter_that_a_resume_would_lack_is_kept(tmp_path):
+    def job(seed=0, first=2):
+        model = net(seed, depth=6)
+        model[:first].requires_grad_(False)
+        return model
+
+    def held(model, folder):
+        save = hp.save_checkpoint(tmp_path / folder, model, frozen=False, keep=1)
+        data = b"".join(file.read_bytes() for file in save.glob("*.safetensors"))
+        return [n for n in range(6) if f'"model.{n}.weight"'.encode() in data]
+
+    model = job(first=4)
+    model[0].weight.data.mul_(2)  # as the script would again
+    model[3].register_forward_pre_hook(lambda layer, _: (layer.weight.data.mul_(0.5), None)[1])
+    backward(model)
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    model[4].requires_grad_(False)
+    model[1].weight.data.lerp_(model[5].weight.data, 0.5)  # an averaged teacher
+    if dist.get_rank() == 1:
+        model[2].weight.data.to_local().add_(1)
+    assert held(model, "run") == [1, 2, 3, 4, 5]
+    hp.load_checkpoint(tmp_path / "run", model)
+    assert held(model, "run") == [1, 2, 3, 4, 5]
+    hp.load_checkpoint(tmp_path / "run", resumed := job(first=5))
+    assert held(resumed, "elsewhere") == [1, 2, 3, 4, 5]
+
+    hp.save_checkpoint(tmp_path / "base", job(seed=1))
+    hp.load_checkpoint(tmp_path / "base", tuned := job(first=5))
+    backward(tuned)
+    assert held(tuned, "adapter") == [5]
+    assert held(tuned, "base") == [0, 1, 2, 3, 4, 5]  # it has just deleted the save that had them
 
 
 @on_ranks(2)

@@ -10,9 +10,13 @@ from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.sharding import param_of, shards_on_all_ranks
 
 
+def shard_of(param: torch.Tensor) -> torch.Tensor:
+    """A parameter's sharded form, whichever form this is."""
+    return ours.sharded_param if (ours := param_of(param)) else param
+
+
 def shards_of(model: nn.Module) -> list[torch.Tensor]:
-    """Its parameters, in the sharded form whichever one the modules hold."""
-    return [ours.sharded_param if (ours := param_of(p)) else p for p in model.parameters()]
+    return list(map(shard_of, model.parameters()))
 
 
 @contextmanager

@@ -9,6 +9,10 @@ Whatever updates the model, it leaves each sharded parameter on each rank either
 last backward, or still waiting with its gradient. Half a step is a mixture of the two. Between the
 shards of one parameter, or within an update written by hand, that is never meant. Between
 optimizers it may be, as in a GAN, so there it counts only while the loop is being interrupted.
+
+A loop may also write between steps, to clamp weights, or to perturb or swap them for a while. An
+interrupted one is taken for whole if it has made none of those writes, or as many to each parameter
+as after the step before.
 """
 
 import contextlib
@@ -20,18 +24,16 @@ import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hyper_parallel.checkpoint.model.access import shards_of
-from hyper_parallel.checkpoint.model.names import parameter_names
+from hyper_parallel.checkpoint.model.stages import Stages
 from hyper_parallel.comm.ranks import RankSet
-from hyper_parallel.sharding import HSDPParamV2, StepRecord, group_of, param_of, steps, watch_steps
+from hyper_parallel.sharding import StepRecord, group_of, param_of, steps, watch_steps
 from hyper_parallel.torch_internals.dtensor import local_or_self
 
-_Named = Sequence[tuple[str, HSDPParamV2]]
 _REMEDY = "Nothing was saved. Save between steps; hp.Preemption turns a signal into such a save."
 _half_loaded: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 """Each with when its load began."""
@@ -52,9 +54,11 @@ def not_reentrant() -> Iterator[None]:
 
 @contextlib.contextmanager
 def being_loaded(modules: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Iterator[None]:
-    _half_loaded.update(dict.fromkeys(modules, next(steps.clock)))
+    _half_loaded.update(dict.fromkeys(modules, now := next(steps.clock)))
+    for param in filter(None, (param_of(p) for module in modules for p in module.parameters())):
+        param.loaded_at = now
     yield
-    ChangeWatch(modules, optimizers).note_loaded()
+    ChangeWatch(Stages.of(list(modules)), optimizers).note_loaded()
 
 
 def _params_of(optimizer: Optimizer) -> Iterable[Tensor]:
@@ -74,19 +78,36 @@ def _has_gradient(shard: Tensor) -> bool:
     return any(grad is not None and bool(local_or_self(grad).any()) for grad in grads)
 
 
+class _Progress(NamedTuple):
+    """How far one rank has come with one parameter since the last backward."""
+
+    name: str
+    steps: int | None
+    """How many its optimizer has begun, or `None` if it trains in none."""
+    is_stepped: bool
+    is_updated: bool
+    """By a step, or by hand."""
+    is_waiting: bool
+    is_idle: bool
+    """It trains, but has neither a gradient nor an update."""
+    is_uncleared: bool
+    """It may have been updated by hand, and still holds its gradient."""
+    has_unusual_writes: bool
+
+
 class ChangeWatch:
     """`optimizers` are those whose state is wanted too."""
 
-    def __init__(self, modules: Sequence[nn.Module], optimizers: Sequence[Optimizer] = ()) -> None:
+    def __init__(self, stages: Stages, optimizers: Sequence[Optimizer] = ()) -> None:
         watch_steps()  # a model that is not sharded can be torn as well
-        self._modules = {each for module in modules for each in module.modules()}
-        self._params = {param for module in modules for param in shards_of(module)}
-        self._roots = modules
+        self._modules = {each for module in stages.modules for each in module.modules()}
+        self._names = stages.parameter_names()
+        self._ids = set(map(id, self._names))
         self._optimizers, self._began = optimizers, next(steps.clock)
 
     def _is_touched_by(self, changer: object) -> bool:
         if isinstance(changer, Optimizer):
-            return not self._params.isdisjoint(_params_of(changer))
+            return not self._ids.isdisjoint(map(id, _params_of(changer)))
         return isinstance(changer, nn.Module) and changer in self._modules
 
     def note_loaded(self) -> None:
@@ -95,8 +116,9 @@ class ChangeWatch:
             _half_loaded.pop(module, None)
         for step in self._latest_steps().values():
             step.tears_weights, step.backward = False, -1
-        for param in filter(None, map(param_of, self._params)):
-            param.written_at = -1
+            step.writes = step.usual_writes.copy()
+        for param in filter(None, map(param_of, self._names)):
+            param.written_at = param.aliased_at = -1
         for step in filter(None, map(steps.latest.get, self._optimizers)):
             step.tears_state = False
 
@@ -105,27 +127,22 @@ class ChangeWatch:
 
     def check_on_all(self, rank_set: RankSet) -> None:
         """As `check`, and compare the ranks, which must all call. See Note [Half a step]."""
-
-        def look() -> tuple[Any, ...]:
-            self.check()
-            shards = [
-                (names[0], ours)
-                for module in self._roots
-                for tensor, names in parameter_names(module).items()
-                if (ours := param_of(tensor)) and ours.sharded_param.requires_grad
-            ]
-            return *self._progress(shards), self._step_counts(shards), _is_interrupting()
-
-        *parts, interrupts = zip(*(each.value for each in rank_set.run(look)), strict=True)
-        updated, waiting, by_hand, uncleared, counts = (set().union(*part) for part in parts)
-        ahead = {name: count for name, count, is_current in counts if is_current}
+        views = [each.value for each in rank_set.run(self._look)]
+        shards = [shard for _, own in views for shard in own]
+        is_interrupting = any(interrupts for interrupts, _ in views)
+        updated = {shard.name for shard in shards if shard.is_updated}
+        waiting = {shard.name for shard in shards if shard.is_waiting}
+        by_hand = {shard.name for shard in shards if shard.steps is None}
+        ahead = {shard.name: shard.steps or 0 for shard in shards if shard.is_stepped}
         behind = {
-            name for name, n, is_current in counts if not is_current and n < ahead.get(name, 0)
+            shard.name
+            for shard in shards
+            if not shard.is_stepped and shard.steps in range(ahead.get(shard.name, 0))
         }
         for name in sorted(updated & waiting | behind):
             self._refuse(f"only some ranks have updated {name}")
         done, left = updated & by_hand, waiting & by_hand
-        if any(interrupts):
+        if is_interrupting:
             # What is in no optimizer waits for ever, unless there is an update by hand.
             done, left = updated, waiting if done else waiting - by_hand
         if done and left:
@@ -133,48 +150,60 @@ class ChangeWatch:
                 f"{min(done)} has been updated since the last backward, but not {min(left)}. If "
                 "that is meant, clear the gradients first"
             )
-        if uncleared and any(interrupts):  # it may have had more passes to make
-            self._refuse(
-                f"nothing shows that the update of {min(uncleared)} by hand has ended. Clear the "
-                "gradients at the end of each update"
-            )
+        for shard in shards if is_interrupting else ():
+            if shard.is_uncleared:  # it may have had more passes to make
+                self._refuse(
+                    f"nothing shows that the update of {shard.name} by hand has ended. Clear the "
+                    "gradients at the end of each update"
+                )
+            if shard.has_unusual_writes:
+                self._refuse(
+                    f"since the last step, the writes by hand to {shard.name} differ from those "
+                    "after the step before. If they are complete, save outside the handler"
+                )
 
-    def _step_counts(self, shards: _Named) -> list[tuple[str, int, bool]]:
-        """For each shard, its optimizer's steps, and whether the last came after the backward."""
-        found = {param: (0, False) for each in self._optimizers for param in _params_of(each)}
-        for optimizer, step in sorted(self._latest_steps().items(), key=lambda pair: pair[1].began):
-            is_current = step.backward == steps.backwards
-            found |= dict.fromkeys(_params_of(optimizer), (step.number, is_current))
-        return [(name, *count) for name, ours in shards if (count := found.get(ours.sharded_param))]
-
-    def _progress(self, shards: _Named) -> tuple[list[str], ...]:
-        """The names of the shards that are updated, that are waiting, and that no optimizer has.
-
-        Last come those that are updated by hand, and still hold their gradients.
-        """
+    def _look(self) -> tuple[bool, list[_Progress]]:
+        """Whether this rank is being interrupted, and how far it is with each sharded parameter."""
+        self.check()
         latest = self._latest_steps()
-        owned = {param for each in (*latest, *self._optimizers) for param in _params_of(each)}
-        current = [each for each, step in latest.items() if step.backward == steps.backwards]
-        stepped = {param for each in current for param in _params_of(each)}
-        groups = filter(None, {group_of(ours) for _, ours in shards})
+        counts = dict.fromkeys((id(p) for o in self._optimizers for p in _params_of(o)), 0)
+        stepped: set[int] = set()
+        for optimizer, step in sorted(latest.items(), key=lambda pair: pair[1].began):
+            ids = list(map(id, _params_of(optimizer)))
+            counts |= dict.fromkeys(ids, step.number)
+            stepped.update(ids if step.backward == steps.backwards else ())
+        named = [(own[0], ours) for p, own in self._names.items() if (ours := param_of(p))]
+        groups = filter(None, {group_of(ours) for _, ours in named})
         written_locally = {ours for group in groups for ours in group.written_since_gather()}
-        updated, waiting, idle, by_hand, uncleared = [], [], [], [], []
-        for name, ours in shards:
-            shard = ours.sharded_param
-            has_gradient = shard not in stepped and _has_gradient(shard)
-            is_written = ours.written_at > steps.backward_began
-            if shard in stepped or is_written or (has_gradient and ours in written_locally):
-                updated.append(name)
-                uncleared += [name] * (has_gradient and shard not in owned)
-            elif has_gradient:
-                waiting.append(name)
-            else:
-                idle.append(name)
-            if shard not in owned:
-                by_hand.append(name)
-        if updated and steps.backward_is_open:  # its hooks step, and have not reached the rest
-            waiting += idle
-        return updated, waiting, by_hand, uncleared
+        last = next((step for step in latest.values() if step is steps.last_ended), None)
+        if last is not None and not any(id(ours) in last.writes for _, ours in named):
+            last = None  # the model is as that step left it
+        found = []
+        for name, ours in named:
+            shard, began = ours.sharded_param, steps.backward_began
+            is_stepped, count = id(shard) in stepped, counts.get(id(shard))
+            trains = shard.requires_grad
+            has_gradient = trains and not is_stepped and _has_gradient(shard)
+            is_written = ours.written_at > began or (has_gradient and ours in written_locally)
+            is_updated = trains and (is_stepped or is_written)
+            is_touched = is_updated or ours.aliased_at > began
+            progress = _Progress(
+                name,
+                steps=count if trains else 0,
+                is_stepped=trains and is_stepped,
+                is_updated=is_updated,
+                is_waiting=has_gradient and not is_updated,
+                is_idle=trains and not (has_gradient or is_updated),
+                is_uncleared=has_gradient and is_touched and count is None,
+                has_unusual_writes=bool(
+                    last and last.writes[id(ours)] != last.usual_writes[id(ours)]
+                ),
+            )
+            found.append(progress)
+        if steps.backward_is_open and any(each.is_updated for each in found):
+            # Its hooks step, and have not reached the rest.
+            found = [each._replace(is_waiting=each.is_waiting or each.is_idle) for each in found]
+        return _is_interrupting(), found
 
     def check(self) -> None:
         """Raise if the model is half changed, or has been stepped since this was made."""

@@ -7,9 +7,6 @@ from torch import nn
 
 from hyper_parallel.torch_internals.state_dicts import WRAPPED_CHILDREN, wrapped_child
 
-LEFT_OUT = "(frozen)"
-"""What a save holds under the name of a parameter that `frozen=False` left out."""
-
 
 def check_is_model(model: object) -> None:
     if not isinstance(model, nn.Module):

@@ -11,9 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from hyper_parallel.checkpoint.model.access import shard_of
 from hyper_parallel.checkpoint.model.names import check_is_model, parameter_names
 from hyper_parallel.comm.ranks import RankSet
-from hyper_parallel.sharding import param_of, shards_on_all_ranks
+from hyper_parallel.sharding import shards_on_all_ranks
 
 Models = nn.Module | Sequence[nn.Module]
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -45,9 +46,15 @@ class Stages:
         found: dict[torch.Tensor, list[str]] = {}
         for module in self.modules:
             for param, names in parameter_names(module).items():
-                shard = ours.sharded_param if (ours := param_of(param)) else param
+                shard = shard_of(param)
                 found[shard] = list(dict.fromkeys([*found.get(shard, ()), *names]))
         return found
+
+    def places(self) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
+        """Each module that holds a parameter, with its name there and its shard."""
+        for module in (module for stage in self.modules for module in stage.modules()):
+            for leaf, param in module.named_parameters(recurse=False, remove_duplicate=False):
+                yield module, leaf, shard_of(param)
 
     @contextlib.contextmanager
     def showing_shards(self, *, writing: bool = False) -> Iterator[None]:

@@ -40,7 +40,8 @@ def read_optimizer(
     All ranks of `rank_set` call this. `with_initial` gives initial state to the trainable
     parameters that have none.
     """
-    with rank_set.raising_together():
+    hint = "All ranks must build and step their optimizers alike."
+    with rank_set.raising_together(hint) as facts:
         saved = map_leaves(
             lambda _, x: x if isinstance(x, torch.Tensor) else copy.deepcopy(x),
             optimizer.state_dict(),
@@ -61,11 +62,8 @@ def read_optimizer(
         }
         for key in layouts.values():  # one of each, since training may be waiting
             check_layout(describe(*key), tensors[key])
-    rank_set.check_same(
-        [f"{describe(*key)} ({_kind(tensor)})" for key, tensor in tensors.items()],
-        hint="All ranks must build and step their optimizers alike.",
-    )
-    bare = {key: t for key, t in tensors.items() if t.ndim and not isinstance(t, DTensor)}
+        facts += [f"{describe(*key)} ({_kind(tensor)})" for key, tensor in tensors.items()]
+    bare = {key: t for key, t in tensors.items() if not isinstance(t, DTensor) and t.ndim}
     for (member, path), shard in _shards_among(bare, rank_set).items():
         saved["state"][member.index] = _replace(saved["state"][member.index], path, shard)
     return saved

@@ -6,8 +6,8 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.checkpoint.format.pieces import Reads, StoredTensor
 from hyper_parallel.checkpoint.format.store import Record, Save
+from hyper_parallel.checkpoint.model.frozen import LEFT_OUT
 from hyper_parallel.checkpoint.model.loading import ModelLoad
-from hyper_parallel.checkpoint.model.names import LEFT_OUT
 from hyper_parallel.checkpoint.model.stages import LIST_HINT, Stages
 from hyper_parallel.checkpoint.warning import refuse_if_strict
 from hyper_parallel.comm.ranks import RankSet, this_rank, world_size

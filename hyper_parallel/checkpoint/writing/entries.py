@@ -47,7 +47,7 @@ class Layouts:
         spec = spec_of(tensor)
         if (layout := self._known.get(kind := (spec, local_tensor(tensor).shape))) is None:
             check_layout(key, tensor)
-            if (cuts := (spec.mesh, spec.placements, tensor.ndim)) not in self._grids:
+            if (cuts := (spec.mesh, spec.placements, spec.ndim)) not in self._grids:
                 self._grids[cuts] = Grid.of(tensor)
             region = region_of(tensor)
             is_first = is_first_replica(tensor) and region.numel > 0
@@ -108,7 +108,7 @@ class Entry:
             held: list[Plain] = []
             grid, is_first, start = layouts.of(tensor, key)
             local = _take_apart(held, is_rebuilt, tensor, key)
-            about = {**_about(tensor), **describe(tensor, key)}
+            about = {**_about(spec_of(tensor).tensor_meta), **describe(tensor, key)}
             subclass = local if "subclass" in local else None
             entry.shards.append(
                 Shard(about, about.get("key", key), grid, is_first, start, held, subclass)
@@ -136,7 +136,7 @@ class Entry:
         yield from (piece for s in self.shards if s.is_first_replica for _, piece in s.held)
 
 
-def _about(tensor: torch.Tensor) -> About:
+def _about(tensor: Any) -> About:
     return {"dtype": values.dtype_name(tensor.dtype), "shape": [*tensor.shape]}
 
 

@@ -1,5 +1,6 @@
 """What one rank has to save."""
 
+import contextlib
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -11,17 +12,17 @@ from torch.optim import Optimizer
 
 from hyper_parallel.checkpoint.format.checksums import digest_of
 from hyper_parallel.checkpoint.model.changes import ChangeWatch
-from hyper_parallel.checkpoint.model.names import LEFT_OUT, canonical_name
-from hyper_parallel.checkpoint.model.stages import Stages
-from hyper_parallel.checkpoint.model.starting import drawn
-from hyper_parallel.checkpoint.model.ties import repeats, ties_of
+from hyper_parallel.checkpoint.model.frozen import LEFT_OUT
+from hyper_parallel.checkpoint.model.names import canonical_name, parameter_names
+from hyper_parallel.checkpoint.model.stages import LIST_HINT, Stages
+from hyper_parallel.checkpoint.model.ties import repeats
 from hyper_parallel.checkpoint.optimizer.members import Member, members_of
 from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
 from hyper_parallel.checkpoint.staging import HostCopy
 from hyper_parallel.checkpoint.writing.entries import About, Entry, Layouts
 from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.regions import coordinates_of
-from hyper_parallel.torch_internals.dtensor import local_or_self, sharded_dim
+from hyper_parallel.torch_internals.dtensor import local_or_self, sharded_dim, spec_of
 from hyper_parallel.torch_internals.modules import without_wrappers
 
 Name = tuple[str, str]
@@ -34,17 +35,6 @@ def clash(name: Name, holders: str) -> ValueError:
         f"Two stages use the name {name[1]!r} for different tensors: {holders} differ in {what}, "
         "or shard it differently. Give each layer its name in the whole model, as in a ModuleDict."
     )
-
-
-def _frozen(
-    stages: Stages, members: Sequence[Sequence[Member]], states: Sequence[Mapping[str, Any]]
-) -> set[str]:
-    """The names of the parameters that do not train, have no state, and can be loaded again."""
-    pairs = zip(members, states, strict=True)
-    kept = {m.param for its, indexed in pairs for m in its if indexed["state"].get(m.index)}
-    kept.update(*map(drawn, stages.modules))
-    names = stages.parameter_names()
-    return {n for p, own in names.items() if not (p.requires_grad or p in kept) for n in own}
 
 
 class Snapshot:
@@ -65,27 +55,35 @@ class Snapshot:
 
     @staticmethod
     def take(
-        stages: Stages, optimizers: Sequence[Optimizer], extra: Any, *, copy: bool, frozen: bool
+        stages: Stages,
+        optimizers: Sequence[Optimizer],
+        extra: Any,
+        omitted: Collection[str],
+        *,
+        copy: bool,
     ) -> "Snapshot":
         """All ranks call this. Without `copy`, the snapshot holds views of the live tensors."""
         snapshot, world = Snapshot(stages.is_part), RankSet.world()
-        snapshot._watch = ChangeWatch(stages.modules, optimizers)
+        snapshot._watch = ChangeWatch(stages, optimizers)
         snapshot._watch.check_on_all(world)
-        # One stage's lazy init may fail where another's does not.
-        with world.raising_together(), stages.showing_shards():
-            names = stages.parameter_names()
-            members = [list(members_of(optimizer, names)) for optimizer in optimizers]
-        with stages.showing_shards(), torch.no_grad():
-            with world.raising_together():  # each fails on all of its own ranks, or on none
-                states = [
+        with contextlib.ExitStack() as stack:
+            with (
+                world.raising_together()
+            ):  # one stage's lazy init may fail where another's does not
+                stack.enter_context(stages.showing_shards())
+                names = stages.parameter_names()
+                members = [list(members_of(optimizer, names)) for optimizer in optimizers]
+            hint = f"All ranks must save the same model. {LIST_HINT}"
+            with world.raising_together(hint) as facts, torch.no_grad():
+                states = [  # each fails on all of its own ranks, or on none
                     read_optimizer(optimizer, its, stages.ranks_holding(m.param for m in its))
                     for optimizer, its in zip(optimizers, members, strict=True)
                 ]
-            with world.raising_together():
-                snapshot.add_model(stages, () if frozen else _frozen(stages, members, states))
+                snapshot.add_model(stages, omitted)
                 snapshot._add_extra(extra)
                 for each in zip(optimizers, members, states, strict=True):
                     snapshot._add_optimizer(*each)
+                facts += () if stages.is_part else snapshot._facts()
                 if copy:
                     entries = dict.fromkeys(snapshot.entries.values())
                     snapshot._staging.copy([piece for e in entries for piece in e.pieces()])
@@ -97,26 +95,28 @@ class Snapshot:
         if self._watch is not None:
             self._watch.check()
 
-    def add_model(self, stages: Stages, left_out: Collection[str] = ()) -> None:
+    def add_model(self, stages: Stages, omitted: Collection[str] = ()) -> None:
         for module in stages.modules:
-            self._add_stage(module, left_out)
-        self.parameters = {name for names in stages.parameter_names().values() for name in names}
+            self._add_stage(module, omitted)
         for mesh in {mesh for _, mesh, _ in self._alike}:
             self.span.update(coordinates_of(mesh))
 
-    def _add_stage(self, model: nn.Module, left_out: Collection[str]) -> None:
+    def _add_stage(self, model: nn.Module, omitted: Collection[str]) -> None:
         state = [(canonical_name(model, key), value) for key, value in model.state_dict().items()]
-        first_names = repeats(dict(state), ties_of(model))
+        tied_names = parameter_names(model).values()
+        self.parameters.update(*tied_names)
+        first_names = repeats(dict(state), tied_names)
         seen: dict[str, Entry] = {}
         for name, value in state:
             if entry := seen.get(first_names.get(name, name)):
                 self._add(name, entry)
                 continue
-            is_sharded, saved = isinstance(value, DTensor), LEFT_OUT if name in left_out else value
+            is_sharded, saved = isinstance(value, DTensor), LEFT_OUT if name in omitted else value
             entry = Entry.of("model", f"model.{name}", saved, self._layouts if is_sharded else None)
             seen[name] = self._add(name, entry)
             if is_sharded:
-                self._alike[value.shape, value.device_mesh, value.placements][name] = None
+                spec = spec_of(value)
+                self._alike[spec.shape, spec.mesh, spec.placements][name] = None
                 self._on_host[name] = local_or_self(value).is_cpu
 
     def _add_extra(self, extra: Any) -> None:
@@ -183,7 +183,7 @@ class Snapshot:
         self._keys.add(key)
         return key
 
-    def facts(self) -> list[str]:
+    def _facts(self) -> list[str]:
         """What is the same on all ranks, unless they hold different stages."""
         return [
             f"{section} {name!r}"

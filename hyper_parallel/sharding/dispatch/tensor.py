@@ -112,8 +112,11 @@ class WatchedTensor(GuardableTensor):
         with no_torch_function():
             writes.refresh(self)
         local = super().to_local(**options)
-        origin = vars(self).get(ORIGIN)
-        return on_own_storage(local, is_live=True) if origin and not origin.is_apart else local
+        if (origin := vars(self).get(ORIGIN)) and origin.is_apart:
+            return local
+        if (param := param_behind(self)) is not None:
+            param.note_aliased()
+        return on_own_storage(local, is_live=True) if origin else local
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         with no_torch_function():
@@ -148,6 +151,10 @@ class WatchedTensor(GuardableTensor):
     def __create_write_items__(self, fqn: str, object: Any) -> Any:
         check_torch_can_cut(self, "Unlike hp.save_checkpoint, torch.distributed.checkpoint")
         return super().__create_write_items__(fqn, object)
+
+    def __create_chunk_list__(self) -> Any:
+        check_torch_can_cut(self, "Unlike hp.load_checkpoint, torch.distributed.checkpoint")
+        return super().__create_chunk_list__()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return derived(super().__deepcopy__(memo), self)
@@ -244,6 +251,7 @@ def _detach(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _operate(func, args, kwargs)
     if (group := group_of(param)) is not None:
         group.keep_edits_of(param)
+    writes.refresh(shard)
     return derived(func(shard), shard, func)
 
 

@@ -1,7 +1,8 @@
 """Each optimizer's latest step, so that a save can tell that it would take half of one."""
 
 import weakref
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from itertools import count
 
 from torch.optim import Optimizer
@@ -21,6 +22,10 @@ class StepRecord:
     tears_state: bool
     number: int
     """How many steps its optimizer has begun."""
+    usual_writes: Counter[int]
+    """The `writes` of its optimizer's step before this one."""
+    writes: Counter[int] = field(default_factory=Counter)
+    """How often each parameter, by id, was written between its end and any optimizer's next."""
 
 
 class StepLog:
@@ -28,6 +33,8 @@ class StepLog:
 
     def __init__(self) -> None:
         self.latest: weakref.WeakKeyDictionary[Optimizer, StepRecord] = weakref.WeakKeyDictionary()
+        self.last_ended: StepRecord | None = None
+        """The last step of any optimizer, until another begins."""
         self.clock = count()
         """Puts steps, backwards, writes, loads and saves in order."""
         self.backwards = 0
@@ -45,8 +52,10 @@ class StepLog:
         self.backward_is_open = False
 
     def note_begun(self, optimizer: Optimizer) -> None:
-        number = 1 + (earlier.number if (earlier := self.latest.get(optimizer)) else 0)
-        self.latest[optimizer] = StepRecord(next(self.clock), self.backwards, True, True, number)
+        earlier, self.last_ended = self.latest.get(optimizer), None
+        number, usual = (earlier.number + 1, earlier.writes) if earlier else (1, Counter())
+        now = next(self.clock)
+        self.latest[optimizer] = StepRecord(now, self.backwards, True, True, number, usual)
 
     def note_withdrawn(self, optimizer: Optimizer, earlier: StepRecord | None) -> None:
         """Forget a step that failed before it changed anything. `earlier` is the one before it."""
@@ -59,6 +68,7 @@ class StepLog:
         if (step := self.latest.get(optimizer)) is not None:
             step.tears_weights = step.tears_state = False
             step.backward = self.backwards  # a closure's count too
+            self.last_ended = step
 
 
 steps = StepLog()
