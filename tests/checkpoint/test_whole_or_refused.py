@@ -287,9 +287,10 @@ def test_a_load_gives_what_was_saved_or_raises(tmp_path, monkeypatch):
         hp.set_model_state_dict(resumed, weights)
     with pytest.raises(RuntimeError, match="another rank's shard"):  # on the writer's rank too
         resumed.load_state_dict(torch.load(tmp_path / "0.pt")[0])
-    (fresh := NeedsWidth(model.parameters())).load_state_dict(moments)
-    with pytest.raises(RuntimeError, match="another rank's shard"):
-        fresh.step()
+    for loaded in NeedsWidth(model.parameters()), optimizer:  # the second has stepped before
+        loaded.load_state_dict(moments)
+        with pytest.raises(RuntimeError, match="another rank's shard"):
+            loaded.step()
 
     hp.export_safetensors(model, tmp_path / "export")
     with torch.device("meta"):

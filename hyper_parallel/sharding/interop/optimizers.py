@@ -51,12 +51,12 @@ class _Stepped:
         self.unchecked = [t for t, p in found if p is None and not isinstance(t, DTensor)]
         """Those of no unit, until a step finds them trainable."""
         self._unaveraged: dict[MeshInfo, list[tuple[str, torch.Tensor]]] = {}
-        self.is_new = True
+        self._is_new = True
 
     def check_averaging(self, schedulers: Sequence[Scheduler]) -> None:
         """Raise if the step would train a parameter of no unit differently on different ranks."""
-        if self.is_new:
-            self.is_new = False
+        if self._is_new:
+            self._is_new = False
             for unit in (unit for scheduler in schedulers for unit in scheduler.units):
                 for listing in state_of(unit).members.listings:
                     if (problem := listing.problem(unit.name, after_backward=True)) is not None:
@@ -90,6 +90,14 @@ def _has_closure(args: Any, kwargs: Any) -> bool:
     return any(map(callable, (*args[1:], *kwargs.values())))
 
 
+def _take_up_state(optimizer: Optimizer, params: Sequence[HSDPParamV2]) -> None:
+    """Mark state that may have been loaded as its shards', and refuse another rank's."""
+    for param in params:
+        for key, value in optimizer.state.get(shard := param.sharded_param, {}).items():
+            check_is_own(f"The state {key!r} of {param.name}", value, shard)
+            derived(value, shard)
+
+
 def _onload_state(optimizer: Optimizer, params: Sequence[HSDPParamV2]) -> None:
     """Move state to its parameters' device: a load while they were away put it on the host."""
     counters_too = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
@@ -107,11 +115,6 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
         if stepped.params and isinstance(flag := vars(optimizer).get("found_inf"), torch.Tensor):
             # A scaler adds up the flags of devices and ranks, but fused kernels skip only at 1.
             vars(optimizer)["found_inf"] = flag.clamp(max=1).reshape(())
-        if stepped.state_id != id(optimizer.state):
-            stepped.state_id = id(optimizer.state)
-            for shard in (param.sharded_param for param in stepped.params):
-                for value in optimizer.state.get(shard, {}).values():
-                    derived(value, shard)
         if stepped.any_offloaded:
             _prepare_fused_step_on_host(optimizer)
     watched = _with_watched_closure(optimizer, args, kwargs) if _has_closure(args, kwargs) else None
@@ -176,9 +179,9 @@ def _check_step(optimizer: Optimizer, stepped: _Stepped, args: Any, kwargs: Any)
     groups, schedulers = groups_and_schedulers(stepped.params)
     for scheduler in schedulers:
         scheduler.refuse_if_finalizing()
-    for param in stepped.params if stepped.is_new else ():  # its state may have been loaded
-        for key, value in optimizer.state.get(param.sharded_param, {}).items():
-            check_is_own(f"The state {key!r} of {param.name}", value, param.sharded_param)
+    if stepped.state_id != id(optimizer.state):
+        _take_up_state(optimizer, stepped.params)
+        stepped.state_id = id(optimizer.state)
     stepped.check_averaging(schedulers)
     for group in groups:
         group.refuse_if_away()
