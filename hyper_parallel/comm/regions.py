@@ -16,11 +16,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from hyper_parallel.torch_internals.autograd import needs_graph
 from hyper_parallel.torch_internals.dtensor import (
     Spec,
     is_partial,
+    is_partial_extreme,
     local_tensor,
     make_spec,
     once_reduced,
@@ -163,13 +165,17 @@ def torch_can_cut(spec: Spec) -> bool:
     return all(not order or order == sorted(order) or each.is_replicate() for each, order in pairs)
 
 
+def _permutation_error(who: str, mesh: DeviceMesh) -> RuntimeError:
+    return RuntimeError(
+        f"{who} would permute the shards on {mesh}. List the ranks of each dimension in ascending "
+        "order."
+    )
+
+
 def check_torch_can_cut(tensor: DTensor, who: str) -> None:
     """Refuse a DTensor that `who` would misplace."""
     if not torch_can_cut(spec_of(tensor)):
-        raise RuntimeError(
-            f"{who} would permute the shards on {tensor.device_mesh}. List the ranks of each "
-            "dimension in ascending order."
-        )
+        raise _permutation_error(who, tensor.device_mesh)
 
 
 def rank_grid(mesh: DeviceMesh) -> torch.Tensor:
@@ -266,14 +272,29 @@ def part_like(
     return wrap(region.of(whole).to(device, dtype, copy=copy).contiguous(), spec)
 
 
-def redistributed(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
-    """As `tensor.redistribute`, but right on a mesh in any order. See Note [Group order]."""
-    like = make_spec(tensor.device_mesh, placements, tensor.shape, tensor.dtype)
-    if torch_can_cut(like):
-        return tensor.redistribute(placements=placements)
-    with torch.no_grad():
-        whole = tensor.full_tensor()
-    return part_like(whole, like, whole.device, whole.dtype, copy=True)
+def redistributed(tensor: DTensor, placements: Any, **options: Any) -> DTensor:
+    """As DTensor's `redistribute`, but right on a mesh in any order. See Note [Group order].
+
+    A maximum or minimum over ranks also keeps NaNs, which backends pass over.
+    """
+    if any(sharded_dim(each) is not None for each in placements or ()):
+        cuts = [Shard(p.dim % tensor.ndim) if type(p) is Shard else p for p in placements]
+        like = make_spec(tensor.device_mesh, cuts, tensor.shape, tensor.dtype)
+        if not (torch_can_cut(like) or is_partial(like) or like.placements == tensor.placements):
+            if needs_graph([tensor]):
+                raise _permutation_error("With a graph, redistribute", like.mesh)
+            whole = redistributed(tensor, [Replicate()] * len(cuts), **options).to_local()
+            return part_like(whole, like, whole.device, whole.dtype, copy=True)
+    result = DTensor.redistribute(tensor, placements=placements, **options)
+    if is_partial_extreme(tensor):
+        before, after = (
+            [Partial() if each.is_partial() else each for each in layout.placements]
+            for layout in (tensor, result)
+        )
+        spec = make_spec(tensor.device_mesh, before, tensor.shape, torch.int32)
+        nans = wrap(local_tensor(tensor).isnan().int(), spec).redistribute(placements=after)
+        local_tensor(result).data.masked_fill_(local_tensor(nans) > 0, torch.nan)
+    return result
 
 
 def sharded_like(model: torch.Tensor, local: torch.Tensor) -> torch.Tensor:

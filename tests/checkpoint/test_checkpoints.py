@@ -159,6 +159,10 @@ def check_unsorted_meshes(tmp_path):
     assert_same(uneven.bias.grad.full_tensor(), whole.bias.grad)
     uneven.weight.data = uneven.weight.data.flip(0)  # which is replicated
     assert_same(uneven.weight.detach().full_tensor(), whole.weight.detach().flip(0))
+    cut_again = uneven.weight.detach().flip(0).redistribute(placements=[Shard(-2)])
+    assert_same(cut_again.full_tensor(), whole.weight.detach())
+    with pytest.raises(RuntimeError, match="ascending order"):
+        uneven.weight.flip(0).redistribute(placements=[Shard(0)])
     norm = uneven.weight.grad.norm()
     uneven.zero_grad()
     with pytest.raises(ValueError, match=r"extra.*full_tensor"):

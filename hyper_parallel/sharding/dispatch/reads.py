@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from hyper_parallel.comm.regions import part_like
+from hyper_parallel.comm.regions import part_like, redistributed
 from hyper_parallel.sharding.grads.outside import averaged
 from hyper_parallel.sharding.group.param_group import group_of
 from hyper_parallel.sharding.params.origin import param_behind, recipe_of
@@ -54,22 +54,8 @@ def _gather(
         param.mesh_info.order.announce(f"reads {param.name} outside its unit\0{tensor.shape}")
     local = local.to(device, None if is_partial(tensor) else dtype).contiguous()
     spec = dtensor.make_spec(tensor.device_mesh, tensor.placements, tensor.shape, local.dtype)
-    whole = redistribute(dtensor.wrap(local, spec), placements=[Replicate()] * spec.mesh.ndim)
+    whole = redistributed(dtensor.wrap(local, spec), [Replicate()] * spec.mesh.ndim)
     return whole.to_local().to(dtype or local.dtype)
-
-
-def redistribute(tensor: DTensor, *args: Any, **kwargs: Any) -> DTensor:
-    """As DTensor's, but a maximum or minimum over ranks keeps NaNs, which backends pass over."""
-    result = DTensor.redistribute(tensor, *args, **kwargs)
-    if dtensor.is_partial_extreme(tensor):
-        before, after = (
-            [Partial() if each.is_partial() else each for each in layout.placements]
-            for layout in (tensor, result)
-        )
-        spec = dtensor.make_spec(tensor.device_mesh, before, tensor.shape, torch.int32)
-        nans = dtensor.wrap(local_tensor(tensor).isnan().int(), spec).redistribute(placements=after)
-        local_tensor(result).data.masked_fill_(local_tensor(nans) > 0, torch.nan)
-    return result
 
 
 def truth(reduce: Callable[..., Any], tensor: DTensor, param: HSDPParamV2) -> DTensor:

@@ -9,12 +9,12 @@ tensors: see local.py. The library's own loops run under `no_torch_function`.
 
 import functools
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.comm.regions import check_torch_can_cut
+from hyper_parallel.comm.regions import check_torch_can_cut, redistributed
 from hyper_parallel.host.guards import PLAIN_CLASSES, GuardableTensor, give_class, release
 from hyper_parallel.sharding.dispatch import reads, writes
 from hyper_parallel.sharding.dispatch.local import Route, local_route
@@ -27,6 +27,7 @@ from hyper_parallel.sharding.params.origin import (
     is_from_state_dict,
     param_behind,
     successor_or_self,
+    view_behind,
 )
 from hyper_parallel.sharding.params.param import ORIGIN, UserHook, param_aliased_by, param_of
 from hyper_parallel.torch_internals import autograd, dtensor, patches
@@ -118,10 +119,10 @@ class WatchedTensor(GuardableTensor):
             param.note_aliased()
         return on_own_storage(local, is_live=True) if origin else local
 
-    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+    def redistribute(self, device_mesh: Any = None, placements: Any = None, **more: Any) -> DTensor:
         with no_torch_function():
             writes.refresh(self)
-        result = reads.redistribute(self, *args, **kwargs)
+        result = redistributed(self, placements, device_mesh=device_mesh, **more)
         return derived(result, self) if is_from_state_dict(self) else result
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
@@ -293,6 +294,8 @@ def assign_data(tensor: DTensor, value: torch.Tensor) -> None:
         patches.set_wrapper_data(tensor, laid_out)
         vars(tensor)[ORIGIN] = Origin(weakref.ref(param))
         return
+    if view_behind(value):
+        writes.refresh(cast(DTensor, value))
     local = param.local_from(value)
     if (group := group_of(param)) is not None:
         group.shards.note_moved()

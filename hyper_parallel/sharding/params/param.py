@@ -340,7 +340,8 @@ class HSDPParamV2:
         """This rank's part of new data for the shard: a DTensor, the whole, or that part itself."""
         if isinstance(value, DTensor):
             if not self.fits(value):
-                value = redistributed(value, self.sharding_spec.placements)
+                with torch.no_grad():
+                    value = redistributed(value, self.sharding_spec.placements)
         elif value.shape == self.split.shape:
             value = self.shard_of(value)
         if (local := dtensor.local_or_self(value).detach()).shape != self.local_shape:
