@@ -242,9 +242,7 @@ def is_unpickled(value: object, like: torch.Tensor) -> bool:
 
 
 def is_foreign(value: Any, like: torch.Tensor) -> bool:
-    """Whether `value` is another rank's shard. It keeps its writer's place in the mesh."""
-    if not is_unpickled(value, like):
-        return False
+    """Whether an unpickled `value` is another rank's shard. It keeps its writer's place."""
     theirs, ours = (own_coordinate(spec_of(each).mesh) for each in (value, like))
     places = zip(value.placements, theirs, ours, strict=True)
     return any(their != our and not placement.is_replicate() for placement, their, our in places)
@@ -259,7 +257,7 @@ def foreign_error(name: str) -> RuntimeError:
 
 
 def check_is_own(name: str, value: object, like: torch.Tensor) -> None:
-    if is_foreign(value, like):
+    if is_unpickled(value, like) and is_foreign(value, like):
         raise foreign_error(name)
 
 

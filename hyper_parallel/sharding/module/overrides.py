@@ -16,6 +16,7 @@ from hyper_parallel.sharding.group.host_memory import place_on_host
 from hyper_parallel.sharding.interop.optimizers import before_zero_grad
 from hyper_parallel.sharding.params.origin import note_in_state_dict
 from hyper_parallel.sharding.params.param import param_of
+from hyper_parallel.sharding.runtime.unit import Unit
 from hyper_parallel.sharding.unit.blank_buffers import converting_buffers, mark_blank
 from hyper_parallel.sharding.unit.state import get_hsdp_state
 from hyper_parallel.sharding.unit.tree import (
@@ -101,21 +102,31 @@ class ModuleOverrides(fsdp.FSDPModule):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
-        _refuse_foreign_shards(cast(nn.Module, self), state_dict, prefix)
-        state_of_module(self).detach_from_shards()
-        for name, tensor in cast(nn.Module, self).named_parameters(remove_duplicate=False):
-            param, value = param_of(tensor), state_dict.get(prefix + name)
-            is_lost = tensor.is_meta and isinstance(value, torch.Tensor) and not value.is_meta
-            if is_lost and not metadata.get("assign_to_params_buffers"):
+        # Inner units go through theirs again, since a wrapper's hook may have renamed the keys.
+        state, named = state_of_module(self), cast(nn.Module, self).named_parameters
+        given = [
+            (prefix + name, param.sharded_param if (param := param_of(tensor)) else tensor, param)
+            for name, tensor in named(remove_duplicate=False)
+            if isinstance(state_dict.get(prefix + name), torch.Tensor)
+        ]
+        from_files = {
+            key: is_foreign(state_dict[key], own)
+            for key, own, _ in given
+            if is_unpickled(state_dict[key], own)
+        }
+        _refuse_foreign_shards(state.unit, from_files)
+        state.detach_from_shards()
+        for key, own, param in given:
+            value = state_dict[key]
+            if own.is_meta and not (value.is_meta or metadata.get("assign_to_params_buffers")):
                 raise RuntimeError(
-                    f"{prefix}{name} is on the meta device, where the loaded value would be lost. "
+                    f"{key} is on the meta device, where the loaded value would be lost. "
                     "Call load_pretrained or to_empty first, or pass assign=True."
                 )
-            if param is not None and value is not None:
+            if param is not None:
                 param.note_changed()
-            whole = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
-            if whole and param is not None and value.shape == param.split.shape:  # type: ignore[union-attr]
-                state_dict[prefix + name] = param.shard_of(value)  # type: ignore[arg-type]
+                if not isinstance(value, DTensor) and value.shape == param.split.shape:
+                    state_dict[key] = param.shard_of(value)
         _plain(self)._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
     def register_forward_pre_hook(self, hook: Any, *, prepend: bool = False, **options: Any) -> Any:
@@ -159,13 +170,11 @@ class ModuleOverrides(fsdp.FSDPModule):
         )
 
 
-def _refuse_foreign_shards(module: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
-    """Raise if a rank is given another's shards. Any that load at the same time raise with it."""
-    unit, from_files = state_of_module(module).unit, {}
-    for name, tensor in module.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
-        own = param.sharded_param if (param := param_of(tensor)) else tensor
-        if is_unpickled(value := state_dict.get(name), own):
-            from_files[name] = is_foreign(value, own)
+def _refuse_foreign_shards(unit: Unit, from_files: dict[str, bool]) -> None:
+    """Raise if a rank is given another's shards. Any that load at the same time raise with it.
+
+    `from_files` says, for each key whose value was unpickled, whether that is another rank's.
+    """
     is_refused = any(from_files.values())
     if from_files and unit.parent is None:
         is_refused |= bool(unit.mesh_info.ranks.meet("loads", _PATIENCE_SECONDS, is_refused))
