@@ -6,6 +6,7 @@ On the CPU the figures are Linux's. Elsewhere they are all 0.
 import contextlib
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,6 +49,12 @@ def usage(device: torch.device) -> Usage:
     # Each of torch's single figures would flatten and sort all of these, at every forward.
     stats = torch.get_device_module(device.type).memory_stats_as_nested_dict(device)
     return Usage(stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["peak"])
+
+
+def return_cached_memory(devices: Iterable[torch.device]) -> None:
+    """Hand freed blocks back to the driver, so that other libraries and processes can have them."""
+    for device in devices:
+        getattr(torch.get_device_module(device.type), "empty_cache", lambda: None)()
 
 
 def restart_peak(device: torch.device) -> None:

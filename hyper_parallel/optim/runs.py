@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyper_parallel.torch_internals.optim import untracked_views
+from hyper_parallel.torch_internals.tensors import without_view_tracking
 
 _dtype, _device = attrgetter("dtype"), attrgetter("device")
 
@@ -129,7 +129,7 @@ def find_runs(
 
 def views(tensors: Sequence[Tensor], runs: Sequence[TensorRun]) -> list[Tensor]:
     """Each run as one tensor: a flat view, or the tensor itself if it is alone."""
-    with untracked_views():
+    with without_view_tracking():
         return [
             tensors[run[0]].as_strided((numel,), (1,)) if len(run) > 1 else tensors[run[0]]
             for run, numel in runs

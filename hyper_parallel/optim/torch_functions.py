@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from hyper_parallel.optim.adamw_step import FlatAdamW
 from hyper_parallel.optim.clip import clip_grad_norm_
+from hyper_parallel.optim.state import run_closure
 from hyper_parallel.sharding import derived, param_of
 from hyper_parallel.torch_internals import dtensor, patches
 from hyper_parallel.torch_internals.tensors import no_torch_function
@@ -48,8 +49,7 @@ def _step(original: Callable[..., Any], optimizer: Optimizer, closure: Any = Non
         _steppers[optimizer] = basis, flat
     if flat is None:
         return original(optimizer, closure)
-    with torch.enable_grad():
-        loss = None if closure is None else closure()
+    loss = run_closure(closure)
     flat.step(optimizer)
     return loss
 

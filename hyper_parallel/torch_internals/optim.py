@@ -24,9 +24,6 @@ _HOOK_TABLES = [
     for moment in ("pre", "post")
 ]
 
-untracked_views = torch._C._AutoDispatchBelowADInplaceOrView
-"""A context in which views cost half as much, because autograd does not learn of them."""
-
 
 def casting_loaded_state() -> Any:
     """A context in which `load_state_dict` casts to the parameter's dtype, with no warning."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from hyper_parallel.comm.regions import sharded_like
 from hyper_parallel.comm.whole.owners import OwnerTask, WholeSpec
 from hyper_parallel.device.discovery import rank_device
-from hyper_parallel.optim.state import local_gradients, note_stepped
+from hyper_parallel.optim.state import local_gradients, note_stepped, run_closure
 from hyper_parallel.optim.whole.dispatcher import Dispatcher, Dispatchers, mesh_of
 from hyper_parallel.torch_internals.dtensor import local_or_self
 from hyper_parallel.torch_internals.optim import adjusted_muon_lr, gradients, newton_schulz
@@ -49,10 +49,7 @@ class Muon(torch.optim.Muon):
         Returns:
             The closure's result, or `None`.
         """
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = run_closure(closure)
         params = [param for group in self.param_groups for param in group["params"]]
         groups = [group for group in self.param_groups for _ in group["params"]]
         grads = gradients(params)

@@ -13,7 +13,13 @@ from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.comm.whole.owners import OwnerTask, WholeSpec
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.layout.nesting import map_leaves
-from hyper_parallel.optim.state import Settings, local_gradients, note_stepped, settings_of
+from hyper_parallel.optim.state import (
+    Settings,
+    local_gradients,
+    note_stepped,
+    run_closure,
+    settings_of,
+)
 from hyper_parallel.optim.trial import sandbox, stand_in, tiny_stand_in
 from hyper_parallel.optim.whole import state as owned_state
 from hyper_parallel.optim.whole.dispatcher import Dispatcher, Dispatchers
@@ -106,10 +112,7 @@ class WholeTensorOptimizer(Optimizer):
         Returns:
             The closure's result, or `None`.
         """
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = run_closure(closure)
         params = self._params()
         grads = gradients(params)
         step = _WholeStep(self)

@@ -62,7 +62,6 @@ class Gather:
 
     def release(self, *, keep_storage: bool) -> None:
         """Free the temporary memory and, unless `keep_storage`, the unsharded parameters'."""
-        pass
 
     def forget_source(self) -> None:
         """Hold no view of the shards, so that their memory can go."""

@@ -3,6 +3,7 @@
 import functools
 
 import torch
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.sharding.dispatch.reads import numbers_are_whole
@@ -20,7 +21,6 @@ from hyper_parallel.sharding.params.param import (
     unsharded_data,
 )
 from hyper_parallel.sharding.params.spec import is_on_our_mesh
-from hyper_parallel.sharding.unit.averaging import refuse_ddp
 from hyper_parallel.sharding.unit.state import explain_use_of_shard
 from hyper_parallel.torch_internals import patches
 from hyper_parallel.torch_internals.pipelining import STAGE_MODULE
@@ -38,6 +38,20 @@ def _watch_if_saved_by_us(tensor: DTensor) -> None:
         watch(tensor)
 
 
+def _refuse_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """A hook for every new submodule, which raises if DDP is being put around shards."""
+    if child is None or not isinstance(parent, nn.parallel.DistributedDataParallel):
+        return
+    for path, param in child.named_parameters():
+        if param_of(param) and path not in parent.parameters_to_ignore:
+            raise ValueError(
+                f"DistributedDataParallel cannot wrap this {type(child).__name__}: {path} is "
+                "sharded, and its gradient is averaged already. Remove the wrapper or, if a "
+                "trainer added it, set that to use FSDP2. For replicas, shard on a (replicate, "
+                "shard) mesh; for plain modules, wrap only those."
+            )
+
+
 @functools.cache
 def install_hooks() -> None:
     """Install them all, once a process. The first `fully_shard` calls it."""
@@ -52,4 +66,4 @@ def install_hooks() -> None:
     patches.around_adafactor(numbers_are_whole)
     patches.apply_once_imported(STAGE_MODULE, pipelines.install)
     watch_steps()
-    torch.nn.modules.module.register_module_module_registration_hook(refuse_ddp)
+    nn.modules.module.register_module_module_registration_hook(_refuse_ddp)

@@ -35,7 +35,8 @@ class Flat:
     def views(self, layout: FlatLayout, params: Sequence[HSDPParamV2]) -> list[torch.Tensor]:
         """Each parameter's shard, as a view of this buffer."""
         start, segment = self.segments[0]
-        if len(self.segments) == 1 and start == segment.storage_offset():  # as for gradients
+        if len(self.segments) == 1 and start == segment.storage_offset():
+            # As for each step's gradients, which are spared a loop in Python.
             shapes, strides = map(_local_shape, params), map(_local_strides, params)
             return list(map(segment.as_strided, shapes, strides, layout.offsets))
         found = []

@@ -253,8 +253,7 @@ class HSDPParamV2:
         twin._describe(self.name, self.sharding_spec, self.policy, self.color)
         sharded = self.sharded_param
         twin.own_class, twin.may_have_changed = self.own_class, self.may_have_changed
-        twin._attributes = {k: v for k, v in vars(sharded).items() if k != "main_grad"}
-        twin.note_grad_dtype(sharded)
+        twin.note_attributes(sharded)
         if id(sharded) not in memo:  # torch would copy the whole flat buffer, and the mesh
             local = dtensor.wrap(copy_of(self.local), dtensor.spec_of(sharded))
             memo[id(sharded)] = nn.Parameter(local, sharded.requires_grad)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel.comm.ranks import Difference, RankSet, tensor_digest
-from hyper_parallel.sharding.params.param import HSDPParamV2, param_of
+from hyper_parallel.sharding.params.param import HSDPParamV2
 from hyper_parallel.torch_internals.modules import own_parameters
 
 _PIPELINE_NAMES = re.compile(r"\bpp\b|pp_|_pp|pipe|stage", re.IGNORECASE)
@@ -98,20 +98,6 @@ def unaveraged(tensors: Sequence[torch.Tensor]) -> list[tuple[str, torch.Tensor]
         for tensor in tensors
         if id(tensor) in undeclared
     ]
-
-
-def refuse_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """A hook for every new submodule, which raises if DDP is being put around shards."""
-    if child is None or not isinstance(parent, nn.parallel.DistributedDataParallel):
-        return
-    for path, param in child.named_parameters():
-        if param_of(param) and path not in parent.parameters_to_ignore:
-            raise ValueError(
-                f"DistributedDataParallel cannot wrap this {type(child).__name__}: {path} is "
-                "sharded, and its gradient is averaged already. Remove the wrapper or, if a "
-                "trainer added it, set that to use FSDP2. For replicas, shard on a (replicate, "
-                "shard) mesh; for plain modules, wrap only those."
-            )
 
 
 def check_gradients_agree(named: Sequence[tuple[str, torch.Tensor]], ranks: RankSet) -> None:

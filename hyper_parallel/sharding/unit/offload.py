@@ -7,9 +7,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.comm.pool import HOST_POOL
-from hyper_parallel.device.allocator import return_cached_memory
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.device.events import awaiting_copies
+from hyper_parallel.device.memory import return_cached_memory
 from hyper_parallel.device.pinned import HostLoan, allocate_host
 from hyper_parallel.device.storages import copies_on
 from hyper_parallel.host.shards import Away
