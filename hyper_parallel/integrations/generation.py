@@ -3,17 +3,26 @@
 import contextlib
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
+from hyper_parallel.checkpoint.huggingface.transformers_models import is_transformers_model
+from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.integrations.common import is_sharded
 from hyper_parallel.integrations.patching import patch
-from hyper_parallel.sharding import HSDPStateV2, join, state_of, states_in, states_touching
+from hyper_parallel.sharding import (
+    HSDPStateV2,
+    join,
+    param_of,
+    state_of,
+    states_in,
+    states_touching,
+)
 
 
 def _is_joined(states: Iterable[HSDPStateV2]) -> bool:
@@ -40,16 +49,30 @@ def _generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: An
         return state.run(model, original, (model, *args), kwargs, model not in state.unit.modules)
 
 
+def _rank_sets(model: nn.Module, states: Iterable[HSDPStateV2]) -> list[RankSet]:
+    """The different sets of ranks that the model is sharded over, the widest first."""
+    sets = [group.mesh_info.ranks for state in states for group in state.param_groups]
+    ignored = (p for p in model.parameters() if isinstance(p, DTensor) and param_of(p) is None)
+    sets += map(RankSet.of_mesh, dict.fromkeys(param.device_mesh for param in ignored))
+    return sorted({tuple(each.ranks): each for each in sets}.values(), key=lambda s: -len(s.ranks))
+
+
 def _generate_joined(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Tensor-parallel peers have one prompt and so finish together. Experts' peers may not.
+
+    A rank that has finished can serve its shards, but not take part in the experts' all-to-all. So
+    there the ranks stay in step, and one that finishes early makes all of them raise.
+    """
     states = states_touching(model)
-    # Parallel layers communicate by themselves, and a running forward cannot begin a join.
-    has_slices = any(p.sharding_spec.source for state in states for p in state.hsdp_params)
     is_running = any(state.scheduler.is_inside_a_pass() for state in states)
-    joins = states and not (has_slices or is_running or _is_joined(states))
-    with join(model) if joins else contextlib.nullcontext():
+    sets = [] if is_running or _is_joined(states) else _rank_sets(model, states)
+    with join(model) if len(sets) == 1 else contextlib.nullcontext():
         if _is_joined(states) and "synced_gpus" in inspect.signature(original).parameters:
             kwargs["synced_gpus"] = False
-        return original(*args, **kwargs)
+        result = original(*args, **kwargs)
+    if len(sets) > 1:
+        sets[0].announce("ends generate, whose steps must be equally many under expert parallelism")
+    return result
 
 
 def join_overrides(modules: Iterable[nn.Module]) -> None:
@@ -58,16 +81,13 @@ def join_overrides(modules: Iterable[nn.Module]) -> None:
     transformers keeps ranks in step only within its one loop. Whisper runs that as often as its
     audio is long, and others have loops of their own.
     """
-    if (modeling := sys.modules.get("transformers.modeling_utils")) is None:
-        return
-    for module in modules:
-        if isinstance(module, modeling.PreTrainedModel):
-            owner = next((cls for cls in type(module).__mro__ if "generate" in vars(cls)), None)
-            if owner is not None and owner.__module__ != "transformers.generation.utils":
-                original: Any = module.generate
-                # Unlike a closure, a partial follows a `deepcopy`.
-                joined = functools.partial(_generate_joined, original, module)
-                vars(module)["generate"] = functools.update_wrapper(joined, original, updated=())
+    for module in filter(is_transformers_model, modules):
+        owner = next((cls for cls in type(module).__mro__ if "generate" in vars(cls)), None)
+        if owner is not None and owner.__module__ != "transformers.generation.utils":
+            original: Any = module.generate
+            # Unlike a closure, a partial follows a `deepcopy`.
+            joined = functools.partial(_generate_joined, original, module)
+            vars(module)["generate"] = functools.update_wrapper(joined, original, updated=())
 
 
 def adapt(module: ModuleType) -> None:

@@ -1,14 +1,20 @@
-"""Models that transformers shards itself, by `DistributedConfig`, against the same on FSDP2."""
+"""transformers' `DistributedConfig` against FSDP2, and parallel layers in `generate`."""
+
+import copy
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 from transformers.distributed import checkpoint as distributed
 
+import hyper_parallel as hp
 from tests.integrations.hub_models import CLOSE, build, check_same_files, generate, inputs
 from tests.integrations.switching import forget_accelerate, sharder_of, switch, trained_weights
+from tests.integrations.test_architectures import Segmented
 from tests.integrations.test_trainer import history, trainer_for
 from tests.ranks import on_ranks
 
@@ -82,3 +88,26 @@ def test_trainer_trains_evaluates_saves_and_generates(name, tmp_path):
     torch.testing.assert_close(got, want, **CLOSE)
     dist.barrier()
     check_same_files(tmp_path / "ours/checkpoint-2", tmp_path / "theirs/checkpoint-2")
+
+
+@on_ranks(4, isolated=True)
+def test_an_own_generate_under_tensor_and_expert_parallelism():
+    def check(model, prompt, **options):
+        got = generate(model, "llama", prompt, **options)
+        assert torch.equal(got, generate(plain, "llama", prompt, **options))
+
+    mesh = hp.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    plain, row = Segmented(build("llama").config), mesh["dp"].get_local_rank()
+    model = copy.deepcopy(plain)
+    gathering = ColwiseParallel(output_layouts=Replicate())
+    for layer in model.model.layers[0].self_attn.o_proj, model.model.layers[1].mlp.down_proj:
+        parallelize_module(layer, mesh["tp"], gathering)
+    hp.auto_shard(model, mesh["dp"], reshard_after_forward=False)
+    check(model, row)
+    check(model, 1 - row)  # with the slices still gathered
+
+    model = copy.deepcopy(plain)
+    hp.fully_shard(model.model.layers[0].mlp, mesh["tp"])  # on fewer ranks, as experts are
+    check(hp.auto_shard(model), 0, min_new_tokens=1 + row, max_new_tokens=1 + row)
+    with pytest.raises(RuntimeError, match=r"ends generate.*expert parallelism"):
+        generate(model, "llama", row)
