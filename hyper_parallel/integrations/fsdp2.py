@@ -16,7 +16,12 @@ from typing import Any
 
 from hyper_parallel.integrations.import_hook import when_imported
 from hyper_parallel.integrations.patching import patch
-from hyper_parallel.integrations.ray_workers import RAY_MODULE, adapt_ray
+from hyper_parallel.integrations.ray_workers import (
+    CLIENT_MODULE,
+    RAY_MODULE,
+    adapt_ray,
+    adapt_ray_client,
+)
 from hyper_parallel.sizes import parse_budget
 from hyper_parallel.torch_internals.diverting import (
     FSDP2_MODULE,
@@ -72,6 +77,7 @@ def switch_on() -> None:
     _is_on = True
     when_imported([_ACCELERATE_STATE], adapt_accelerate)
     when_imported([RAY_MODULE], functools.partial(adapt_ray, replace_fsdp2, job_memory))
+    when_imported([CLIENT_MODULE], functools.partial(adapt_ray_client, replace_fsdp2, MEMORY))
 
 
 def _divert(module: ModuleType) -> None:

@@ -1,5 +1,6 @@
 """Ray Train on a cluster that was up before `run`, against the same job on FSDP2."""
 
+import json
 import os
 import subprocess
 import sys
@@ -53,3 +54,43 @@ def test_the_driver_shows_what_its_workers_sharded(jobs):
 
 def test_a_submitted_job_keeps_its_own_hook_and_variables(jobs):
     assert "the worker saw (True, 'ran', 'kept')" in (jobs / "idle.log").read_text()
+
+
+CLIENT = """
+import json, sys, types, ray, ray.client_builder
+
+class Worker:  # in place of the connection, so that nothing is reached or started
+    def __init__(self, *args, **kwargs): ...
+    def close(self): ...
+    def _server_init(self, job_config, ray_init_kwargs):
+        sent = job_config._get_serialized_runtime_env()
+        assert ray_init_kwargs["runtime_env"] == job_config.runtime_env
+        print(json.dumps(json.loads(sent)["env_vars"]))
+        sys.exit()
+
+sys.modules["ray.util.client.worker"] = types.SimpleNamespace(Worker=Worker)
+ray.client_builder.get_ray_client_dependency_error = lambda: None
+ray.init("ray://127.0.0.1:1", runtime_env={"env_vars": {"USERS": "kept"}})
+"""
+WORKER = """
+import os
+from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR as HOOK
+from ray._private.runtime_env.setup_hook import load_and_execute_setup_hook
+from hyper_parallel.integrations import fsdp2
+
+print(load_and_execute_setup_hook(os.environ[HOOK]), fsdp2._is_on, fsdp2.job_memory())
+print(os.environ["USERS"])
+"""
+
+
+def test_ray_client_sends_what_switches_a_worker(tmp_path):
+    def python(*args, **variables):
+        env = os.environ | {"PYTHONPATH": str(ROOT), "RAY_USAGE_STATS_ENABLED": "0"} | variables
+        done = subprocess.run([sys.executable, *args], env=env, capture_output=True, text=True)
+        assert done.returncode == 0 and NOTHING not in done.stderr, done.stderr
+        return done.stdout
+
+    (tmp_path / "client.py").write_text(CLIENT)
+    sent = python("-m", "hyper_parallel", "run", "--memory", "64GB", tmp_path / "client.py")
+    seen = python("-c", WORKER, **json.loads(sent))
+    assert seen.split() == ["None", "True", str(64 * 10**9), "kept"]
