@@ -6,6 +6,10 @@ Names load on first use, so importing the package loads no framework and touches
 import importlib
 from typing import Any
 
+from hyper_parallel.integrations import meta_loads as _meta_loads
+
+_meta_loads.watch()
+
 _EXPORTS = {
     "hyper_parallel.wrap": ("fully_shard",),
     "hyper_parallel.sharding": (

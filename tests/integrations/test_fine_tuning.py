@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import json
 
 import pytest
@@ -189,9 +190,17 @@ def test_a_trained_adapter_is_loaded_last_or_refused(tmp_path):
     build("llama").save_pretrained(base)
     trained = adapted(build("llama"), lora("q_proj", init_lora_weights=False))
     trained.save_pretrained(path)
-    model = peft.PeftModel.from_pretrained(build("llama").to("meta"), path, is_trainable=True)
-    with pytest.raises(ValueError, match=r"dataclasses\.replace.*load_adapter"):
-        hp.load_pretrained(model, base)
+    load = functools.partial(peft.PeftModel.from_pretrained, model_id=path, is_trainable=True)
+    models = [build("llama").to("meta") for _ in range(5)]
+    models[0] = load(models[0])
+    models[1] = load(models[1], config=lora("q_proj"))
+    models[2] = load(models[2], config=lora("q_proj"), low_cpu_mem_usage=True)
+    models[3] = adapted(models[3], lora("q_proj"))
+    models[3].load_adapter(path, "default", is_trainable=True)
+    models[4].load_adapter(str(path), peft_config=lora("q_proj"), is_trainable=True)
+    for model in models:
+        with pytest.raises(ValueError, match=r"dataclasses\.replace.*load_adapter"):
+            hp.load_pretrained(model, base)
     config = dataclasses.replace(peft.PeftConfig.from_pretrained(path), inference_mode=False)
     with torch.device("meta"):
         model = adapted(build("llama"), config)

@@ -160,9 +160,10 @@ def startable(layer: AdaptedLayer) -> dict[str, list[str]]:
 
 
 def _can_start(config: Any) -> bool:
-    # On the meta device, peft's load of a trained adapter does nothing. Its only trace is a note
-    # that peft leaves on each config that it reads from a file.
-    may_be_trained = config.inference_mode or hasattr(config, "_peft_version_missing")
+    # On the meta device, the load of a trained adapter does nothing. Its only traces are notes on
+    # the config: ours from integrations/meta_loads.py, and peft's if it was read from a file.
+    notes = ("_hyper_parallel_loaded", "_peft_version_missing")
+    may_be_trained = config.inference_mode or any(hasattr(config, note) for note in notes)
     is_tied = getattr(config, "target_modules_to_tie", None)
     return config.peft_type in _STARTABLE and not (may_be_trained or is_tied)
 

@@ -100,8 +100,8 @@ def new_adapters(base: adapters.BaseModel, names: Collection[str]) -> list[Start
                 left.difference_update(own)
     if left:
         raise ValueError(
-            f"Cannot start {listing(sorted(left), 2)} as peft would. If its config is from a "
-            "file or for inference, it may be trained, and peft loads nothing on the meta device: "
+            f"Cannot start {listing(sorted(left), 2)} as peft would. It may be trained if it was "
+            "loaded or its config is from a file or for inference, but nothing loads on meta: "
             "give get_peft_model dataclasses.replace(config, inference_mode=False), and for "
             "trained values call load_adapter after load_pretrained. Only LoRA, IA3, LoHa and LoKr "
             "can start, without trainable tokens or tied adapters. For any other, load the "
