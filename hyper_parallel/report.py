@@ -58,19 +58,17 @@ def summary(model: nn.Module) -> str:
     if not isinstance(model, nn.Module):
         raise TypeError(f"summary takes a module, not a {type(model).__name__}.")
     names: dict[HSDPStateV2, list[str]] = {}
-    groups = {}
     for name, module in model.named_modules():
         if (unit := get_hsdp_state(module)) is not None:
             names.setdefault(unit, []).append(name or "(root)")
-            groups[unit] = unit.param_groups
     if not names:
         raise ValueError(
             f"This {type(model).__name__} has no sharded module. Call auto_shard or fully_shard "
             "first, or use plan to see what would fit."
         )
     rows, seen = [[*_HEADINGS, "shard", "padding", "gathered", "kept"]], {}
-    for unit, its_groups in groups.items():
-        own = [group for group in its_groups if group not in seen]  # a tied weight counts once
+    for unit in names:
+        own = [g for g in unit.param_groups if g not in seen]  # a tied weight counts once
         seen.update(dict.fromkeys(own))
         label = ", ".join(names[unit])
         rows += [[label, *_kinds(g), _after_forward(unit, g), *_figures([g])] for g in own]

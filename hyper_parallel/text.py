@@ -22,7 +22,7 @@ def listing(names: Sequence[Any], most: int = 8) -> str:
     return ", ".join(map(repr, names[:most])) + more
 
 
-def table_text(rows: Sequence[Sequence[str]], left: int) -> str:
+def table_text(rows: Sequence[Sequence[object]], left: int) -> str:
     """The first `left` columns hold words, and the others figures, which align to the right."""
     columns = []
     for index, column in enumerate(zip(*rows, strict=True)):

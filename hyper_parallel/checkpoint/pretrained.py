@@ -104,7 +104,9 @@ class _Match:
 
     def new_tokens(self) -> Iterator[Start]:
         """Also drops the source of a head for other labels, which then counts as missing."""
-        vocabulary = dict.fromkeys(transformers_models.vocabulary_tensors(self._plain))
+        tables = transformers_models.vocabulary_parameters(self._plain)
+        named = self._plain.named_parameters(remove_duplicate=False)
+        vocabulary = dict.fromkeys(name for name, param in named if param in tables)
         fill_ties(vocabulary, self._ties)
         for name, old in list(self._sources.items()):
             shape = self._shapes[name]

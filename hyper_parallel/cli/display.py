@@ -3,14 +3,12 @@
 import sys
 from collections.abc import Sequence
 
-from hyper_parallel.text import printable, size_text
+from hyper_parallel.text import printable, size_text, table_text
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    for line in table_text(rows, left=sys.maxsize).splitlines():
+        print(line.rstrip())
 
 
 class Progress:

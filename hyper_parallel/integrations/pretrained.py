@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -10,6 +9,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.checkpoint.huggingface.transformers_models import vocabulary_parameters
+from hyper_parallel.checkpoint.model.adapters import is_peft_model
 from hyper_parallel.checkpoint.model.names import parameter_names
 from hyper_parallel.checkpoint.model.ties import retied, ties_of
 from hyper_parallel.checkpoint.state_dict import get_model_state_dict
@@ -24,12 +25,7 @@ State = dict[str, Any]
 
 def _frozen_base_weights(model: Any) -> set[str]:
     """What no adapter file holds. peft may save biases and embeddings, trained or not."""
-    embeddings: set[torch.Tensor] = set()
-    for getter in ("get_input_embeddings", "get_output_embeddings"):
-        try:
-            embeddings.update(getattr(model, getter)().parameters())
-        except (AttributeError, NotImplementedError):
-            continue
+    embeddings = vocabulary_parameters(model)
     return {
         name
         for param, names in parameter_names(model).items()
@@ -57,8 +53,7 @@ def prepare_to_save(
         if this_rank() == rank_set.ranks[0]:
             os.makedirs(folder, exist_ok=True)
     shards = retied(get_model_state_dict(model) if shards is None else shards, ties_of(model))
-    peft = sys.modules.get("peft.peft_model")
-    if peft is None or not isinstance(model, peft.PeftModel):
+    if not is_peft_model(model):
         return gather_nested(shards, rank_set.ranks[0], rank_set=rank_set) or {}
     left_out = _frozen_base_weights(model)
     wanted = {name: value for name, value in shards.items() if name not in left_out}

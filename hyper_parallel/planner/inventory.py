@@ -40,9 +40,8 @@ class Inventory:
 
 
 def dtypes_of(name: str, param: torch.Tensor, policy: fsdp.MixedPrecisionPolicy) -> Dtypes:
-    return (
-        StoragePolicy.of(policy, fsdp.OffloadPolicy()).for_param(name, param, policy).dtypes(param)
-    )
+    storage = StoragePolicy.of(policy, fsdp.OffloadPolicy())
+    return storage.for_param(name, param, policy).dtypes(param)
 
 
 def compute_dtype(param: torch.Tensor, policy: fsdp.MixedPrecisionPolicy) -> torch.dtype:

@@ -204,9 +204,10 @@ class _Search:
         if on_host := [c.host_bytes for c in choices if c.device_bytes <= self.usable]:
             lines.append(f"{at_least(min(on_host) * ranks)} of host memory a node would do.")
         more = devices * 2
+        longest = max((s[0] for g in self.inventory.groups for s in g.shapes if s), default=1)
         while more <= LARGEST_COUNT and not any(c.fits for c in self.choices(more, [more])):
             # Past the longest first dimension, more shards only add padding.
-            more = more * 2 if more < self._longest() else LARGEST_COUNT + 1
+            more = more * 2 if more < longest else LARGEST_COUNT + 1
         if more <= LARGEST_COUNT:
             lines.append(f"{more:,} devices would do.")
         else:
@@ -231,9 +232,6 @@ class _Search:
                     + (" or gradient checkpointing." if checkpointing else ".")
                 )
         return tuple(lines)
-
-    def _longest(self) -> int:
-        return max((s[0] for group in self.inventory.groups for s in group.shapes if s), default=1)
 
 
 def _bare(load: timeline.Load) -> timeline.Load:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,9 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyper_parallel.checkpoint.huggingface.hub_files import without_conflicts
+from hyper_parallel.checkpoint.huggingface.hub_files import HUB_NAME, without_conflicts
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _CONFIG = "config.json"
 _ADVICE = "Build the model yourself on the meta device, and pass the module to hyper_parallel.plan."
 
@@ -55,7 +53,7 @@ def build(name_or_path: str | os.PathLike[str]) -> tuple[nn.Module, ModelSource]
             raise FileNotFoundError(f"{path.parent} has no {_CONFIG}.")
         has_weights = path.name == _CONFIG and any(path.parent.glob("*.safetensors"))
         weights = str(path.parent) if has_weights else None
-    elif isinstance(name_or_path, str) and _HUB_NAME.fullmatch(name) and path.suffix != ".json":
+    elif isinstance(name_or_path, str) and HUB_NAME.fullmatch(name) and path.suffix != ".json":
         path = _download(name)
     else:
         raise FileNotFoundError(f"There is no file or folder {name!r}.")

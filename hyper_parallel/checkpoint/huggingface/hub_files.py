@@ -25,7 +25,7 @@ MAX_FILE_BYTES = 5 * 10**9
 _NUMBERED_FILE = re.compile(r"model-[0-9]{5}-of-[0-9]{5}(-[0-9a-f]{8})?\.safetensors")
 _DRAFT = re.compile(r"\.exporting-[0-9a-f]{16}")
 _PLACEHOLDER = ".placeholder"
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def open_weights(name_or_path: PathOrUrl) -> dict[str, StoredTensor]:
@@ -35,7 +35,7 @@ def open_weights(name_or_path: PathOrUrl) -> dict[str, StoredTensor]:
         try:
             names = path.names()
         except (FileNotFoundError, NotADirectoryError):
-            is_name = isinstance(name_or_path, str) and _HUB_NAME.fullmatch(name_or_path)
+            is_name = isinstance(name_or_path, str) and HUB_NAME.fullmatch(name_or_path)
             if not is_name or path.name.endswith((".safetensors", ".json")):
                 message = f"There are no weights at {path}: it does not exist."
                 raise FileNotFoundError(message) from None

@@ -60,13 +60,13 @@ def initialised(
     return values
 
 
-def vocabulary_tensors(model: Any) -> set[str]:
+def vocabulary_parameters(model: Any) -> set[torch.Tensor]:
     """The parameters of its embedding and its language head, which have a row for each token."""
     params: set[torch.Tensor] = set()
     for getter in ("get_input_embeddings", "get_output_embeddings"):
         with contextlib.suppress(AttributeError, NotImplementedError):
             params.update(getattr(model, getter)().parameters())
-    return {name for name, p in model.named_parameters(remove_duplicate=False) if p in params}
+    return params
 
 
 def is_in_head(model: Any, name: str) -> bool:
