@@ -8,7 +8,7 @@ from torch import nn
 
 from hyper_parallel.checkpoint.model.access import accessing_shards
 from hyper_parallel.checkpoint.model.names import parameter_names
-from hyper_parallel.checkpoint.optimizer.forms import check_form, from_indexed, from_named, is_named
+from hyper_parallel.checkpoint.optimizer.forms import check_form, is_named, share_of
 from hyper_parallel.checkpoint.optimizer.loading import OptimizerLoad
 from hyper_parallel.checkpoint.optimizer.members import members_of
 from hyper_parallel.checkpoint.optimizer.reading import read_optimizer
@@ -79,17 +79,12 @@ def load_consolidated_optimizer_state(
             if this_rank() == source_rank:
                 check_form(state)
         source = StateSource(state, source_rank, rank_set)
-        named = is_named(source.state)
         with rank_set.raising_together():
             members = list(members_of(optimizer, parameter_names(model)))
-            saved = (
-                from_named(source.state, optimizer, members, strict=True)
-                if named
-                else from_indexed(source.state, optimizer, members)
-            )
+            saved = share_of(source.state, optimizer, members, strict=True)
             load = OptimizerLoad(optimizer, members, saved, source)
         source.complete()
-        if named:
+        if is_named(source.state):
             load.drop_initial_state()
         with rank_set.raising_together():
             load.commit()

@@ -228,17 +228,14 @@ def _load(
             model_state = _with_prefixes(model, model_state or {}, options.dsd_fqn_modifiers)
         source = StateSource((model_state, optimizer_state), source_rank, rank_set)
         model_state, optimizer_state = source.state
-        model_load = None
-        with rank_set.raising_together():
+        model_load, hint = None, "If only rank 0 has it, set `broadcast_from_rank0`."
+        with rank_set.raising_together(hint) as facts:
             if model_state or not optimizers:
                 model_load = ModelLoad(model, options.dsd_fqn_modifiers)
                 frozen = _frozen_names(model, options)
                 model_load.plan_state(model_state, source, strict=options.strict, optional=frozen)
             loads = _optimizer_loads(model, optimizers, optimizer_state, source, options)
-        rank_set.check_same(
-            ["no state for the model" if model_load is None else "state for the model"],
-            hint="If only rank 0 has it, set `broadcast_from_rank0`.",
-        )
+            facts.append("no state for the model" if model_load is None else "state for the model")
         source.complete()
         result = IncompatibleKeys([], [])
         with being_loaded([] if model_load is None else [model], optimizers):
@@ -270,15 +267,10 @@ def _optimizer_loads(
     names = parameter_names(model)
     saved = forms.unflatten(saved) if forms.is_flat(saved) else saved
     forms.check_form(saved)
-    named = forms.is_named(saved)
     loads = []
     for optimizer in optimizers:
         members = list(members_of(optimizer, names))
-        share = (
-            forms.from_named(saved, optimizer, members, strict=options.strict)
-            if named
-            else forms.from_indexed(saved, optimizer, members)
-        )
+        share = forms.share_of(saved, optimizer, members, strict=options.strict)
         adopt = not options.full_state_dict
         loads.append(OptimizerLoad(optimizer, members, share, source, adopt=adopt))
     return loads

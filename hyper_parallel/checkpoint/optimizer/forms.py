@@ -87,6 +87,15 @@ def is_named(saved: StateDict) -> bool:
     return any(isinstance(key, str) for group in saved["param_groups"] for key in group["params"])
 
 
+def share_of(
+    saved: StateDict, optimizer: torch.optim.Optimizer, members: Sequence[Member], *, strict: bool
+) -> StateDict:
+    """This optimizer's share of a state dict in either nested form, by its own indices."""
+    if is_named(saved):
+        return from_named(saved, optimizer, members, strict=strict)
+    return from_indexed(saved, optimizer, members)
+
+
 def from_indexed(
     saved: StateDict, optimizer: torch.optim.Optimizer, members: Sequence[Member]
 ) -> StateDict:

@@ -155,16 +155,15 @@ class OptimizerLoad:
         if isinstance(innermost(self._optimizer), torch.optim.Adagrad):
             return  # it makes its state up front
         rank_set = RankSet.holding(member.param for member in self._members.values())
-        with rank_set.raising_together():
+        sharded = [member for member in self._members.values() if isinstance(member.param, DTensor)]
+        with rank_set.raising_together("All ranks must build their optimizers alike.") as facts:
+            facts += map(str, sharded)
             started = {
                 member: index not in self._state
                 or not self._initial.describes(self._state[index], member.param, member.group)
                 for index, member in self._members.items()
             }
-        sharded = [member for member in started if isinstance(member.param, DTensor)]
         if sharded:
-            hint = "All ranks must build their optimizers alike."
-            rank_set.check_same([str(member) for member in sharded], hint=hint)
             votes = rank_set.max([started[member] for member in sharded])
             started.update(zip(sharded, map(bool, votes), strict=True))
         for member, has_started in started.items():
