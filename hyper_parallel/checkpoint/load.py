@@ -10,8 +10,9 @@ from hyper_parallel.checkpoint import background
 from hyper_parallel.checkpoint.format.listed_order import ListedOrder
 from hyper_parallel.checkpoint.format.pieces import Reads
 from hyper_parallel.checkpoint.format.store import Save
+from hyper_parallel.checkpoint.model.access import shards_of
 from hyper_parallel.checkpoint.model.changes import being_loaded, not_reentrant
-from hyper_parallel.checkpoint.model.frozen import note_resumed
+from hyper_parallel.checkpoint.model.frozen import noting_load
 from hyper_parallel.checkpoint.model.loading import ModelLoad
 from hyper_parallel.checkpoint.model.stages import (
     Models,
@@ -69,7 +70,8 @@ def load_checkpoint(
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         rank_set = RankSet.world()
         if not is_list_of_stages(model):
-            rank_set = ModelLoad(Stages.of(model).modules[0]).rank_set
+            (module,) = Stages.of(model).modules
+            rank_set = RankSet.holding([*shards_of(module), *module.buffers()])
         rank_set.announce("loads a checkpoint")
         with rank_set.raising_together("All ranks must load in the same way.") as call:
             stages, optimizers, root = Stages.of(model), listed(optimizer), locate(path)
@@ -107,9 +109,8 @@ def _read(
 
 
 def _commit(read: _Read, stages: Stages, optimizers: Sequence[Optimizer]) -> None:
-    with being_loaded(stages.modules, optimizers):
+    with noting_load(stages, read.save, bool(optimizers)), being_loaded(stages.modules, optimizers):
         for optimizer_load in read.optimizers:
             optimizer_load.commit()
         for load in read.models:
             load.commit()
-    note_resumed(stages, read.save)

@@ -111,11 +111,11 @@ def test_half_a_step_is_refused_however_it_came_about(tmp_path):
             hp.save_checkpoint(tmp_path, model, optimizers)
 
 
-def save_in_handler(folder, model):
+def save_in_handler(*arguments):
     try:
         raise KeyboardInterrupt
     except KeyboardInterrupt:
-        hp.save_checkpoint(folder, model)
+        hp.save_checkpoint(*arguments)
 
 
 @on_ranks(2)
@@ -141,10 +141,19 @@ def test_an_interrupted_loop_must_have_made_its_usual_writes_or_none(tmp_path):
     step()
     save_in_handler(tmp_path, model)
     shift(params[:1] * 2, 1)
-    with refused("writes by hand to 0.bias"):
+    with refused("writes by hand.*0.weight"):
         save_in_handler(tmp_path, model)
     hp.load_checkpoint(tmp_path, model)
     save_in_handler(tmp_path, model)
+    for _ in range(2):  # as an average is taken every few steps
+        step(), step(), shift(params[1:], 0.5)
+    save_in_handler(tmp_path, model)
+    fresh = torch.optim.SGD((resumed := net()).parameters(), lr=0.1)
+    hp.load_checkpoint(tmp_path, resumed)
+    backward(resumed)
+    shift(resumed.parameters(), 1)
+    with refused("writes by hand"):
+        save_in_handler(tmp_path, resumed, fresh)
 
     step()
     other = {**net(seed=1).state_dict(), "1.bias": torch.ones(5)}
@@ -335,6 +344,23 @@ def test_a_frozen_parameter_that_a_resume_would_lack_is_kept(tmp_path):
     backward(tuned)
     assert held(tuned, "adapter") == [5]
     assert held(tuned, "base") == [0, 1, 2, 3, 4, 5]  # it has just deleted the save that had them
+
+    model = job(first=5)
+    cached = model[0].weight.data.to_local()
+    optimizer = torch.optim.Adam(model.parameters())
+    hp.save_checkpoint(tmp_path / "last", model, optimizer)
+    backward(model)
+    cached.add_(1)
+    for index, assign in (1, False), (2, True):
+        value = model[5].weight.detach().clone()
+        model.load_state_dict({f"{index}.weight": value}, strict=False, assign=assign)
+    assert held(model, "best") == [0, 1, 2, 5]
+    hp.load_checkpoint(tmp_path / "best", resumed := job(first=5))
+    resumed[3].weight.data.mul_(2)  # before the first backward, but after the resume
+    assert held(resumed, "best") == [0, 1, 2, 3, 5]
+    resumed = job(first=5)
+    hp.load_checkpoint(tmp_path / "last", resumed, torch.optim.Adam(resumed.parameters()))
+    assert held(resumed, "best of another") == [0, 1, 2, 3, 4, 5]
 
 
 @on_ranks(2)

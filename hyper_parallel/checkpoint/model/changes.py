@@ -12,7 +12,7 @@ optimizers it may be, as in a GAN, so there it counts only while the loop is bei
 
 A loop may also write between steps, to clamp weights, or to perturb or swap them for a while. An
 interrupted one is taken for whole if it has made none of those writes, or as many to each parameter
-as after the step before.
+as after an earlier step.
 """
 
 import contextlib
@@ -54,9 +54,7 @@ def not_reentrant() -> Iterator[None]:
 
 @contextlib.contextmanager
 def being_loaded(modules: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Iterator[None]:
-    _half_loaded.update(dict.fromkeys(modules, now := next(steps.clock)))
-    for param in filter(None, (param_of(p) for module in modules for p in module.parameters())):
-        param.loaded_at = now
+    _half_loaded.update(dict.fromkeys(modules, next(steps.clock)))
     yield
     ChangeWatch(Stages.of(list(modules)), optimizers).note_loaded()
 
@@ -116,9 +114,9 @@ class ChangeWatch:
             _half_loaded.pop(module, None)
         for step in self._latest_steps().values():
             step.tears_weights, step.backward = False, -1
-            step.writes = step.usual_writes.copy()
+            step.writes.clear()
         for param in filter(None, map(param_of, self._names)):
-            param.written_at = param.aliased_at = -1
+            param.history.note_loaded()
         for step in filter(None, map(steps.latest.get, self._optimizers)):
             step.tears_state = False
 
@@ -158,8 +156,8 @@ class ChangeWatch:
                 )
             if shard.has_unusual_writes:
                 self._refuse(
-                    f"since the last step, the writes by hand to {shard.name} differ from those "
-                    "after the step before. If they are complete, save outside the handler"
+                    f"the writes by hand since the last step or load, as to {shard.name}, are like "
+                    "none after an earlier step. If they are complete, save outside the handler"
                 )
 
     def _look(self) -> tuple[bool, list[_Progress]]:
@@ -176,17 +174,18 @@ class ChangeWatch:
         groups = filter(None, {group_of(ours) for _, ours in named})
         written_locally = {ours for group in groups for ours in group.written_since_gather()}
         last = next((step for step in latest.values() if step is steps.last_ended), None)
-        if last is not None and not any(id(ours) in last.writes for _, ours in named):
-            last = None  # the model is as that step left it
+        unusual = last.writes if last and last.has_unusual_writes() else ()
+        is_unstepped = all(step.backward < 0 for step in latest.values())  # since any load
         found = []
         for name, ours in named:
-            shard, began = ours.sharded_param, steps.backward_began
+            shard, history, began = ours.sharded_param, ours.history, steps.backward_began
             is_stepped, count = id(shard) in stepped, counts.get(id(shard))
             trains = shard.requires_grad
             has_gradient = trains and not is_stepped and _has_gradient(shard)
-            is_written = ours.written_at > began or (has_gradient and ours in written_locally)
+            is_written = history.written_at > began or (has_gradient and ours in written_locally)
             is_updated = trains and (is_stepped or is_written)
-            is_touched = is_updated or ours.aliased_at > began
+            is_touched = is_updated or history.aliased_at > began
+            is_ahead_of_step = is_unstepped and count is not None and history.is_rewritten
             progress = _Progress(
                 name,
                 steps=count if trains else 0,
@@ -195,9 +194,7 @@ class ChangeWatch:
                 is_waiting=has_gradient and not is_updated,
                 is_idle=trains and not (has_gradient or is_updated),
                 is_uncleared=has_gradient and is_touched and count is None,
-                has_unusual_writes=bool(
-                    last and last.writes[id(ours)] != last.usual_writes[id(ours)]
-                ),
+                has_unusual_writes=id(history) in unusual or is_ahead_of_step,
             )
             found.append(progress)
         if steps.backward_is_open and any(each.is_updated for each in found):

@@ -1,9 +1,8 @@
 """Which parameters `frozen=False` may leave out: those that a resumed job will have anyway."""
 
-import weakref
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
-from torch import nn
 from torch.optim import Optimizer
 
 from hyper_parallel.checkpoint.format.store import Save
@@ -16,22 +15,31 @@ from hyper_parallel.sharding import param_of
 LEFT_OUT = "(frozen)"
 """What a save holds under the name of a parameter that was left out."""
 
-_resumed: weakref.WeakKeyDictionary[nn.Module, set[tuple[str, str | None]]]
-_resumed = weakref.WeakKeyDictionary()
-"""A module's parameters that a save gave it, each with the folder whose saves must keep it.
+_LOADED = "_hyper_parallel_loaded"
+"""A module's attribute: its parameters that a save gave it, each with a folder that must keep it.
 
-That is the save's own, where a newer one takes its place. It is `None`, for any folder, if the save
-left others out, since it then had a reason to keep this one.
+Weights that were only loaded to start from are kept in their own folder, where a newer save takes
+their place. What a job resumed is kept in any, for which there is `None`.
 """
 
 
-def note_resumed(stages: Stages, save: Save) -> None:
-    saved = save.record()["model"]
-    folder = None if LEFT_OUT in saved.values() else save.path.resolved().parent.identity()
-    names = stages.parameter_names()
+@contextlib.contextmanager
+def noting_load(stages: Stages, save: Save, with_optimizer: bool) -> Iterator[None]:
+    """Around the load of `save`: note what later saves must keep for it."""
+    saved, names = save.record()["model"], stages.parameter_names()
+    is_resume = with_optimizer or LEFT_OUT in saved.values()
+    folder = None if is_resume else save.path.resolved().parent.identity()
+    held = {p for p, own in names.items() if saved.get(own[0], LEFT_OUT) != LEFT_OUT}
     for module, leaf, shard in stages.places():
-        if saved.get(names[shard][0], LEFT_OUT) != LEFT_OUT:
-            _resumed.setdefault(module, set()).add((leaf, folder))
+        if shard in held:
+            vars(module).setdefault(_LOADED, set()).add((leaf, folder))
+    others = (param_of(shard) for shard in names if shard not in held)
+    unchanged = [ours.history for ours in others if ours and not ours.history.has_changed]
+    yield
+    for history in unchanged:  # the load has copied them onto themselves
+        history.has_changed = False
+    for ours in filter(None, map(param_of, names)) if is_resume else ():
+        ours.history.note_resumed()
 
 
 def left_out(stages: Stages, optimizers: Sequence[Optimizer], root: Location) -> set[str]:
@@ -39,12 +47,14 @@ def left_out(stages: Stages, optimizers: Sequence[Optimizer], root: Location) ->
     states = (getattr(optimizer, "state", {}) for optimizer in optimizers)
     needed = {param for state in states for param, entry in state.items() if entry}
     needed, folder = needed.union(*map(drawn, stages.modules)), root.identity()
-    for module, leaf, shard in stages.places():
-        has_changed = (ours := param_of(shard)) is not None and ours.may_have_changed
-        is_resumed = not {(leaf, None), (leaf, folder)}.isdisjoint(_resumed.get(module, ()))
-        if shard.requires_grad or has_changed or is_resumed:
-            needed.add(shard)
     names = stages.parameter_names()
+    is_sharded = any(map(param_of, names))
+    for module, leaf, shard in stages.places():
+        # Nothing is known of a parameter in no unit, which might be a teacher beside the model.
+        may_differ = ours.history.may_differ() if (ours := param_of(shard)) else is_sharded
+        is_loaded = not {(leaf, None), (leaf, folder)}.isdisjoint(vars(module).get(_LOADED, ()))
+        if shard.requires_grad or may_differ or is_loaded:
+            needed.add(shard)
     # One rank alone may have written its shard.
     kept = RankSet.world().distinct([n for p, own in names.items() if p in needed for n in own])
     return {name for own in names.values() for name in own}.difference(*(k.value for k in kept))

@@ -16,6 +16,11 @@ def check_is_model(model: object) -> None:
         )
 
 
+def check_is_optimizer(optimizer: object) -> None:
+    if not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"Expected an optimizer, but got a {type(optimizer).__name__}.")
+
+
 def canonical_name(model: nn.Module, name: str, modifiers: str | None = None) -> str:
     """`name` without what DDP, `torch.compile` and checkpoint wrappers put into it.
 

@@ -12,7 +12,11 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from hyper_parallel.checkpoint.model.access import shard_of
-from hyper_parallel.checkpoint.model.names import check_is_model, parameter_names
+from hyper_parallel.checkpoint.model.names import (
+    check_is_model,
+    check_is_optimizer,
+    parameter_names,
+)
 from hyper_parallel.comm.ranks import RankSet
 from hyper_parallel.sharding import shards_on_all_ranks
 
@@ -82,4 +86,7 @@ def widest_mesh(tensors: Iterable[torch.Tensor]) -> DeviceMesh | None:
 def listed(optimizer: Any) -> list[Optimizer]:
     if optimizer is None:
         return []
-    return list(dict.fromkeys(optimizer)) if isinstance(optimizer, list | tuple) else [optimizer]
+    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    for each in given:
+        check_is_optimizer(each)
+    return list(dict.fromkeys(given))

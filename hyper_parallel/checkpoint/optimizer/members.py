@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from hyper_parallel.checkpoint.model.names import check_is_optimizer
+
 
 @dataclass(frozen=True, eq=False)
 class Member:
@@ -35,8 +37,7 @@ def members_of(
     optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, Sequence[str]]
 ) -> Iterator[Member]:
     """In the optimizer's order. A parameter that is listed twice has one index, as in torch."""
-    if not hasattr(optimizer, "param_groups"):
-        raise TypeError(f"Expected an optimizer, but got a {type(optimizer).__name__}.")
+    check_is_optimizer(optimizer)
     indices: dict[torch.Tensor, int] = {}
     listed = ((g, p) for g, group in enumerate(optimizer.param_groups) for p in group["params"])
     for position, (group, param) in enumerate(listed):

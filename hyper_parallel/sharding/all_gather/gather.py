@@ -271,7 +271,7 @@ def write_back(edited: Sequence[HSDPParamV2], *, check: bool) -> None:
         part, local = param.own_part(whole).to(param.local.device), param.local
         # Elements that were left alone keep the precision that the unsharded form lacks.
         local.copy_(torch.where(part == local.to(part.dtype), local, part.to(local.dtype)))
-        param.may_have_changed = True
+        param.history.has_changed = True
 
 
 def _check_all_agree(param: HSDPParamV2, whole: torch.Tensor) -> None:

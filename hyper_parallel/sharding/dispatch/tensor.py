@@ -115,9 +115,10 @@ class WatchedTensor(GuardableTensor):
         local = super().to_local(**options)
         if (origin := vars(self).get(ORIGIN)) and origin.is_apart:
             return local
+        alias = on_own_storage(local, is_live=True) if origin else local
         if (param := param_behind(self)) is not None:
-            param.note_aliased()
-        return on_own_storage(local, is_live=True) if origin else local
+            param.history.note_aliased(alias)
+        return alias
 
     def redistribute(self, device_mesh: Any = None, placements: Any = None, **more: Any) -> DTensor:
         with no_torch_function():

@@ -48,7 +48,7 @@ def to_shards(written: Written, func: Any, args: Any, kwargs: Any, targets: Sequ
     for edits in groups:
         edits.stop()
     for param, version in written:
-        param.note_written(now)
+        param.history.note_written(now)
         if version is None or version_of(param.sharded_param) != version:  # unlike through `.data`
             param.note_changed()
     for group in groups.values():

@@ -125,6 +125,7 @@ class ModuleOverrides(fsdp.FSDPModule):
                 )
             if param is not None:
                 param.note_changed()
+                param.history.note_set()
                 if not isinstance(value, DTensor) and value.shape == param.split.shape:
                     state_dict[key] = param.shard_of(value)
         _plain(self)._load_from_state_dict(state_dict, prefix, metadata, *rest)

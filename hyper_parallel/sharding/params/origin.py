@@ -98,7 +98,7 @@ def stamp_of(tensor: torch.Tensor, param: HSDPParamV2) -> tuple[int, ...]:
     version = 0 if root.is_inference() else version_of(root)
     if not share_memory(root, param.local):
         return (version,)
-    return version, version_of(param.sharded_param), param.written_at
+    return version, version_of(param.sharded_param), param.history.written_at
 
 
 def recipe_of(tensor: torch.Tensor) -> Recipe | None:

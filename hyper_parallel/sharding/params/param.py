@@ -22,8 +22,8 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel.comm.regions import redistributed
 from hyper_parallel.device.discovery import HOST
 from hyper_parallel.host.guards import peek
+from hyper_parallel.sharding.params.history import History
 from hyper_parallel.sharding.params.spec import ShardingSpec
-from hyper_parallel.sharding.params.step_log import steps
 from hyper_parallel.sharding.params.subclasses import chunk_of, copy_of, has_hooks_and_parts
 from hyper_parallel.sharding.policies import Dtypes, StoragePolicy
 from hyper_parallel.torch_internals import dtensor
@@ -233,12 +233,7 @@ class HSDPParamV2:
         self.edits = EditWatch()
         """Shared by the parameters that are gathered together."""
         self.replicas_equal = False
-        self.written_at = self.aliased_at = -1
-        """`steps.clock` at the last write to the shard, and at the last `to_local()` of it."""
-        self.loaded_at = next(steps.clock)
-        """When it was made, or a load began. Writes before the next backward only set it up."""
-        self.may_have_changed = False
-        """Whether it has trained, or was written or aliased after it was set up."""
+        self.history = History()
         self.group: weakref.ref[Any] | None = None
         """Set by the layer above, and read through `group_of`."""
         self.owners: list[weakref.ref[Any]] = []
@@ -252,7 +247,7 @@ class HSDPParamV2:
         twin = memo[id(self)] = object.__new__(HSDPParamV2)
         twin._describe(self.name, self.sharding_spec, self.policy, self.color)
         sharded = self.sharded_param
-        twin.own_class, twin.may_have_changed = self.own_class, self.may_have_changed
+        twin.own_class, twin.history.has_changed = self.own_class, self.history.may_differ()
         twin.note_attributes(sharded)
         if id(sharded) not in memo:  # torch would copy the whole flat buffer, and the mesh
             local = dtensor.wrap(copy_of(self.local), dtensor.spec_of(sharded))
@@ -444,18 +439,6 @@ class HSDPParamV2:
             unsharded = nn.Parameter(whole, trainable)
         _by_tensor_id[id(unsharded)], self.unsharded = self, unsharded
         self._share_attributes()
-
-    def note_written(self, now: int) -> None:
-        """Note a write through the shard or any DTensor on it, for saves to go by."""
-        self.written_at = now
-        self.may_have_changed |= steps.backward_began > self.loaded_at
-        if steps.last_ended is not None:
-            steps.last_ended.writes[id(self)] += 1
-
-    def note_aliased(self) -> None:
-        """Note that a plain tensor on the shard was handed out, whose writes do not show."""
-        self.aliased_at = next(steps.clock)
-        self.may_have_changed |= steps.backward_began > self.loaded_at
 
     def note_changed(self) -> None:
         """Make a backward through an earlier forward fail, as it would without sharding."""

@@ -7,6 +7,9 @@ from itertools import count
 
 from torch.optim import Optimizer
 
+_MOST_PATTERNS = 256
+"""A loop that writes at random would otherwise add one at each step."""
+
 
 @dataclass
 class StepRecord:
@@ -22,10 +25,17 @@ class StepRecord:
     tears_state: bool
     number: int
     """How many steps its optimizer has begun."""
-    usual_writes: Counter[int]
-    """The `writes` of its optimizer's step before this one."""
+    usual_writes: set[int]
+    """A `_pattern` of the `writes` after each of its optimizer's earlier steps."""
     writes: Counter[int] = field(default_factory=Counter)
-    """How often each parameter, by id, was written between its end and any optimizer's next."""
+    """How often each `History`, by id, saw a write between its end and any optimizer's next."""
+
+    def has_unusual_writes(self) -> bool:
+        return _pattern(self.writes) not in self.usual_writes
+
+
+def _pattern(writes: Counter[int]) -> int:
+    return hash(frozenset(writes.items()))
 
 
 class StepLog:
@@ -53,7 +63,9 @@ class StepLog:
 
     def note_begun(self, optimizer: Optimizer) -> None:
         earlier, self.last_ended = self.latest.get(optimizer), None
-        number, usual = (earlier.number + 1, earlier.writes) if earlier else (1, Counter())
+        number, usual = (earlier.number + 1, earlier.usual_writes) if earlier else (1, set())
+        if earlier and earlier.writes and len(usual) < _MOST_PATTERNS:
+            usual.add(_pattern(earlier.writes))
         now = next(self.clock)
         self.latest[optimizer] = StepRecord(now, self.backwards, True, True, number, usual)
 
