@@ -1,6 +1,7 @@
 """All-or-nothing sharded saves. See Note [Commit] in format/folder.py."""
 
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Literal, overload
 
 from hyper_parallel.checkpoint import background
@@ -84,8 +85,8 @@ def save_checkpoint(
             count = optimizer is not None if stages.is_part else len(optimizers)
             call += [f"blocking={bool(blocking)}", f"a list={stages.is_part}"]
             call += [f"optimizers={count}", f"frozen={bool(frozen)}"]
-        omitted = () if frozen else left_out(stages, optimizers, lineage.root)
-        snapshot = Snapshot.take(stages, optimizers, extra, omitted, copy=not blocking)
+        omit = tuple if frozen else partial(left_out, stages, optimizers, lineage.root)
+        snapshot = Snapshot.take(stages, optimizers, extra, omit, copy=not blocking)
         result: Any
         if blocking:
             result = Writer(lineage, snapshot, keep, world).run()

@@ -343,6 +343,9 @@ def test_a_frozen_parameter_that_a_resume_would_lack_is_kept(tmp_path):
     hp.load_checkpoint(tmp_path / "base", tuned := job(first=5))
     backward(tuned)
     assert held(tuned, "adapter") == [5]
+    tuned.unshard()
+    tuned[0].weight.data.mul_(2)
+    assert held(tuned, "adapter") == [0, 5]
     assert held(tuned, "base") == [0, 1, 2, 3, 4, 5]  # it has just deleted the save that had them
 
     model = job(first=5)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -58,11 +58,14 @@ class Snapshot:
         stages: Stages,
         optimizers: Sequence[Optimizer],
         extra: Any,
-        omitted: Collection[str],
+        omit: Callable[[], Collection[str]],
         *,
         copy: bool,
     ) -> "Snapshot":
-        """All ranks call this. Without `copy`, the snapshot holds views of the live tensors."""
+        """All ranks call this. Without `copy`, the snapshot holds views of the live tensors.
+
+        `omit` gives the names to leave out, once changes to gathered weights have reached shards.
+        """
         snapshot, world = Snapshot(stages.is_part), RankSet.world()
         snapshot._watch = ChangeWatch(stages, optimizers)
         snapshot._watch.check_on_all(world)
@@ -73,7 +76,7 @@ class Snapshot:
                 stack.enter_context(stages.showing_shards())
                 names = stages.parameter_names()
                 members = [list(members_of(optimizer, names)) for optimizer in optimizers]
-            hint = f"All ranks must save the same model. {LIST_HINT}"
+            omitted, hint = omit(), f"All ranks must save the same model. {LIST_HINT}"
             with world.raising_together(hint) as facts, torch.no_grad():
                 states = [  # each fails on all of its own ranks, or on none
                     read_optimizer(optimizer, its, stages.ranks_holding(m.param for m in its))

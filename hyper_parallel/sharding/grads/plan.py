@@ -43,8 +43,6 @@ class GradientPlan:
     ) -> None:
         self.params, self.dtype = params, dtype
         self.sharded = [param.sharded_param for param in params]
-        for param in params:
-            param.history.has_changed = True
         first = params[0]
         self._device, self._world = first.mesh_info.device, first.mesh_info.shard_count
         self.layout = plan_layout([p.split for p in params], self._world, own_bucket, flags=True)

@@ -104,6 +104,8 @@ class GradientState:
                 dtype = self._params[0].dtypes.reduce
                 plan = GradientPlan(params, self._own_bucket, dtype, frozen) if params else None
                 self._plan = plan
+                for param in params:
+                    param.history.has_changed = True
                 self.host_loan = plan.host_loan() if plan and self._on_host else None
             self._planned_for = None if pending else trainable
         return self._plan
