@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 import hyper_parallel as hp
 from tests.checkpoint.state_twins import assert_same, local_copy, mesh_of
@@ -422,3 +423,11 @@ def test_work_is_linear_in_the_parameters(tmp_path):
     work(2)
     for few, many in zip(work(20), work(200), strict=True):
         assert many < 11 * few
+
+
+@on_ranks(2)
+def test_a_dtensor_whose_spec_has_another_dtype_is_saved_in_its_own(tmp_path):
+    weight = (model := net())[0].weight.detach()
+    narrow = DTensor(weight.to_local().bfloat16(), weight._spec, requires_grad=False)  # as FSDP2's
+    hp.save_checkpoint(tmp_path, model, extra=narrow)
+    assert_same(hp.load_checkpoint(tmp_path, model).to_local(), narrow.to_local(), 0)

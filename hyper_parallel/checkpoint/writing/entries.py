@@ -108,7 +108,9 @@ class Entry:
             held: list[Plain] = []
             grid, is_first, start = layouts.of(tensor, key)
             local = _take_apart(held, is_rebuilt, tensor, key)
-            about = {**_about(spec_of(tensor).tensor_meta), **describe(tensor, key)}
+            # Asking a shard itself is slow, and a spec's dtype can be another tensor's.
+            whole: About = {**_about(local_tensor(tensor)), "shape": [*spec_of(tensor).shape]}
+            about = whole | describe(tensor, key)
             subclass = local if "subclass" in local else None
             entry.shards.append(
                 Shard(about, about.get("key", key), grid, is_first, start, held, subclass)
@@ -136,7 +138,7 @@ class Entry:
         yield from (piece for s in self.shards if s.is_first_replica for _, piece in s.held)
 
 
-def _about(tensor: Any) -> About:
+def _about(tensor: torch.Tensor) -> About:
     return {"dtype": values.dtype_name(tensor.dtype), "shape": [*tensor.shape]}
 
 
